@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
+
+.PHONY: demo install lint test test-all test-gpu bench
+
+demo: $(VENV)/.core
+	$(BIN)/solo pretrain --config quickstart
+
+install: $(VENV)/.all
+
+lint: $(VENV)/.all
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: $(VENV)/.test
+	$(PYTEST) -m "not matrix"
+
+test-all: $(VENV)/.test
+	$(PYTEST)
+
+test-gpu: $(VENV)/.test
+	$(BIN)/python -m pytest -m gpu -rs
+
+# IMAGES: a folder of photographs. SMALL_IMAGES: a folder of 32 px images.
+bench: $(VENV)/.core
+	$(BIN)/python scripts/bench_input.py $(if $(IMAGES),--images "$(IMAGES)") $(if $(SMALL_IMAGES),--small-images "$(SMALL_IMAGES)")
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e .
+	touch $@
+
+$(VENV)/.test: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e ".[test]"
+	touch $(VENV)/.core $@
+
+$(VENV)/.all: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e ".[test,lint]"
+	touch $(VENV)/.core $(VENV)/.test $@

@@ -1,0 +1,9 @@
+# A first run that needs no download and no GPU: SimCLR on 6,000 Fashion-MNIST images.
+name: quickstart
+method: simclr
+backbone: {name: small_cnn}
+data: {dataset: sample}
+optimizer: {global_batch_size: 128}
+knn_eval: {enabled: true}
+max_steps: 230
+check_val_every_n_epoch: 5

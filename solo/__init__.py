@@ -1,0 +1,43 @@
+"""Self-supervised learning for images: one recipe, one result, on any layout."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from solo.errors import ConfigError, DataError, Interrupted, SoloError, TrainingError
+
+if TYPE_CHECKING:
+    from solo.backbones import load_backbone
+    from solo.config import load_config
+    from solo.train import linear, pretrain, verify
+
+__version__ = "0.1.0"
+__all__ = [
+    "ConfigError",
+    "DataError",
+    "Interrupted",
+    "SoloError",
+    "TrainingError",
+    "linear",
+    "load_backbone",
+    "load_config",
+    "pretrain",
+    "verify",
+]
+
+# Importing torch takes seconds, so names load on first use.
+_HOMES = {
+    "load_config": "config",
+    "load_backbone": "backbones",
+    "pretrain": "train",
+    "linear": "train",
+    "verify": "train",
+}
+_PACKAGES = {"backbones", "config", "data", "distributed", "eval", "losses", "methods", "nn"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"solo.{_HOMES[name]}"), name)
+    if name in _PACKAGES:
+        return import_module(f"solo.{name}")
+    raise AttributeError(f"module 'solo' has no attribute {name!r}")

@@ -1,0 +1,7 @@
+"""Networks that map images (N, C, H, W) to features (N, D)."""
+
+from solo.backbones.build import backbone_names, build_backbone
+from solo.backbones.spec import BackboneSpec
+from solo.backbones.store import load_backbone, read_spec
+
+__all__ = ["BackboneSpec", "backbone_names", "build_backbone", "load_backbone", "read_spec"]

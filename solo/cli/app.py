@@ -1,0 +1,55 @@
+"""Parsing the command line, and turning errors into exit statuses."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from types import FrameType
+
+import solo
+from solo import signals
+from solo.cli import listing, training
+from solo.errors import Interrupted, SoloError
+from solo.train.console import show_warnings
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="solo", description=solo.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"solo {solo.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in (training, listing):
+        module.add_commands(commands)
+    return parser
+
+
+def _leave(signum: int, _: FrameType | None) -> None:
+    raise Interrupted(signum)
+
+
+def main(argv: Sequence[str] | None = None, command: str | None = None) -> int:
+    """Run `solo ARGV`, or `solo COMMAND ARGV`. Returns the exit status."""
+    words = [*([command] if command else []), *(sys.argv[1:] if argv is None else argv)]
+    parser = _parser()
+    args, rest = parser.parse_known_args(words or ["--help"])
+    # Overrides may stand before, between and after the options, as `key=value` or `--key=value`.
+    if any("overrides" not in args or (word[:1] == "-" and "=" not in word) for word in rest):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        args.overrides += [word.removeprefix("--") for word in rest]
+    show_warnings()
+    previous = {signum: signal.signal(signum, _leave) for signum in signals.STOPPING}
+    try:
+        return args.run(args) or 0
+    except (SoloError, Interrupted) as error:
+        print(f"Error: {error}" if isinstance(error, SoloError) else error, file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        print("Stopped at once, without saving. The last checkpoint stands.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as in `solo list backbones | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    finally:
+        for signum, handler in previous.items():
+            signal.signal(signum, handler)

@@ -1,0 +1,96 @@
+"""`solo pretrain`, `solo linear` and `solo verify`."""
+
+import argparse
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from solo.config import Config
+from solo.errors import ConfigError
+from solo.train import api, verify
+
+
+def add_commands(commands: Any) -> None:
+    for name, run, summary in (
+        ("pretrain", _pretrain, "pretrain a backbone, or continue a run that was stopped"),
+        ("linear", _linear, "train a linear classifier on a frozen backbone"),
+        ("verify", _verify, "check that one device and several give the same result"),
+    ):
+        parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        parser.add_argument("--config", "-c", metavar="C", help="a YAML file, or a recipe's name")
+        parser.add_argument("--config-path", metavar="DIR", help="the folder of --config-name")
+        parser.add_argument("--config-name", metavar="NAME", help="a YAML file in --config-path")
+        parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as in seed=1")
+        if name == "verify":
+            parser.add_argument("--steps", type=int, default=3, help="how many to compare (3)")
+        else:
+            explanation = "print the resolved config and the derived figures, and train nothing"
+            parser.add_argument("--dry-run", action="store_true", help=explanation)
+        parser.set_defaults(run=run)
+
+
+def _source(args: argparse.Namespace) -> str | None:
+    if args.config and (args.config_path or args.config_name):
+        raise ConfigError("Give either --config, or --config-path with --config-name.")
+    if args.config_path and not args.config_name:
+        raise ConfigError("--config-path needs --config-name.")
+    if not (args.config or args.config_name or args.overrides):
+        raise ConfigError("Give a config, as in --config quickstart. See `solo list recipes`.")
+    return args.config or (
+        args.config_name and os.path.join(args.config_path or "", args.config_name)
+    )
+
+
+def _run(cfg: Config, args: argparse.Namespace) -> Path | None:
+    if not args.dry_run:
+        return api.launch(cfg)
+    from solo.train.plan import dry_run
+
+    print(dry_run(cfg), end="")
+    return None
+
+
+def _pretrain(args: argparse.Namespace) -> None:
+    cfg = api.pretraining_config(_source(args), args.overrides)
+    folder = _run(cfg, args)
+    if folder and os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
+        print(_next_steps(cfg, folder))
+
+
+def _next_steps(cfg: Config, folder: Path) -> str:
+    beside = Path(sys.executable).with_name("solo")
+    program = "solo" if shutil.which("solo") == str(beside) else _short(beside)
+    program = shlex.quote(program) if beside.exists() else f"{shlex.quote(sys.executable)} -m solo"
+    data, tips = cfg.data, {}
+    evaluate = ["linear", f"pretrained_feature_extractor={_short(folder)}"]
+    if data.dataset == "sample":
+        tips["Evaluate it"] = [*evaluate, "--config", "linear/quickstart"]
+        tips["Try another method"] = ["pretrain", "--config", "quickstart", "method=byol"]
+        tips["Train on your own images"] = ["pretrain", "method=dino", "data.train_path=FOLDER"]
+    elif data.val_path or data.dataset != "custom":
+        keys = ("dataset", "train_path", "val_path")
+        tips["Evaluate it"] = evaluate + [
+            f"data.{k}={getattr(data, k)}" for k in keys if getattr(data, k)
+        ]
+    lines = [f"  {label}:\n    {program} {shlex.join(words)}" for label, words in tips.items()]
+    load = f"  Use it in Python:\n    backbone = solo.load_backbone({_short(folder)!r})"
+    return "\n".join(["", "Next:", *lines, load])
+
+
+def _short(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _linear(args: argparse.Namespace) -> None:
+    _run(api.linear_config(_source(args), args.overrides), args)
+
+
+def _verify(args: argparse.Namespace) -> int:
+    if args.steps < 1:
+        raise ConfigError(f"--steps must be at least 1, not {args.steps}.")
+    verdict = verify(_source(args), args.overrides, args.steps)
+    print(verdict)
+    return 0 if verdict else 1

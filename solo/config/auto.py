@@ -1,0 +1,140 @@
+"""What `auto` stands for, given the facts about the images and the length of the run."""
+
+import copy
+import math
+import re
+from dataclasses import dataclass
+
+from solo.config.checks import check, global_batch_size
+from solo.config.fields import AUTO, known
+from solo.config.registry import declaration
+from solo.config.schema import LINEAR, Config
+from solo.errors import ConfigError
+
+LARGE_SIDE = 224
+SMALL_SIDE = 64  # up to here, images get the CIFAR stem and milder crops
+REFERENCE_BATCH = 256
+WARMUP_SHARE = 0.05
+
+IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What matters about a data set."""
+
+    side: int  # the median length of the shorter side
+    mean: list[float]
+    std: list[float]
+    num_classes: int
+    num_images: int = 0
+
+
+PUBLISHED = {
+    "sample": Facts(28, [0.286] * 3, [0.353] * 3, 10, 6_000),
+    "cifar10": Facts(32, [0.4914, 0.4822, 0.4465], [0.247, 0.2435, 0.2616], 10, 50_000),
+    "cifar100": Facts(32, [0.5071, 0.4865, 0.4409], [0.2673, 0.2564, 0.2762], 100, 50_000),
+    "stl10": Facts(96, [0.4914, 0.4823, 0.4466], [0.247, 0.243, 0.261], 10, 105_000),
+    "imagenet100": Facts(375, IMAGENET_MEAN, IMAGENET_STD, 100, 126_689),
+    "imagenet": Facts(375, IMAGENET_MEAN, IMAGENET_STD, 1000, 1_281_167),
+}
+UNSEEN = Facts(375, IMAGENET_MEAN, IMAGENET_STD, 0)
+
+
+def fit_to_images(cfg: Config, facts: Facts, input_size: int | None = None) -> Config:
+    """A copy of `cfg` with its views, normalisation and number of classes filled in."""
+    cfg = copy.deepcopy(cfg)
+    data, patch = cfg.data, _patch_size(cfg)
+    data.mean = list(facts.mean) if data.mean == AUTO else data.mean
+    data.std = list(facts.std) if data.std == AUTO else data.std
+    if data.num_classes is None or data.no_labels:
+        data.num_classes = 0 if data.no_labels else facts.num_classes
+    given = (v.crop_size for v in cfg.augmentations if v.relative_size == 1 and v.crop_size != AUTO)
+    side = int(next(given, input_size or _rounded(min(facts.side, LARGE_SIDE), patch)))
+    for view in cfg.augmentations:
+        if view.crop_size == AUTO:
+            smaller = view.relative_size < 1
+            view.crop_size = _rounded(side * view.relative_size, patch or 8) if smaller else side
+        if view.rrc.crop_min_scale == AUTO:
+            lowest = 0.3 if side <= SMALL_SIDE else 0.08
+            view.rrc.crop_min_scale = min(lowest, view.rrc.crop_max_scale)
+        blur = view.gaussian_blur
+        if blur.max_sigma == AUTO:
+            blur.max_sigma = max(round(2.0 * side / LARGE_SIDE, 2), blur.min_sigma)
+    check(cfg, declaration(cfg.method).needs)
+    return cfg
+
+
+def _patch_size(cfg: Config) -> int | None:
+    size = cfg.backbone.kwargs.get("patch_size")
+    if isinstance(size, int) and size > 0:
+        return size
+    named = re.search(r"patch(\d+)", cfg.backbone.name)
+    return int(named[1]) if named else 16 if cfg.backbone.name.startswith("vit_") else None
+
+
+def _rounded(size: float, multiple: int | None) -> int:
+    multiple = multiple or 1
+    return max(1, math.floor(size / multiple + 0.5)) * multiple
+
+
+@dataclass(frozen=True)
+class Length:
+    """The size of a step and the number of steps."""
+
+    global_batch_size: int
+    steps_per_epoch: int
+    total_steps: int
+
+    @property
+    def epochs(self) -> int:
+        return math.ceil(self.total_steps / self.steps_per_epoch)
+
+
+def run_length(cfg: Config, num_images: int, ranks: int) -> Length:
+    """An epoch leaves out the last, partial batch of its own shuffle."""
+    batch = global_batch_size(cfg, ranks)
+    if num_images < batch:
+        raise ConfigError(
+            f"There are {num_images} training images, fewer than one batch of {batch}. Set "
+            f"optimizer.global_batch_size to {num_images} or less, or add images."
+        )
+    per_epoch = num_images // batch
+    return Length(batch, per_epoch, cfg.max_steps or per_epoch * known(cfg.max_epochs))
+
+
+def rate_factor(cfg: Config, batch: int) -> float:
+    """What the config's rate is multiplied by. Nothing else scales a rate."""
+    ratio = batch / REFERENCE_BATCH
+    return {"linear": ratio, "sqrt": math.sqrt(ratio), "none": 1.0}[cfg.optimizer.lr_scaling]
+
+
+def fit_to_length(cfg: Config, length: Length, batch_norm: bool) -> Config:
+    """A copy of `cfg` with its rates, weight decay and teacher's momentum filled in.
+
+    `batch_norm` says whether the backbone has it: such networks stand higher rates.
+    """
+    cfg = copy.deepcopy(cfg)
+    optimizer, batch = cfg.optimizer, length.global_batch_size
+    adam, linear = optimizer.name in ("adam", "adamw"), cfg.method == LINEAR
+    optimizer.batch_size, optimizer.global_batch_size = None, batch
+    if optimizer.lr == AUTO:
+        if adam:
+            # Adam's best rate grows with the root of the batch, whichever scaling is chosen.
+            rate = 1e-2 if linear else 4e-3 if batch_norm else 7e-4
+            rate *= declaration(cfg.method).needs.rate * math.sqrt(batch / REFERENCE_BATCH)
+        else:
+            rate = {"sgd": 0.1, "lars": 1.0}[optimizer.name] * batch / REFERENCE_BATCH
+        optimizer.lr = float(f"{rate / rate_factor(cfg, batch):.3g}")
+    if optimizer.classifier_lr == AUTO:
+        optimizer.classifier_lr = 1e-2 if adam else 0.1
+    if optimizer.weight_decay == AUTO:
+        decay = {"adamw": 0.05, "adam": 1e-6, "sgd": 1e-4, "lars": 1e-6}[optimizer.name]
+        optimizer.weight_decay = 0.0 if linear else decay
+    if optimizer.exclude_bias_n_norm_wd == AUTO:
+        optimizer.exclude_bias_n_norm_wd = optimizer.name == "adamw"
+    if cfg.momentum and cfg.momentum.base_tau == AUTO:
+        # The teacher looks back over about 1 / (1 - tau) steps.
+        tau = min(max(1 - 20 / length.total_steps, 0.9), 0.996)
+        cfg.momentum.base_tau = min(round(tau, 4), cfg.momentum.final_tau)
+    return cfg

@@ -1,0 +1,84 @@
+"""Mistakes that involve more than one key."""
+
+import math
+
+from solo.config.convert import leaves
+from solo.config.fields import AUTO
+from solo.config.registry import Needs
+from solo.config.schema import LINEAR, Config
+from solo.errors import ConfigError
+
+
+def check(cfg: Config, needs: Needs) -> None:
+    _check_views(cfg, needs)
+    _check_optimizer(cfg)
+    for key, value in leaves(cfg.backbone.kwargs, "backbone.kwargs."):
+        if isinstance(value, float) and not math.isfinite(value):
+            raise ConfigError(f"{key} must be a finite number, not {value}.")
+    for key in ("mean", "std"):
+        value = getattr(cfg.data, key)
+        if value != AUTO and len(value) != 3:
+            raise ConfigError(f"data.{key} needs 3 numbers, one for each channel, not {value}.")
+    if isinstance(cfg.devices, list) and not 0 < len(cfg.devices) == len(set(cfg.devices)):
+        raise ConfigError(f"devices must list at least one device, each once, not {cfg.devices}.")
+    if cfg.data.no_labels and (needs.labels or cfg.knn_eval.enabled):
+        user = f"method {cfg.method}" if needs.labels else "knn_eval.enabled"
+        raise ConfigError(f"{user} needs labels, but data.no_labels is true.")
+    if isinstance(cfg.devices, int | list):
+        count = cfg.devices if isinstance(cfg.devices, int) else len(cfg.devices)
+        global_batch_size(cfg, count * cfg.num_nodes)
+
+
+def _check_views(cfg: Config, needs: Needs) -> None:
+    for i, view in enumerate(cfg.augmentations):
+        crop, blur = view.rrc, view.gaussian_blur
+        for block, low, high, low_value, high_value in (
+            ("rrc", "crop_min_scale", "crop_max_scale", crop.crop_min_scale, crop.crop_max_scale),
+            ("gaussian_blur", "min_sigma", "max_sigma", blur.min_sigma, blur.max_sigma),
+        ):
+            if AUTO not in (low_value, high_value) and float(low_value) > float(high_value):
+                raise ConfigError(
+                    f"augmentations.{i}.{block}.{low} ({low_value}) must not be above "
+                    f"{high} ({high_value})."
+                )
+    sizes = [view.crop_size for view in cfg.augmentations for _ in range(view.num_crops)]
+    count = len(sizes)
+    if sizes and AUTO not in sizes:
+        count = next((i for i, size in enumerate(sizes) if size != sizes[0]), count)
+    if count < needs.views:
+        raise ConfigError(
+            f"augmentations: {cfg.method} needs {needs.views} views of one crop_size at "
+            f"the start of the list, and there are {count}. Raise num_crops, or add an entry."
+        )
+
+
+def _check_optimizer(cfg: Config) -> None:
+    options = cfg.optimizer.kwargs
+    if cfg.optimizer.batch_size is None and cfg.optimizer.global_batch_size is None:
+        raise ConfigError("optimizer.global_batch_size must be a whole number, not null.")
+    if len(options.get("betas", "..")) != 2:
+        raise ConfigError(f"optimizer.kwargs.betas needs two numbers, not {options.betas}.")
+    if options.get("nesterov") and (options.dampening or not options.momentum):
+        raise ConfigError("optimizer.kwargs.nesterov needs a momentum above 0 and no dampening.")
+    if cfg.scheduler.name == "step" and not cfg.scheduler.lr_decay_steps:
+        raise ConfigError("scheduler.name: step needs scheduler.lr_decay_steps, a list of epochs.")
+    if cfg.optimizer.global_batch_size:
+        global_batch_size(cfg, 1)
+
+
+def global_batch_size(cfg: Config, ranks: int) -> int:
+    """Images in one optimizer step. Raises if they cannot be shared out evenly."""
+    parts = cfg.accumulate_grad_batches
+    shares = ranks * parts
+    size = cfg.optimizer.global_batch_size or (cfg.optimizer.batch_size or 0) * shares
+    if size % shares:
+        below = size - size % shares
+        sizes = f"{below} or {below + shares}" if below else str(shares)
+        raise ConfigError(
+            f"optimizer.global_batch_size ({size}) does not divide evenly over {ranks} devices × "
+            f"{parts} accumulate_grad_batches. Use {sizes}."
+        )
+    if size // parts < 2 and cfg.method != LINEAR:
+        key = "global_batch_size" if cfg.optimizer.global_batch_size else "batch_size"
+        raise ConfigError(f"optimizer.{key} leaves 1 image in a batch; it takes at least 2.")
+    return size

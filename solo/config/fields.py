@@ -1,0 +1,63 @@
+"""The vocabulary of config dataclasses: bounded numbers, `auto` and free-form options."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Final, Literal
+
+__all__ = [
+    "AUTO",
+    "Auto",
+    "Count",
+    "NonNegative",
+    "Positive",
+    "PositiveInt",
+    "Probability",
+    "Range",
+]
+
+AUTO: Final = "auto"
+Auto = Literal["auto"]
+
+
+@dataclass(frozen=True)
+class Range:
+    """The values that a number may take: `Annotated[float, Range(0, 1)]`."""
+
+    low: float
+    high: float | None = None
+    open_low: bool = False
+
+    def __contains__(self, value: float) -> bool:
+        above = value > self.low if self.open_low else value >= self.low
+        return above and (self.high is None or value <= self.high)
+
+    def __str__(self) -> str:
+        low = f"above {self.low}" if self.open_low else f"at least {self.low}"
+        return low if self.high is None else f"{low} and at most {self.high}"
+
+
+Count = Annotated[int, Range(0)]
+PositiveInt = Annotated[int, Range(1)]
+NonNegative = Annotated[float, Range(0)]
+Positive = Annotated[float, Range(0, open_low=True)]
+Probability = Annotated[float, Range(0, 1)]
+Share = Annotated[float, Range(0, 1, open_low=True)]
+PathText = Annotated[str, "path"]  # `~` and environment variables are expanded
+
+
+class Options(dict[str, Any]):
+    """A block whose keys depend on another key. `options.name` reads `options["name"]`."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+
+def known(value: Any) -> Any:
+    """A value that may be `auto` in a file, read after it has been resolved."""
+    assert value is not None and value != AUTO, "the config has not been resolved"
+    return value

@@ -1,0 +1,146 @@
+"""`load_config`: from a name, a path or a mapping to a checked `Config`."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from solo.config import files, merge
+from solo.config.checks import check
+from solo.config.convert import convert, leaves, plain
+from solo.config.fields import AUTO, Options
+from solo.config.files import Tree
+from solo.config.overrides import parse_override
+from solo.config.registry import declaration, run_imports
+from solo.config.schema import DEFAULT_EPOCHS, LINEAR, OPTIMIZER_OPTIONS, Config, Momentum
+from solo.errors import ConfigError, log
+
+Source = str | os.PathLike[str] | Mapping[str, Any] | DictConfig | Config | None
+
+_DEFAULTS = {
+    "augmentations": "symmetric",
+    "optimizer": {"name": "adamw", "global_batch_size": 256},
+}
+_PRETRAINING_ONLY = ("name", "method_kwargs", "momentum", "augmentations", "scheduler", "knn_eval")
+
+
+def load_config(
+    source: Source = None, overrides: Iterable[str] | None = None, *, linear: bool = False
+) -> Config:
+    """Read and check a config. It touches neither data nor devices, so `auto` stays `auto`.
+
+    Args:
+        source: a recipe's name, a YAML file, a dict, a DictConfig or a Config.
+        overrides: `KEY=VALUE` texts, as on the command line.
+        linear: read it as a linear evaluation, even if it does not say so.
+    """
+    parsed = [parse_override(text) for text in _listed(overrides)]
+    layers, last = _layers(source), merge.as_layer(parsed)
+    linear = linear or any("pretrained_feature_extractor" in layer for layer in (*layers, last))
+    tree: Tree = {}
+    for layer in layers:
+        tree = merge.merge(tree, layer)
+    if linear:
+        tree = _for_linear(tree)
+        last["method"] = LINEAR
+    merge.remove_keys(tree, parsed)
+    tree = merge.merge(tree, last)
+
+    imports = run_imports(convert(_resolved(tree, "imports") or [], list[str], "imports"))
+    method = declaration(_resolved(tree, "method") or Config().method)
+    tree = merge.under_defaults(tree, merge.merge(_DEFAULTS, method.defaults))
+    merge.edit_lists(tree, parsed)
+
+    values = merge.merge({}, _resolved(tree))
+    cfg: Config = convert(values, Config)
+    cfg.imports = imports
+    cfg.method_kwargs = _options(cfg.method_kwargs, method.Config, "method_kwargs")
+    options = OPTIMIZER_OPTIONS[cfg.optimizer.name]
+    cfg.optimizer.kwargs = _options(cfg.optimizer.kwargs, options, "optimizer.kwargs")
+    _complete(cfg, method.needs.teacher)
+    cfg._templates = dict(source._templates) if isinstance(source, Config) else {}
+    cfg._templates |= _templates(tree, cfg)
+    check(cfg, method.needs)
+    return cfg
+
+
+def _listed(overrides: Iterable[str] | None) -> list[str]:
+    return [overrides] if isinstance(overrides, str) else list(overrides or ())
+
+
+def _layers(source: Source) -> list[Tree]:
+    if source is None:
+        return []
+    if isinstance(source, str | os.PathLike):
+        return files.read_layers(files.find(source))
+    if not isinstance(source, Mapping | Config):
+        raise ConfigError(f"A config is a name, a path or a dict, not a {type(source).__name__}.")
+    return [_unwrapped(plain(source))]
+
+
+def _unwrapped(value: Any) -> Any:
+    if isinstance(value, DictConfig | ListConfig):
+        return plain(OmegaConf.to_container(value))
+    if isinstance(value, Mapping):
+        return {key: _unwrapped(item) for key, item in value.items()}
+    return [_unwrapped(item) for item in value] if isinstance(value, list) else plain(value)
+
+
+def _for_linear(tree: Tree) -> Tree:
+    """Of a pretraining config, a linear evaluation keeps the data, the batch and the launch."""
+    if tree.get("method") in (None, LINEAR):
+        return tree
+    log.warning(
+        "This is a pretraining config (method: %s). Linear evaluation takes its data, batch size, "
+        "length and devices, and uses its own optimizer and views.",
+        tree["method"],
+    )
+    batch = {k: v for k, v in merge.block(tree, "optimizer").items() if k.endswith("batch_size")}
+    kept = {key: value for key, value in tree.items() if key not in (*_PRETRAINING_ONLY, "run_dir")}
+    return kept | {"optimizer": batch}
+
+
+def _resolved(tree: Tree, key: str | None = None) -> Any:
+    """`tree`, or one of its keys, with `${...}` replaced."""
+    wanted = tree.get(key) if key else tree
+    for name, value in leaves(wanted, f"{key}." if key else ""):
+        if value == "???":
+            raise ConfigError(f"{name} is ???, which stands for a value that you must give.")
+    if not any("${" in str(value) for _, value in leaves(wanted)):
+        return wanted
+    try:
+        node = OmegaConf.create(tree)
+        return _unwrapped_resolved(node[key] if key else node)
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+
+
+def _unwrapped_resolved(node: Any) -> Any:
+    return OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
+
+
+def _options(given: Options, kind: type, key: str) -> Options:
+    return Options(plain(convert(dict(given), kind, key)))
+
+
+def _complete(cfg: Config, has_teacher: bool) -> None:
+    """Defaults that depend on other keys."""
+    cfg.name = cfg.name or cfg.method
+    if cfg.backbone.name == AUTO and not cfg.backbone.weights:
+        cfg.backbone.name = "resnet18"
+    if cfg.max_steps is None:
+        cfg.max_epochs = cfg.max_epochs or DEFAULT_EPOCHS
+    if has_teacher:
+        cfg.momentum = cfg.momentum or Momentum()
+    cfg.augmentations = [view for view in cfg.augmentations if view.num_crops]
+
+
+def _templates(tree: Tree, cfg: Config) -> dict[str, tuple[str, str]]:
+    values = dict(leaves(plain(cfg)))
+    return {
+        key: (text, values[key])
+        for key, text in leaves(tree)
+        if "${" in str(text) and isinstance(values.get(key), str)
+    }

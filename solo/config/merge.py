@@ -1,0 +1,104 @@
+"""Laying one set of keys over another: defaults, then files, then overrides."""
+
+import copy
+
+from solo.config.files import Tree
+from solo.config.overrides import Override, assign, remove
+from solo.config.views import preset
+from solo.errors import ConfigError
+
+_BATCH_KEYS = {"batch_size", "global_batch_size"}
+_TRAINER_PRECISIONS = {"16": "16-mixed", "bf16": "bf16-mixed", "32": "32-true", "64": "64-true"}
+
+
+def block(tree: Tree, name: str) -> Tree:
+    value = tree.get(name)
+    return value if isinstance(value, dict) else {}
+
+
+def merge(base: Tree, layer: Tree) -> Tree:
+    """`layer` over `base`. Blocks merge; lists and single values replace."""
+    base, layer = copy.deepcopy(base), _normalised(layer)
+    old, new = block(base, "optimizer"), block(layer, "optimizer")
+    batch_keys = {key for key in _BATCH_KEYS if new.get(key) is not None}
+    if len(batch_keys) == 2:
+        raise ConfigError(
+            "optimizer.batch_size and optimizer.global_batch_size are both given. Keep one: "
+            "global_batch_size means the same on any number of devices."
+        )
+    # Of two keys that say the same thing in different ways, the later one counts.
+    if batch_keys:
+        old.pop((_BATCH_KEYS - batch_keys).pop(), None)
+    if layer.get("max_epochs") is not None:
+        base.pop("max_steps", None)
+    if "name" in old and new.get("name", old["name"]) != old["name"]:
+        old.pop("kwargs", None)
+    return _overlay(base, layer)
+
+
+def _overlay(base: Tree, layer: Tree) -> Tree:
+    for key, value in layer.items():
+        if isinstance(base.get(key), dict) and isinstance(value, dict | None):
+            _overlay(base[key], value or {})
+        else:
+            base[key] = value
+    return base
+
+
+def _normalised(layer: Tree) -> Tree:
+    """A copy of `layer` in which Lightning's and solo-learn's spellings have become ours."""
+    layer = copy.deepcopy(layer)
+    if isinstance(layer.get("augmentations"), str) and "${" not in layer["augmentations"]:
+        layer["augmentations"] = preset(layer["augmentations"])
+    if isinstance(layer.get("imports"), str):
+        layer["imports"] = [layer["imports"]]
+    if str(layer.get("precision")) in _TRAINER_PRECISIONS:
+        layer["precision"] = _TRAINER_PRECISIONS[str(layer["precision"])]
+    for key, unset in (("max_steps", None), ("max_epochs", None), ("devices", "auto")):
+        if layer.get(key) == -1:
+            layer[key] = unset
+    weights = layer.pop("pretrained_feature_extractor", None)
+    layer.pop("pretrain_method", None)  # our stored weights say all that it would
+    if weights not in (None, "None"):
+        assign(layer, "backbone.weights", weights)
+    return layer
+
+
+def under_defaults(tree: Tree, defaults: Tree) -> Tree:
+    """The user's `tree` over a method's `defaults`."""
+    defaults = merge({}, defaults)
+    ours, theirs = block(defaults, "optimizer"), block(tree, "optimizer")
+    if theirs.get("name", ours["name"]) != ours["name"]:
+        defaults["optimizer"] = {key: ours[key] for key in _BATCH_KEYS & ours.keys()}
+    if "weight_decay" in theirs:  # the end of a schedule whose start is no longer ours
+        defaults["optimizer"].pop("final_weight_decay", None)
+    return merge(defaults, tree)
+
+
+def as_layer(overrides: list[Override]) -> Tree:
+    """The overrides that set a key by names alone, as one layer."""
+    layer: Tree = {}
+    for override in overrides:
+        if not override.remove and not _in_list(override):
+            assign(layer, override.key, override.value)
+    return layer
+
+
+def remove_keys(tree: Tree, overrides: list[Override]) -> None:
+    for override in overrides:
+        if override.remove and not _in_list(override):
+            remove(tree, override.key)
+
+
+def edit_lists(tree: Tree, overrides: list[Override]) -> None:
+    """Apply the overrides that reach into a list, which may be one of the method's defaults."""
+    for override in filter(_in_list, overrides):
+        if override.remove:
+            remove(tree, override.key)
+        else:
+            assign(tree, override.key, override.value)
+
+
+def _in_list(override: Override) -> bool:
+    key = override.key
+    return key.startswith("augmentations.") or any(part.isdecimal() for part in key.split("."))

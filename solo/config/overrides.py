@@ -1,0 +1,79 @@
+"""`KEY=VALUE` from the command line."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from solo.config.files import Tree, parse
+from solo.errors import ConfigError
+
+_KEY = re.compile(r"\w+(\.\w+)*")
+_TEXT_KEYS = re.compile(r"name|.*(_path|_dir|\.dir|\.weights|_extractor)|wandb\.(project|entity)")
+
+
+@dataclass(frozen=True)
+class Override:
+    key: str
+    value: Any
+    remove: bool = False
+
+
+def parse_override(text: str) -> Override:
+    """`a.b=1`, with or without a leading `+` or `++`, or `~a.b` to return to the default."""
+    key, equals, value = text.partition("=")
+    remove = key.startswith("~")
+    key = re.sub(r"\[(\d+)\]", r".\1", key.lstrip("+~").strip())
+    if not _KEY.fullmatch(key) or not (equals or remove):
+        raise ConfigError(f"Cannot read the override {text!r}. Write it as KEY=VALUE: seed=1.")
+    return Override(key, None if remove else _value(key, value), remove)
+
+
+def _value(key: str, text: str) -> Any:
+    if _TEXT_KEYS.fullmatch(key):  # a path or a name means what it says, whatever it holds
+        if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
+            return text[1:-1]
+        return None if text in ("", "null") else text
+    try:
+        value = parse(text)
+    except yaml.YAMLError:
+        if text.startswith(("[", "{")):
+            raise ConfigError(f"{key}: {text!r} is not a YAML list or block.") from None
+        return text
+    if isinstance(value, str | list | dict) and not text.lstrip().startswith(("[", "{", "'", '"')):
+        return text  # YAML would cut `a #b` short, and read `a: b` as a block
+    return value
+
+
+def assign(tree: Tree, key: str, value: Any) -> None:
+    """Set the dotted `key`. A number in it is a position in a list."""
+    holder, name = _holder(tree, key)
+    holder[name] = value
+
+
+def remove(tree: Tree, key: str) -> None:
+    holder, name = _holder(tree, key)
+    if isinstance(holder, list) or name in holder:
+        del holder[name]
+
+
+def _holder(tree: Tree, key: str) -> tuple[Any, Any]:
+    parts = key.split(".")
+    holder: Any = {"": tree}
+    name: Any = ""
+    for depth, part in enumerate(parts):
+        if isinstance(holder, dict) and holder.get(name) is None:
+            holder[name] = {}
+        holder, name, above = holder[name], part, ".".join(parts[:depth])
+        if isinstance(holder, list):
+            if not (part.isdecimal() and int(part) < len(holder)):
+                raise ConfigError(
+                    f"{key}: {above} is a list of {len(holder)}. Name an entry by its position "
+                    f"from 0, as in {above}.0"
+                    + ("." if part.isdecimal() else f".{'.'.join(parts[depth:])}.")
+                )
+            name = int(part)
+        elif not isinstance(holder, dict):
+            raise ConfigError(f"{key}: {above} is a single value and has no keys.")
+    return holder, name

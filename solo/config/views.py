@@ -1,0 +1,46 @@
+"""Named sets of views, which `augmentations` accepts in place of a list."""
+
+import copy
+from typing import Any
+
+from solo.errors import ConfigError, nearest
+
+
+def _view(blur: float, solarize: float = 0.0, **changes: Any) -> dict[str, Any]:
+    return {
+        "rrc": {"crop_min_scale": "auto"},
+        "color_jitter": {"prob": 0.8},
+        "grayscale": {"prob": 0.2},
+        "gaussian_blur": {"prob": blur, "max_sigma": "auto"},
+        "solarization": {"prob": solarize},
+        "horizontal_flip": {"prob": 0.5},
+        **changes,
+    }
+
+
+_GLOBAL = {"crop_min_scale": 0.4}
+_LOCAL = {"crop_min_scale": 0.05, "crop_max_scale": 0.4}
+
+PRESETS: dict[str, list[dict[str, Any]]] = {
+    # SimCLR's, with colour at half strength.
+    "symmetric": [_view(0.5, color_jitter={"prob": 0.8, "saturation": 0.4}, num_crops=2)],
+    # BYOL's.
+    "asymmetric": [_view(1.0), _view(0.1, 0.2)],
+    # DINO's, with six small crops.
+    "multicrop": [
+        _view(1.0, rrc=_GLOBAL),
+        _view(0.1, 0.2, rrc=_GLOBAL),
+        _view(0.5, rrc=_LOCAL, relative_size=0.43, num_crops=6),
+    ],
+    # For linear evaluation.
+    "crop_and_flip": [{"rrc": {"crop_min_scale": "auto"}, "horizontal_flip": {"prob": 0.5}}],
+}
+
+
+def preset(name: str) -> list[dict[str, Any]]:
+    if name not in PRESETS:
+        raise ConfigError(
+            f"augmentations must be a list of views or one of {', '.join(PRESETS)}, not {name!r}. "
+            f"Did you mean {nearest(name, PRESETS)}?"
+        )
+    return [copy.deepcopy(view) for view in PRESETS[name]]

@@ -1,0 +1,48 @@
+"""Data sets that are known by name: the shipped sample, CIFAR and STL-10."""
+
+import contextlib
+import io
+import lzma
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from solo.data.sources import ArraySource
+from solo.errors import DataError
+
+DEFAULT_ROOT = "datasets"
+_FASHION = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
+
+
+def sample(train: bool) -> ArraySource:
+    split = "train" if train else "val"
+    packed = (Path(__file__).parent / "sample" / f"{split}.npy.xz").read_bytes()
+    grey = np.load(io.BytesIO(lzma.decompress(packed)))  # (class, image, H, W)
+    images = grey.reshape(-1, 28, 28, 1).repeat(3, axis=3)
+    labels = np.arange(10).repeat(grey.shape[1])
+    return ArraySource(f"sample/{split}", images, labels, _FASHION.split(","))
+
+
+def from_torchvision(name: str, root: str, train: bool, unlabelled: bool) -> ArraySource:
+    """Downloads into `root` unless it is there. torchvision checks each file's published MD5
+    before it unpickles one."""
+    from torchvision import datasets
+
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            if name == "stl10":
+                split = "test" if not train else "train+unlabeled" if unlabelled else "train"
+                found = datasets.STL10(root, split, download=True)
+                images, labels = found.data.transpose(0, 2, 3, 1), found.labels
+            else:
+                kind = datasets.CIFAR10 if name == "cifar10" else datasets.CIFAR100
+                found = kind(root, train, download=True)
+                images, labels = found.data, found.targets
+    except (OSError, RuntimeError) as error:
+        key = "data.train_path" if train else "data.val_path"
+        raise DataError(
+            f"{key}: {name} is not in {root}, and downloading it failed ({error}). Point {key} at "
+            "the folder that holds torchvision's files, or at a folder of images."
+        ) from error
+    return ArraySource(f"{name}/{'train' if train else 'val'}", images, labels, found.classes)

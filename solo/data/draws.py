@@ -1,0 +1,78 @@
+"""The one sampler of augmentation parameters. Its distributions are torchvision's.
+
+A view's parameters are a row of numbers that depends on (seed, epoch, sample, view) and on the
+image's size alone. Both executors read these rows.
+"""
+
+import math
+
+import numpy as np
+
+from solo import rng
+from solo.config.fields import known
+from solo.config.schema import View
+
+# The columns of a row. A jitter factor of 1, a hue shift of 0 and a sigma of 0 do nothing.
+TOP, LEFT, HEIGHT, WIDTH = 0, 1, 2, 3
+BRIGHTNESS, CONTRAST, SATURATION, HUE = 4, 5, 6, 7
+ORDER = 8  # four columns: the four columns above, in the order in which they apply
+GRAY, SIGMA, SOLARIZE, EQUALIZE, FLIP = 12, 13, 14, 15, 16
+COLUMNS = 17
+
+LUMA = (0.2989, 0.587, 0.114)  # the grey of a colour
+
+_TRIES = 10
+_RATIO = 4 / 3
+
+
+def sample_keys(seed: int, epoch: int, indexes: np.ndarray) -> np.ndarray:
+    return rng.split(rng.key(seed, "views", epoch), indexes)
+
+
+def draw(view: View, number: int, keys: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Rows for the `number`-th view of images with (B,) `keys` and (B, 2) heights and widths."""
+    random = rng.uniform(rng.split(rng.key("view", number), keys), 37).astype(np.float64)
+    crop, factors, order, chances, sigma = np.split(random, [22, 26, 30, 36], axis=1)
+    rows = plain_rows(sizes)
+    if view.rrc.enabled:
+        scales = known(view.rrc.crop_min_scale), view.rrc.crop_max_scale
+        rows[:, :4] = _boxes(crop, sizes, *scales)
+
+    jitter, blur = view.color_jitter, view.gaussian_blur
+    blocks = jitter, view.grayscale, blur, view.solarization, view.equalization
+    chosen = chances < [block.prob for block in (*blocks, view.horizontal_flip)]
+    strength = np.array([jitter.brightness, jitter.contrast, jitter.saturation])
+    low = np.append(np.maximum(1 - strength, 0), -jitter.hue)
+    high = np.append(1 + strength, jitter.hue)
+    rows[chosen[:, 0], BRIGHTNESS:ORDER] = (low + factors * (high - low))[chosen[:, 0]]
+    rows[:, ORDER:GRAY] = BRIGHTNESS + np.argsort(order, axis=1, kind="stable")
+    rows[:, GRAY : FLIP + 1] = chosen[:, 1:]
+    rows[:, SIGMA] *= blur.min_sigma + sigma[:, 0] * (known(blur.max_sigma) - blur.min_sigma)
+    return rows
+
+
+def plain_rows(sizes: np.ndarray, share: float = 1.0) -> np.ndarray:
+    """Rows that only cut the central square, with `share` of the shorter side."""
+    rows = np.zeros((len(sizes), COLUMNS))
+    side = np.maximum(np.rint(sizes.min(axis=1, keepdims=True) * share), 1)
+    rows[:, TOP:HEIGHT] = np.rint((sizes - side) / 2)
+    rows[:, HEIGHT:BRIGHTNESS] = side
+    rows[:, BRIGHTNESS:HUE] = 1
+    rows[:, ORDER:GRAY] = np.arange(BRIGHTNESS, ORDER)
+    return rows
+
+
+def _boxes(random: np.ndarray, sizes: np.ndarray, low: float, high: float) -> np.ndarray:
+    """Inception's crop: the first of ten tries that fits, or else the largest central one."""
+    height, width = sizes[:, :1], sizes[:, 1:]
+    area = height * width * (low + random[:, :_TRIES] * (high - low))
+    ratio = np.exp((2 * random[:, _TRIES : 2 * _TRIES] - 1) * math.log(_RATIO))
+    heights, widths = np.rint(np.sqrt(area / ratio)), np.rint(np.sqrt(area * ratio))
+    fits = (heights > 0) & (heights <= height) & (widths > 0) & (widths <= width)
+    first = np.arange(len(sizes)), fits.argmax(axis=1)
+    found = fits.any(axis=1, keepdims=True)
+    tried = np.stack([heights[first], widths[first]], axis=1)
+    extent = np.where(found, tried, np.minimum(sizes, np.rint(sizes[:, ::-1] * _RATIO)))
+    room = sizes - extent
+    corner = np.where(found, np.floor(random[:, 2 * _TRIES :] * (room + 1)), room // 2)
+    return np.concatenate([corner, extent], axis=1)

@@ -1,0 +1,265 @@
+"""The executor in the workers: one compiled pass from a decoded image to a finished 8-bit view.
+
+Between the resize and the store, a view is float32 planes (C, x, y) on a scale of 0 to 255. They
+are transposed because both passes of the resize then run along rows, which the compiler turns into
+vector instructions; colour and blur do not care.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from numpy import float32 as f32
+
+# Numba renews its cache only when this file changes, so touch it if these columns ever move.
+from solo.data.draws import (
+    BRIGHTNESS,
+    CONTRAST,
+    EQUALIZE,
+    FLIP,
+    GRAY,
+    HEIGHT,
+    HUE,
+    LEFT,
+    LUMA,
+    ORDER,
+    SIGMA,
+    SOLARIZE,
+    TOP,
+    WIDTH,
+)
+
+_STRIP = 16  # rows that are transposed together, while they are in the first-level cache
+
+
+def _compiled(function: Callable[..., Any], **options: Any) -> Any:
+    options |= {"nogil": True, "fastmath": True, "error_model": "numpy"}
+    try:
+        return numba.njit(function, cache=True, **options)
+    except RuntimeError:  # there is no writable folder for the cache
+        return numba.njit(function, **options)
+
+
+@_compiled
+def _clip(value: Any) -> Any:
+    return min(max(value, f32(0)), f32(255))
+
+
+@_compiled
+def _bicubic_taps(start: float, extent: float, size: int, limit: int) -> Any:
+    """For each output position, its first input position and its weights (Keys, a = -0.5).
+
+    When shrinking, the filter widens with the scale, which is the antialiasing. It never reads
+    outside the crop.
+    """
+    scale = extent / size
+    stretch = max(scale, 1.0)
+    low = min(int(start + 1e-6), limit - 1)
+    high = max(min(math.ceil(start + extent - 1e-6), limit), low + 1)
+    count = min(math.ceil(4 * stretch), high - low)
+    firsts = np.empty(size, np.int64)
+    weights = np.empty((size, count), f32)
+    step = f32(1 / stretch)
+    for i in range(size):
+        centre = start + (i + 0.5) * scale
+        first = min(max(math.floor(centre - 2 * stretch + 0.5), low), high - count)
+        offset, total = f32(first + 0.5 - centre), f32(0)
+        for k in range(count):
+            d = min(abs((offset + f32(k)) * step), f32(2))
+            near = (f32(1.5) * d - f32(2.5)) * d * d + f32(1)
+            far = ((f32(-0.5) * d + f32(2.5)) * d - f32(4)) * d + f32(2)
+            weights[i, k] = near if d < 1 else far
+            total += weights[i, k]
+        for k in range(count):
+            weights[i, k] /= total
+        firsts[i] = first
+    return firsts, weights, low, high
+
+
+@_compiled
+def _mix(source: Any, start: int, stride: int, weights: Any, target: Any) -> None:
+    """target[j] = sum over k of weights[k] * source[start + k * stride + j]."""
+    count, n = len(weights), len(target)
+    done = 0
+    if count >= 4:
+        a, b, c, d = weights[0], weights[1], weights[2], weights[3]
+        p, q = source[start:], source[start + stride :]
+        r, s = source[start + 2 * stride :], source[start + 3 * stride :]
+        for j in range(n):
+            target[j] = a * f32(p[j]) + b * f32(q[j]) + c * f32(r[j]) + d * f32(s[j])
+        done = 4
+    else:
+        target[:] = 0
+    for k in range(done, count, 2):
+        other = min(k + 1, count - 1)
+        a, b = weights[k], weights[other] * f32(other - k)
+        p, q = source[start + k * stride :], source[start + other * stride :]
+        for j in range(n):
+            target[j] += a * f32(p[j]) + b * f32(q[j])
+
+
+@_compiled
+def _resize(image: Any, box: Any, planes: Any) -> None:
+    height, width, channels = image.shape
+    size = planes.shape[1]
+    rows, row_weights, _, _ = _bicubic_taps(box[0], box[2], size, height)
+    columns, column_weights, left, right = _bicubic_taps(box[1], box[3], size, width)
+    pixels, n = image.reshape(-1), (right - left) * channels
+    strip = np.empty((_STRIP, n), f32)
+    turned = np.empty((n, size), f32)
+    for top in range(0, size, _STRIP):
+        count = min(_STRIP, size - top)
+        for i in range(count):
+            start = (rows[top + i] * width + left) * channels
+            _mix(pixels, start, width * channels, row_weights[top + i], strip[i])
+        for j in range(n):
+            for i in range(count):
+                turned[j, np.uint64(top + i)] = strip[i, j]
+    flat = turned.reshape(-1)
+    for x in range(size):
+        for c in range(channels):
+            start = ((columns[x] - left) * channels + c) * size
+            _mix(flat, start, channels * size, column_weights[x], planes[c, x])
+    values = planes.reshape(-1)
+    for i in range(len(values)):
+        values[i] = _clip(values[i])
+
+
+@_compiled
+def _luma(r: Any, g: Any, b: Any) -> Any:
+    return f32(LUMA[0]) * r + f32(LUMA[1]) * g + f32(LUMA[2]) * b
+
+
+@_compiled
+def _blend(r: Any, g: Any, b: Any, factor: Any, to_luma: Any, constant: Any) -> None:
+    for i in range(len(r)):
+        rest = to_luma * _luma(r[i], g[i], b[i]) + constant
+        r[i] = _clip(factor * r[i] + rest)
+        g[i] = _clip(factor * g[i] + rest)
+        b[i] = _clip(factor * b[i] + rest)
+
+
+@_compiled
+def _fall(sextant: Any) -> Any:
+    """How far below the brightest channel another lies, as a share of the chroma."""
+    sextant -= f32(6) * np.floor(sextant * f32(1 / 6))
+    return min(max(min(sextant, f32(4) - sextant), f32(0)), f32(1))
+
+
+@_compiled
+def _shift_hue(r: Any, g: Any, b: Any, shift: Any) -> None:
+    for i in range(len(r)):
+        red, green, blue = r[i], g[i], b[i]
+        value = max(red, max(green, blue))
+        chroma = value - min(red, min(green, blue))
+        lead = green - blue if red == value else blue - red if green == value else red - green
+        base = f32(0) if red == value else f32(2) if green == value else f32(4)
+        hue = base + lead / max(chroma, f32(1e-6)) + f32(6) * shift
+        r[i] = value - chroma * _fall(hue + f32(5))
+        g[i] = value - chroma * _fall(hue + f32(3))
+        b[i] = value - chroma * _fall(hue + f32(1))
+
+
+@_compiled
+def _colour(planes: Any, row: Any) -> None:
+    r, g, b = planes[0].reshape(-1), planes[1].reshape(-1), planes[2].reshape(-1)
+    for slot in range(4):
+        operation = int(row[ORDER + slot])
+        factor = f32(row[operation])
+        if operation == HUE:
+            if factor != 0:
+                _shift_hue(r, g, b, factor)
+        elif factor != 1:
+            to_luma, constant = f32(0), f32(0)
+            if operation == CONTRAST:
+                for i in range(len(r)):
+                    constant += _luma(r[i], g[i], b[i])
+                constant *= (f32(1) - factor) / f32(len(r))
+            elif operation != BRIGHTNESS:
+                to_luma = f32(1) - factor
+            _blend(r, g, b, factor, to_luma, constant)
+    if row[GRAY]:
+        _blend(r, g, b, f32(0), f32(1), f32(0))
+
+
+@_compiled
+def _blur(planes: Any, sigma: float) -> None:
+    """A Gaussian cut at three sigmas, with reflected edges."""
+    size = planes.shape[1]
+    radius = min(int(3 * sigma + 0.5), size - 1)
+    if radius == 0:
+        return
+    weights = np.empty(2 * radius + 1, f32)
+    for k in range(len(weights)):
+        weights[k] = math.exp(-0.5 * ((k - radius) / sigma) ** 2)
+    total = weights.sum()
+    for k in range(len(weights)):
+        weights[k] /= total
+    line = np.empty(size + 2 * radius, f32)
+    padded = np.empty((size + 2 * radius, size), f32)
+    for c in range(len(planes)):
+        for x in range(size + 2 * radius):
+            source, middle = planes[c, size - 1 - abs(size - 1 - abs(x - radius))], line[radius:]
+            for y in range(size):
+                middle[y] = source[y]
+            for k in range(1, radius + 1):
+                line[radius - k] = source[k]
+                line[radius + size - 1 + k] = source[size - 1 - k]
+            _mix(line, 0, 1, weights, padded[x])
+        for x in range(size):
+            _mix(padded.reshape(-1), x * size, size, weights, planes[c, x])
+
+
+@_compiled
+def _equalize(values: Any) -> None:
+    """Flatten the histogram of one channel, as Pillow does."""
+    counts = np.zeros(256, np.int64)
+    brightest = 0
+    for i in range(len(values)):
+        level = int(values[i] + f32(0.5))
+        counts[level] += 1
+        brightest = max(brightest, level)
+    step = (len(values) - counts[brightest]) // 255
+    if step == 0:
+        return
+    below = step // 2
+    for level in range(256):
+        below, counts[level] = below + counts[level], min(below // step, 255)
+    for i in range(len(values)):
+        values[i] = counts[int(values[i] + f32(0.5))]
+
+
+@_compiled
+def _store(planes: Any, flip: bool, out: Any) -> None:
+    size = planes.shape[1]
+    for x in range(size):
+        column = size - 1 - x if flip else x
+        for y in range(size):
+            for c in range(3):
+                out[y, x, c] = np.int32(planes[c, np.uint64(column), y] + f32(0.5))
+
+
+@_compiled
+def render(image: Any, reduction: int, row: Any, crop_only: bool, out: Any) -> None:
+    """Write into `out` (S, S, C) the view of `image` (H, W, C) that `row` describes.
+
+    `image` was decoded `reduction` times smaller than the size for which `row` was drawn.
+    `crop_only` stops after the crop and the flip, and leaves the rest to the device.
+    """
+    size, _, channels = out.shape
+    planes = np.empty((channels, size, size), f32)
+    r = reduction
+    _resize(image, (row[TOP] / r, row[LEFT] / r, row[HEIGHT] / r, row[WIDTH] / r), planes)
+    if not crop_only:
+        _colour(planes, row)
+        _blur(planes, row[SIGMA])
+        if row[SOLARIZE]:
+            values = planes.reshape(-1)
+            for i in range(len(values)):
+                values[i] = min(values[i], f32(255) - values[i])
+        if row[EQUALIZE]:
+            for c in range(channels):
+                _equalize(planes[c].reshape(-1))
+    _store(planes, row[FLIP] != 0, out)

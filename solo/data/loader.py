@@ -1,0 +1,181 @@
+"""Finished batches on the device, from either executor."""
+
+import contextlib
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from solo import distributed
+from solo.batch import NO_LABEL, Batch
+from solo.config import Config, load_config
+from solo.config.auto import run_length
+from solo.config.fields import AUTO, known
+from solo.config.load import Source as ConfigSource
+from solo.data import device as on_device
+from solo.data.dataset import fit_to_data, open_dataset
+from solo.data.order import Job, TrainOrder, eval_jobs
+from solo.data.sources import Source
+from solo.data.workers import Augmented, Centred, RawBatch, Renderer, raw_batches
+from solo.machine import usable_cores
+
+RESIDENT_BYTES = 1 << 30  # a data set of one image size, up to this large, lives on the device
+_CPU = torch.device("cpu")
+
+Batches = Generator[Batch, None, None]
+
+
+@dataclass
+class Pipeline:
+    """Turns jobs into normalised views. Only `executor` has any bearing on the pixels."""
+
+    mean: list[float]
+    std: list[float]
+    executor: str = "workers"
+    workers: int = 0
+    start_method: str = AUTO
+    device: torch.device = _CPU
+    dtype: torch.dtype = torch.float32
+
+    @classmethod
+    def of(cls, cfg: Config, device: torch.device, workers: int) -> "Pipeline":
+        data = cfg.data
+        dtype = torch.float64 if cfg.precision == "64-true" else torch.float32
+        how = data.executor, workers, data.worker_start_method
+        return cls(known(data.mean), known(data.std), *how, device, dtype)
+
+    def training(self, source: Source, recipe: Augmented, jobs: Iterable[Job]) -> Batches:
+        images = _resident(source) if self.executor == "device" else None
+        if images is None:
+            return self._ahead(self._streamed(source, recipe, jobs))
+        return self._from_resident(images.to(self.device), source, recipe, jobs)
+
+    def evaluation(
+        self, source: Source, recipe: Centred, batch_size: int, indexes: np.ndarray | None = None
+    ) -> Batches:
+        """This rank's share of `indexes`, by default of the labelled images."""
+        if indexes is None:
+            indexes = np.flatnonzero(source.labels != NO_LABEL)
+        jobs = eval_jobs(indexes, batch_size, distributed.rank(), distributed.world_size())
+        return self._streamed(source, recipe, jobs)
+
+    def _streamed(
+        self, source: Source, recipe: Augmented | Centred, jobs: Iterable[Job]
+    ) -> Batches:
+        split = self.executor == "device" and isinstance(recipe, Augmented)
+        renderer, pin = Renderer(source, recipe, crop_only=split), self.device.type == "cuda"
+        normalise = self._normaliser()
+        raws = raw_batches(renderer, jobs, self.workers, self.start_method, pin)
+        with contextlib.closing(raws):
+            for raw in raws:
+                views = [self._send(view).permute(0, 3, 1, 2) for view in raw.views]
+                if split and isinstance(recipe, Augmented):
+                    views = self._recoloured([v.to(self.dtype) for v in views], raw, recipe)
+                views = [normalise(view) for view in views]
+                yield Batch(self._send(raw.indexes), views, self._send(raw.targets))
+
+    def _recoloured(self, views: list[Tensor], raw: RawBatch, recipe: Augmented) -> list[Tensor]:
+        rows = self._send(raw.rows.to(self.dtype))
+        return list(map(on_device.recolour, views, rows, recipe.each))
+
+    def _from_resident(
+        self, images: Tensor, source: Source, recipe: Augmented, jobs: Iterable[Job]
+    ) -> Batches:
+        labels = torch.from_numpy(source.labels).long().to(self.device)
+        normalise = self._normaliser()
+        for job in jobs:
+            sizes = np.tile(images.shape[2:], (len(job.indexes), 1))
+            all_rows = self._send(torch.from_numpy(recipe.rows(job, sizes)).to(self.dtype))
+            indexes = self._send(torch.from_numpy(job.indexes))
+            chosen = images[indexes].to(self.dtype)
+            views = [
+                normalise(on_device.recolour(on_device.crop(chosen, rows, size), rows, view))
+                for view, size, rows in zip(recipe.each, recipe.sizes, all_rows, strict=True)
+            ]
+            yield Batch(indexes, views, labels[indexes])
+
+    def _send(self, tensor: Tensor) -> Tensor:
+        if self.device.type == "cuda":
+            tensor = tensor.pin_memory()  # a copy from pageable memory would block the host
+        return tensor.to(self.device, non_blocking=True)
+
+    def _normaliser(self) -> "_Normaliser":
+        mean, std = (torch.tensor(v, dtype=torch.float64) for v in (self.mean, self.std))
+        scale, shift = (v.to(self.device, self.dtype) for v in (1 / (255 * std), -mean / std))
+        return _Normaliser(scale, shift)
+
+    def _ahead(self, batches: Batches) -> Batches:
+        """On a GPU, copy and finish each batch on a second stream, beside the step before it.
+
+        The host runs ahead of the device, so it queues this batch while that step still runs.
+        """
+        with contextlib.closing(batches):
+            if self.device.type != "cuda":
+                yield from batches
+                return
+            side = torch.cuda.Stream(self.device)
+            while True:
+                with torch.cuda.stream(side):
+                    batch = next(batches, None)
+                if batch is None:
+                    return
+                main = torch.cuda.current_stream(self.device)
+                main.wait_stream(side)
+                for tensor in (batch.indexes, batch.targets, *batch.views):
+                    tensor.record_stream(main)
+                yield batch
+
+
+@dataclass
+class _Normaliser:
+    scale: Tensor
+    shift: Tensor
+
+    def __call__(self, view: Tensor) -> Tensor:
+        """(B, C, H, W) from 0 to 255 -> normalised floats, channels last."""
+        batch, channels, height, width = view.shape
+        # Whole rows of pixels at a time: broadcasting over three channels is slow on a CPU.
+        lines = view.permute(0, 2, 3, 1).reshape(-1, width * channels).to(self.scale.dtype)
+        lines = lines.mul_(self.scale.repeat(width)).add_(self.shift.repeat(width))
+        return lines.view(batch, height, width, channels).permute(0, 3, 1, 2)
+
+
+def _resident(source: Source) -> Tensor | None:
+    """All the images as (N, C, H, W), if they are few enough and of one size."""
+    shape = source.read(0).shape
+    if len(source) * np.prod(shape) > RESIDENT_BYTES or max(shape[:2]) > 128:
+        return None
+    images = np.empty((len(source), *shape), np.uint8)
+    for index in range(len(source)):
+        image = source.read(index)
+        if image.shape != shape:
+            return None
+        images[index] = image
+    return torch.from_numpy(images).permute(0, 3, 1, 2)
+
+
+def worker_count(cfg: Config, device: torch.device, local_ranks: int) -> int:
+    """`data.num_workers` for each rank. On a CPU, workers take their cores from the network."""
+    if cfg.data.num_workers != AUTO:
+        return int(cfg.data.num_workers)
+    cores = usable_cores() // local_ranks
+    return min(max(cores - 1, 1), 16) if device.type == "cuda" else cores // 8
+
+
+def pretrain_batches(cfg: ConfigSource, epoch: int = 0) -> Iterator[Batch]:
+    """One epoch of `(indexes, views, targets)` on the CPU, as training would see them.
+
+    Inside a process group, each rank gets its own share.
+    """
+    cfg = load_config(cfg)
+    dataset = open_dataset(cfg)
+    cfg = fit_to_data(cfg, dataset.facts)
+    rank, ranks, size = distributed.rank(), distributed.world_size(), len(dataset.train)
+    length = run_length(cfg, size, ranks)
+    steps = range(epoch * length.steps_per_epoch, (epoch + 1) * length.steps_per_epoch)
+    parts = cfg.accumulate_grad_batches
+    order = TrainOrder(cfg.seed, size, length.global_batch_size, steps, parts, rank, ranks)
+    pipeline = Pipeline.of(cfg, _CPU, worker_count(cfg, _CPU, ranks))
+    return pipeline.training(dataset.train, Augmented(cfg.augmentations, cfg.seed), order)

@@ -1,0 +1,47 @@
+"""Which samples each rank sees, and when. The order is a function of (seed, epoch)."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from solo import rng
+
+
+class Job(NamedTuple):
+    """One batch for one rank."""
+
+    epoch: int
+    indexes: np.ndarray
+
+
+@dataclass(frozen=True)
+class TrainOrder:
+    """A step's global batch is cut into accumulation parts first, then across ranks."""
+
+    seed: int
+    size: int
+    global_batch_size: int
+    steps: range
+    parts: int = 1
+    rank: int = 0
+    ranks: int = 1
+
+    def __iter__(self) -> Iterator[Job]:
+        batch, shuffled_for = self.global_batch_size, None
+        for step in self.steps:
+            epoch, position = divmod(step, self.size // batch)
+            if epoch != shuffled_for:
+                order = rng.permutation(rng.key(self.seed, "order", epoch), self.size)
+                shuffled_for = epoch
+            chosen = order[position * batch : (position + 1) * batch]
+            for part in chosen.reshape(self.parts, self.ranks, -1):
+                yield Job(epoch, part[self.rank].copy())
+
+
+def eval_jobs(indexes: np.ndarray, batch_size: int, rank: int, ranks: int) -> list[Job]:
+    """Each of `indexes` once. Every rank gets as many batches, some of them perhaps empty."""
+    rounds = -(-len(indexes) // (batch_size * ranks))
+    starts = ((i * ranks + rank) * batch_size for i in range(rounds))
+    return [Job(0, indexes[start : start + batch_size]) for start in starts]

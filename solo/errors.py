@@ -1,0 +1,48 @@
+"""What solo raises, and how it warns."""
+
+import difflib
+import logging
+import signal
+from collections.abc import Iterable
+
+__all__ = ["ConfigError", "DataError", "Interrupted", "SoloError", "TrainingError"]
+
+log = logging.getLogger("solo")
+
+
+class SoloError(Exception):
+    """A problem that the message alone explains: it names the key or file, and the remedy."""
+
+    exit_status = 2
+
+
+class ConfigError(SoloError):
+    """A config is wrong."""
+
+
+class DataError(SoloError):
+    """Images or stored weights cannot be used."""
+
+
+class TrainingError(SoloError):
+    """A run failed after it had started."""
+
+    exit_status = 1
+
+
+class Interrupted(SystemExit):
+    """A signal stopped the run. A SystemExit, so that `except Exception` does not carry on."""
+
+    def __init__(self, signum: int, message: str = "") -> None:
+        self.exit_status = 130 if signum == signal.SIGINT else 143
+        super().__init__(self.exit_status)
+        self.args = (signum, message)
+
+    def __str__(self) -> str:
+        return f"Stopped by {signal.Signals(self.args[0]).name}. {self.args[1]}".strip()
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """The choice that is spelled most like `word`."""
+    matches = difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=0)
+    return matches[0] if matches else ""

@@ -1,0 +1,82 @@
+"""Writes that leave the old file or the whole new one, whenever the process dies."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from solo.errors import DataError, TrainingError
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn the system's refusal to write `path` into a message."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        # torch.save reports a failed write as a RuntimeError raised while handling the OSError.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        raise TrainingError(
+            f"Cannot write {path}: {cause.strerror or cause}. What was saved before is whole. "
+            "Free some space or fix the folder's permissions, then run the same command again."
+        ) from error
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path, keep_old_as: Path | None = None) -> Iterator[IO[bytes]]:
+    """A file that takes the name `path` once it is complete and on disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if keep_old_as and path.exists():
+                _keep(path, keep_old_as)
+            partial.replace(path)
+        finally:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+
+
+def _keep(path: Path, copy: Path) -> None:
+    copy.unlink(missing_ok=True)
+    try:
+        os.link(path, copy)  # a second name, so that `path` exists at every moment
+    except OSError:
+        path.replace(copy)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps(content, indent=2) + "\n")
+
+
+def read_json(path: Path, newest_version: int) -> dict[str, Any]:
+    """Read one of our JSON files, which all carry a `format_version`."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise DataError(f"Cannot read {path}: {error}") from error
+    check_version(content, path, newest_version)
+    return content
+
+
+def check_version(content: Any, path: Path, newest_version: int) -> None:
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if not isinstance(version, int):
+        raise DataError(f"{path} was not written by solo: it has no format_version.")
+    if version > newest_version:
+        raise DataError(
+            f"{path} has format version {version}, and this release reads up to "
+            f"{newest_version}. Upgrade solo-ssl."
+        )

@@ -1,0 +1,237 @@
+"""The base of all methods: the backbone, the probe, validation and logging."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DistributedSampler
+
+from solo import checkpoints, distributed, rng
+from solo.backbones.build import feature_width
+from solo.backbones.configured import backbone_for, spec_for
+from solo.batch import NO_LABEL, Batch, Output
+from solo.config import load_config, schema
+from solo.config.convert import convert, plain
+from solo.config.experiment import stored
+from solo.config.fields import known
+from solo.config.load import Source
+from solo.config.registry import METHODS, Declaration
+from solo.data.dataset import assumed_facts, fit_to_data, is_fitted
+from solo.errors import ConfigError, log
+from solo.eval.probe import Probe, tally
+from solo.eval.steplog import StepLog
+from solo.eval.validation import Validation
+from solo.methods.stepping import Stepping
+from solo.nn import sync_batchnorm
+from solo.nn.dropout import key_dropout
+from solo.nn.encoder import Encoder
+from solo.nn.precision import no_cast_cache
+
+Method = TypeVar("Method", bound=type["BaseMethod"])
+
+
+def register(name: str) -> Callable[[Method], Method]:
+    """Make a method available as `method: NAME`."""
+
+    def add(cls: Method) -> Method:
+        taken = METHODS.get(name, cls)
+        if name == schema.LINEAR or (taken is not cls and taken.__module__.startswith("solo.")):
+            raise ConfigError(f"@register: {name!r} is one of solo's methods. Pick another name.")
+        METHODS[name], cls.method_name = cls, name
+        return cls
+
+    return add
+
+
+class BaseMethod(Stepping, Declaration):
+    """A method implements `build` and `compute_loss`, and declares `Config` and its `needs`."""
+
+    method_name: str | None = None
+    managed = False  # our trainer logs and fills the kNN bank itself
+
+    def __init__(self, cfg: Source) -> None:
+        cfg = self._own_config(cfg)
+        super().__init__(cfg)
+        self.spec = spec_for(cfg)
+        self.options = convert(dict(cfg.method_kwargs), self.Config, "method_kwargs")
+        cfg.backbone.name, cfg.backbone.stem = self.spec.architecture, self.spec.stem
+        with rng.seeded(cfg.seed, "weights"):  # the same on every rank and in every layout
+            self.backbone = backbone_for(cfg, self.spec)
+            key_dropout(self.backbone)
+            sizes = {known(view.crop_size) for view in cfg.augmentations}
+            self.features_dim = feature_width(self.backbone, self.spec, sizes)
+            self.build(self.options)
+        classes = cfg.data.num_classes
+        self.classifier = Probe(self.features_dim, classes) if classes else None
+        if cfg.sync_batchnorm:
+            sync_batchnorm(self)
+        self._settle_momentum()
+        self.step_log, self.validation = StepLog(), Validation(cfg.knn_eval, self.features_dim)
+        self._encoders: list[Encoder] = []
+        self._indexes: Tensor | None = None
+        self._views_encoded = self._validated = 0
+        self._batch_checked = False
+
+    @classmethod
+    def _own_config(cls, source: Source) -> schema.Config:
+        if isinstance(source, schema.Config):
+            cfg = copy.deepcopy(source)
+        else:
+            cfg = load_config(source, [f"method={cls.method_name}"] if cls.method_name else None)
+        return cfg if is_fitted(cfg) else fit_to_data(cfg, assumed_facts(cfg))
+
+    def _settle_momentum(self) -> None:
+        held = list(self.modules())
+        if not all(any(teacher is module for module in held) for _, teacher in self._teachers):
+            raise ConfigError("Keep what add_teacher returns in an attribute, or it is not saved.")
+        if self.cfg.momentum and not self._teachers:
+            log.warning("momentum is ignored, because %s has no teacher.", self.cfg.method)
+        self.cfg.momentum = (self.cfg.momentum or schema.Momentum()) if self._teachers else None
+
+    def build(self, cfg: Any) -> None:
+        """Create the heads and teachers. `cfg` is this method's `Config`."""
+
+    def compute_loss(self, batch: Batch) -> Output:
+        raise NotImplementedError(f"{type(self).__name__} must implement compute_loss")
+
+    def encode(self, views: Sequence[Tensor], net: nn.Module | None = None) -> list[Tensor]:
+        """The (B, D) features of each view, from the backbone or from `net`.
+
+        Every call of a backbone goes through here, for the sake of keyed drop-path, chunks and
+        activation checkpointing.
+        """
+        if isinstance(views, Tensor):
+            raise TypeError("encode takes a list of views; for one, write encode([view])[0]")
+        net = self.backbone if net is None else net
+        encoder = next((e for e in self._encoders if e.net is net), None)
+        if encoder is None:
+            how = self.cfg.optimizer.micro_batch_size, self.cfg.backbone.grad_checkpointing
+            self._encoders.append(encoder := Encoder(net, *how))
+        if self.cfg.performance.disable_channel_last:
+            views = [view.contiguous() for view in views]
+        numbers = range(self._views_encoded, self._views_encoded + len(views))
+        self._views_encoded += len(views)
+        keys = [rng.key(self.cfg.seed, "encode", self.step, n) for n in numbers]
+        return encoder(views, keys, self._indexes)
+
+    def project(self, feats: Tensor) -> dict[str, Tensor]:
+        """What `forward` adds to the features: `z` from a projector, `p` from a predictor."""
+        heads: Any = self
+        out = {"z": heads.projector(feats)} if hasattr(self, "projector") else {}
+        return out | {"p": heads.predictor(out["z"])} if out and hasattr(self, "predictor") else out
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        """`feats`, the probe's `logits` where there are classes, and the heads' outputs."""
+        with no_cast_cache():
+            [feats] = self.encode([images])
+            out = {"feats": feats} | self.project(feats)
+            return out | {"logits": self.classifier(feats.detach())} if self.classifier else out
+
+    def training_step(self, batch: Sequence[Any], batch_idx: int = 0) -> Tensor:
+        """The loss to call backward on: the method's, and the probe's on detached features."""
+        batch = Batch.of(batch)
+        self._begin_part()
+        self._check_batch_size(len(batch.indexes))
+        self._indexes, self._views_encoded = batch.indexes, 0
+        try:
+            with no_cast_cache():
+                output = self.compute_loss(batch)
+                loss, sums = self._with_probe(output, batch)
+        finally:
+            self._indexes = None
+        self.step_log.add(self.step, output, sums)
+        if not self.managed and self._current_fx_name == "training_step":
+            self._serve_users_trainer(output, batch)
+        return loss
+
+    def _with_probe(self, output: Output, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        if self.classifier is None:
+            return output.loss, None
+        feats = [f.detach() for f in output.feats[: len(batch.global_views)]]
+        targets = batch.targets.repeat(len(feats))
+        sums = tally(self.classifier(torch.cat(feats)), targets)
+        # Over all rows, labelled or not: a rank's own count of labels would differ by layout.
+        return output.loss + sums[0] / len(targets), sums
+
+    def _check_batch_size(self, local: int) -> None:
+        seen = local * distributed.world_size() * self.cfg.accumulate_grad_batches
+        if not self._batch_checked and self.length.global_batch_size not in (0, seen):
+            log.warning(
+                "The loader gives %d images a step, but the rate is scaled for the config's %d. "
+                "Set optimizer.global_batch_size=%d.",
+                *(seen, self.length.global_batch_size, seen),
+            )
+        self._batch_checked = True
+
+    def _serve_users_trainer(self, output: Output, batch: Batch) -> None:
+        trainer = self.trainer
+        if self.cfg.knn_eval.enabled and trainer.enable_validation:
+            self.validation.add_to_bank(output.feats[0], batch.targets)
+        due = (self.step + 1) % max(trainer.log_every_n_steps, 1) == 0
+        if due or trainer.is_last_batch or self.step + 1 in (1, trainer.max_steps):
+            self._log_reduced(self.step_log.reduce().metrics, on_step=True)
+
+    def _log_reduced(self, metrics: dict[str, float], on_step: bool) -> None:
+        """Every rank holds the same values already; syncing them only quietens Lightning."""
+        for name, value in metrics.items():
+            number = torch.tensor(value, dtype=torch.float64)
+            shown = name in ("train_loss", "val_acc1")
+            self.log(name, number, shown, on_step=on_step, batch_size=1, sync_dist=not on_step)
+
+    def on_train_epoch_start(self) -> None:
+        self.validation.bank.clear()
+
+    def validation_step(self, batch: Sequence[Any], batch_idx: int = 0) -> None:
+        """Takes `(images, targets)` or `(indexes, views, targets)`."""
+        *_, images, targets = batch
+        [feats] = self.encode([images if isinstance(images, Tensor) else images[0]])
+        logits = self.classifier(feats) if self.classifier else None
+        self.validation.add(feats, logits, self._without_padding(targets))
+
+    def bank_step(self, batch: Batch) -> None:
+        """Add training images, seen as validation sees its own, to the kNN bank."""
+        self.validation.add_to_bank(self.encode(batch.views)[0], batch.targets)
+
+    def _without_padding(self, targets: Tensor) -> Tensor:
+        """A DistributedSampler repeats samples until the ranks have equal shares."""
+        loaders = self._trainer.val_dataloaders if self._trainer and not self.managed else None
+        sampler: Any = getattr(
+            loaders[0] if isinstance(loaders, list) else loaders, "sampler", None
+        )
+        if not isinstance(sampler, DistributedSampler):
+            return targets
+        data: Any = sampler.dataset
+        own = math.ceil((len(data) - sampler.rank) / sampler.num_replicas) - self._validated
+        self._validated += len(targets)
+        return targets.masked_fill(
+            torch.arange(len(targets), device=targets.device) >= own, NO_LABEL
+        )
+
+    def validation_metrics(self) -> dict[str, float]:
+        """The metrics of what `validation_step` has seen since the last call, over all ranks."""
+        self._validated = 0
+        return self.validation.metrics(distributed.local(next(self.parameters())))
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_reduced(self.validation_metrics(), on_step=False)
+
+    def setup(self, stage: str) -> None:
+        if self._trainer and self.cfg.sync_batchnorm:
+            # Ours is in place. Lightning's would refuse the CPU and drop timm's activations.
+            self._trainer.strategy._layer_sync = None  # type: ignore[attr-defined]
+
+    @property
+    def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
+        """DDP reads this. It would broadcast buffers in place before each forward, which breaks
+        backward after two forwards through BatchNorm, and ours agree across ranks anyway."""
+        return [name for name, _ in self.named_buffers()]
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["format_version"] = checkpoints.FORMAT_VERSION
+        checkpoint["backbone_spec"] = plain(asdict(self.spec))
+        # Without `imports`: loading a checkpoint must never run code that it names.
+        checkpoint["hyper_parameters"] = {"cfg": stored(self.cfg) | {"imports": []}}

@@ -1,0 +1,35 @@
+from dataclasses import dataclass
+
+import torch
+
+from solo.batch import Batch, Output
+from solo.config.fields import Positive, PositiveInt
+from solo.config.registry import Needs
+from solo.losses import simclr_loss_func
+from solo.methods.base import BaseMethod, register
+from solo.nn import mlp
+
+
+@register("simclr")
+class SimCLR(BaseMethod):
+    """Tell an image's other view from all other images in the batch (Chen et al., 2020)."""
+
+    @dataclass
+    class Config:
+        proj_hidden_dim: PositiveInt = 2048
+        proj_output_dim: PositiveInt = 256
+        proj_batchnorm: bool = True
+        temperature: Positive = 0.2
+
+    needs = Needs(views=2, compares_samples=True)
+
+    def build(self, cfg: Config) -> None:
+        widths = self.features_dim, cfg.proj_hidden_dim, cfg.proj_output_dim
+        self.projector = mlp(*widths, batch_norm=cfg.proj_batchnorm)
+        self.temperature = cfg.temperature
+
+    def compute_loss(self, batch: Batch) -> Output:
+        feats = self.encode(batch.views)
+        z = torch.cat([self.projector(f) for f in feats])
+        loss = simclr_loss_func(z, batch.indexes.repeat(len(feats)), self.temperature)
+        return Output(loss, feats, metrics={"nce_loss": loss})

@@ -1,0 +1,59 @@
+"""Projection heads."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def mlp(
+    *widths: int, batch_norm: bool = True, activation: Callable[[], nn.Module] = nn.ReLU
+) -> nn.Sequential:
+    """Linear layers through `widths`, with BatchNorm and an activation between them."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(widths[:-1]):
+        # BatchNorm cancels a bias, and Adam or LARS would then step on its rounding noise.
+        layers.append(nn.Linear(inputs, outputs, bias=not batch_norm))
+        layers += [nn.BatchNorm1d(outputs), activation()] if batch_norm else [activation()]
+    return nn.Sequential(*layers, nn.Linear(*widths[-2:]))
+
+
+class Prototypes(nn.Module):
+    """A linear layer whose rows are a direction `weight_v` and a length `weight_g`."""
+
+    def __init__(self, dim: int, count: int, unit_length: bool = True) -> None:
+        super().__init__()
+        self.weight_g = nn.Parameter(torch.ones(count, 1), requires_grad=not unit_length)
+        self.weight_v = nn.Parameter(torch.empty(count, dim).uniform_(-(dim**-0.5), dim**-0.5))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight_g * F.normalize(self.weight_v, dim=1))
+
+
+class DINOHead(nn.Module):
+    """An MLP down to a bottleneck, then its cosine with each prototype (Caron et al., 2021)."""
+
+    def __init__(
+        self,
+        in_dim: int,
+        num_prototypes: int,
+        use_bn: bool = False,
+        norm_last_layer: bool = True,
+        num_layers: int = 3,
+        hidden_dim: int = 2048,
+        bottleneck_dim: int = 256,
+    ) -> None:
+        super().__init__()
+        hidden = [hidden_dim] * (num_layers - 1)
+        self.mlp = mlp(in_dim, *hidden, bottleneck_dim, batch_norm=use_bn, activation=nn.GELU)
+        for layer in self.mlp:
+            if isinstance(layer, nn.Linear):
+                nn.init.normal_(layer.weight, std=0.02)
+                if layer.bias is not None:
+                    nn.init.zeros_(layer.bias)
+        self.last_layer = Prototypes(bottleneck_dim, num_prototypes, norm_last_layer)
+
+    def forward(self, feats: Tensor) -> Tensor:
+        return self.last_layer(F.normalize(self.mlp(feats), dim=-1))

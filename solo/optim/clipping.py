@@ -1,0 +1,25 @@
+"""Gradient clipping that never waits for the device, and works on sharded gradients."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from solo import distributed
+
+
+@torch.no_grad()
+def clip(params: Iterable[Tensor], limit: float, algorithm: str) -> None:
+    """`norm` limits the norm of all gradients together, `each` of each, and `value` each number."""
+    grads = [p.grad for p in params if p.grad is not None]
+    if not grads:
+        return
+    own = [distributed.local(grad) for grad in grads]
+    if algorithm == "value":
+        torch._foreach_clamp_min_(own, -limit)
+        torch._foreach_clamp_max_(own, limit)
+        return
+    norms = distributed.norms(grads)
+    if algorithm == "norm":
+        norms = norms.norm().expand(len(own))
+    torch._foreach_mul_(own, (limit / (norms + 1e-6)).clamp(max=1).unbind())

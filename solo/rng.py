@@ -1,0 +1,63 @@
+"""Randomness as a function of a key, so that it has no state to save or to split across ranks.
+
+A key is 64 bits, derived from names and numbers such as (seed, "views", epoch). The n-th number of
+a key is the n-th output of SplitMix64 (Steele et al., 2014) seeded with it. The numpy and torch
+versions give the same bits.
+"""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+__all__ = ["key", "permutation", "seeded", "split", "uniform"]
+
+T = TypeVar("T", np.ndarray, Tensor)
+
+
+def _signed(value: int) -> int:
+    return (value + 2**63) % 2**64 - 2**63
+
+
+_GAMMA = _signed(0x9E3779B97F4A7C15)
+_ROUNDS = ((30, _signed(0xBF58476D1CE4E5B9)), (27, _signed(0x94D049BB133111EB)), (31, 1))
+
+
+def key(*parts: int | str) -> int:
+    """The key named by `parts`, as a signed 64-bit integer."""
+    digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+def split(parent: int | T, ids: T) -> T:
+    """One new key for each of `ids` (int64), such as one for each sample."""
+    bits = (ids + 1) * _GAMMA + parent
+    for shift, factor in _ROUNDS:
+        bits = (bits ^ ((bits >> shift) & (2 ** (64 - shift) - 1))) * factor
+    return bits
+
+
+def uniform(keys: T, count: int) -> T:
+    """(N,) keys -> (N, count) float32 in [0, 1). A row depends on its own key alone."""
+    if isinstance(keys, Tensor):
+        bits = split(keys[:, None], torch.arange(count, device=keys.device))
+        return (bits & (2**24 - 1)).to(torch.float32) / 2**24
+    bits = split(keys[:, None], np.arange(count))
+    return (bits & (2**24 - 1)).astype(np.float32) / 2**24
+
+
+def permutation(parent: int, size: int) -> np.ndarray:
+    """A shuffled range(size). It does not depend on the version of numpy or torch."""
+    return np.argsort(split(parent, np.arange(size)))  # split is a bijection: there are no ties
+
+
+@contextlib.contextmanager
+def seeded(*parts: int | str) -> Iterator[None]:
+    """Key torch's CPU generator, for code that insists on it, and put its state back after."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(key(*parts) % 2**63)
+        yield

@@ -1,0 +1,69 @@
+"""The entry points. They import torch only in the processes that train."""
+
+import contextlib
+import functools
+import io
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from solo.config import Config, load_config
+from solo.config.checks import global_batch_size
+from solo.config.load import Source
+from solo.config.schema import LINEAR
+from solo.errors import ConfigError
+from solo.train.launch import run_ranks
+from solo.train.layout import Layout, find_layout
+
+
+def pretrain(cfg: Source, overrides: Iterable[str] | None = None) -> Path:
+    """Train, or continue the same experiment where it stopped. Returns the run folder."""
+    return launch(pretraining_config(cfg, overrides))
+
+
+def linear(cfg: Source, overrides: Iterable[str] | None = None) -> Path:
+    """Train a linear classifier on the frozen `backbone.weights`. Returns the run folder."""
+    return launch(linear_config(cfg, overrides))
+
+
+def pretraining_config(source: Source, overrides: Iterable[str] | None) -> Config:
+    cfg = load_config(source, overrides)
+    if cfg.method == LINEAR:
+        raise ConfigError(
+            "This config is a linear evaluation: run it with `solo linear`. To pretrain from "
+            "stored weights, give backbone.weights in place of pretrained_feature_extractor."
+        )
+    return cfg
+
+
+def linear_config(source: Source, overrides: Iterable[str] | None) -> Config:
+    cfg = load_config(source, overrides, linear=True)
+    if not cfg.backbone.weights:
+        raise ConfigError(
+            "pretrained_feature_extractor is not set. Give the run folder, checkpoint or saved "
+            "backbone to evaluate."
+        )
+    return cfg
+
+
+def launch(cfg: Config, quiet: bool = False) -> Path:
+    _check_paths(cfg)
+    layout = find_layout(cfg)
+    global_batch_size(cfg, layout.world_size)
+    work = functools.partial(_train, cfg, quiet)
+    return work(layout) if layout.started else run_ranks(work, layout, cfg)
+
+
+def _check_paths(cfg: Config) -> None:
+    """The commonest mistake, found before seconds go into imports and processes."""
+    for key in ("train_path", "val_path") if cfg.data.dataset == "custom" else ():
+        path = getattr(cfg.data, key)
+        if path and not os.path.exists(path):
+            raise ConfigError(f"data.{key}: there is no folder {os.path.abspath(path)}.")
+
+
+def _train(cfg: Config, quiet: bool, layout: Layout) -> Path:
+    from solo.train.run import train
+
+    with contextlib.redirect_stdout(io.StringIO()) if quiet else contextlib.nullcontext():
+        return train(cfg, layout)

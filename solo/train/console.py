@@ -1,0 +1,76 @@
+"""What a run says on the terminal."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Iterator
+
+from solo.errors import log
+
+
+def say(text: str) -> None:
+    from tqdm import tqdm
+
+    tqdm.write(text, file=sys.stdout)  # around the progress bar, if there is one
+    sys.stdout.flush()
+
+
+class _Terminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        tqdm.write(f"Warning: {record.getMessage()}", file=sys.stderr)
+
+
+def show_warnings() -> None:
+    """For our own programs. In a user's, warnings go wherever `logging` sends them."""
+    if not any(isinstance(handler, _Terminal) for handler in log.handlers):
+        log.addHandler(_Terminal())
+
+
+@contextlib.contextmanager
+def warnings_once(first_rank: bool) -> Iterator[list[str]]:
+    """Let each warning through once, on the first rank only, and collect them."""
+    seen: list[str] = []
+
+    def is_new(record: logging.LogRecord) -> bool:
+        new = record.getMessage() not in seen
+        seen.extend([record.getMessage()] * new)
+        return new and first_rank
+
+    log.addFilter(is_new)
+    try:
+        yield seen
+    finally:
+        log.removeFilter(is_new)
+
+
+class Progress:
+    """One bar for the whole run. Into a log file it writes only twice a minute."""
+
+    SHOWN = {"train_loss": "loss", "val_acc1": "probe", "val_knn_acc1": "kNN"}
+
+    def __init__(self, step: int, total: int, enabled: bool) -> None:
+        from tqdm import tqdm
+
+        interval = 0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 30
+        self.bar = tqdm(
+            total=total,
+            initial=step,
+            unit="step",
+            disable=not enabled,
+            mininterval=interval,
+            maxinterval=2 * interval,
+            dynamic_ncols=True,
+        )
+
+    def advance(self, epoch: int, epochs: int) -> None:
+        self.bar.set_description(f"Epoch {epoch + 1}/{epochs}", refresh=False)
+        self.bar.update()
+
+    def show(self, metrics: dict[str, float]) -> None:
+        shown = {label: f"{metrics[k]:.4g}" for k, label in self.SHOWN.items() if k in metrics}
+        self.bar.set_postfix(shown, refresh=False)
+
+    def close(self) -> None:
+        self.bar.close()

@@ -1,0 +1,163 @@
+"""Starting one process for each device, and seeing to it that all of them end.
+
+Lightning's launcher runs the user's program again in each process, and its first process cannot
+outlive a fault in another. Here the caller only supervises, so it may be a script without a main
+guard or a notebook, and it can always say what happened.
+"""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import IO, Any, TypeVar
+
+import cloudpickle
+
+from solo import signals
+from solo.config import Config
+from solo.config.registry import METHODS
+from solo.errors import Interrupted, SoloError, TrainingError
+from solo.machine import usable_cores
+from solo.train.layout import Layout
+
+T = TypeVar("T")
+
+# Seconds that the other ranks get to end by themselves, after one has ended in good order or not.
+_GRACE, _GRACE_AFTER_FAULT = 60.0, 3.0
+
+
+@dataclass
+class Crash:
+    """An exception in a rank that is not one of ours."""
+
+    traceback: str
+
+
+@dataclass
+class _Rank:
+    number: int
+    process: "subprocess.Popen[bytes]"
+    answer: IO[bytes]
+    received: bytes = b""
+
+    def ended(self) -> bool:
+        status = self.process.poll()
+        self.received += self.answer.read() or b""
+        return status is not None
+
+    def outcome(self) -> Any:
+        """What it returned or raised, or else how it died."""
+        with contextlib.suppress(EOFError, pickle.UnpicklingError):
+            return pickle.loads(self.received)  # our own child wrote this
+        status = self.process.returncode
+        if -status in signals.STOPPING:
+            return Interrupted(-status, "Training had not started.")
+        how = (
+            f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited ({status})"
+        )
+        memory = " The system may have run out of memory." if status == -signal.SIGKILL else ""
+        return TrainingError(
+            f"Rank {self.number} {how}, so the run has ended.{memory} Run the same command again "
+            "to continue from the last checkpoint."
+        )
+
+
+def run_ranks(work: Callable[[Layout], T], layout: Layout, cfg: Config | None = None) -> T:
+    """Run `work` in a new process for each of this node's ranks. Returns the first's result."""
+    setup = pickle.dumps((sys.path, cfg.imports if cfg else []))
+    job = cloudpickle.dumps((work, *_user_definitions(cfg)))
+    env, ranks = _environment(layout), list[_Rank]()
+
+    def forward(signum: int) -> None:
+        for rank in ranks:
+            rank.process.send_signal(signum)
+
+    with signals.listening(forward):
+        try:
+            for local_rank in range(layout.local_size):
+                ranks.append(_start(replace(layout, local_rank=local_rank), env))
+            for local_rank, rank in enumerate(ranks):
+                assert rank.process.stdin
+                with contextlib.suppress(BrokenPipeError):
+                    own = pickle.dumps(replace(layout, local_rank=local_rank))
+                    rank.process.stdin.write(setup + own + job)
+                    rank.process.stdin.flush()
+            if signals.received():
+                forward(signals.received())
+            return _verdict(_wait(ranks))
+        finally:
+            for rank in ranks:
+                rank.process.kill()
+                with contextlib.suppress(BrokenPipeError), rank.process, rank.answer:
+                    pass  # closes the pipes and reaps the process
+
+
+def _user_definitions(cfg: Config | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The method and the timm backbone, where the caller's own program registered them."""
+    if cfg is None:
+        return {}, {}
+    timm, name = sys.modules.get("timm"), cfg.backbone.name
+    backbones = {name: timm.model_entrypoint(name)} if timm and timm.is_model(name) else {}
+    methods = {cfg.method: METHODS[cfg.method]} if cfg.method in METHODS else {}
+    return methods, {k: v for k, v in backbones.items() if not v.__module__.startswith("timm.")}
+
+
+def _environment(layout: Layout) -> dict[str, str]:
+    env = {"OMP_NUM_THREADS": str(max(1, usable_cores() // layout.local_size)), **os.environ}
+    env |= {"WORLD_SIZE": str(layout.world_size), "LOCAL_WORLD_SIZE": str(layout.local_size)}
+    if layout.world_size == layout.local_size:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+        env.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    return env
+
+
+def _start(layout: Layout, env: dict[str, str]) -> _Rank:
+    ours, theirs = os.pipe()
+    os.set_blocking(ours, False)
+    home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    program = "import sys; sys.path[:0] = sys.argv[1:2]; from solo.train.rank import main; main()"
+    process = subprocess.Popen(
+        [sys.executable, "-c", program, home, str(theirs)],
+        stdin=subprocess.PIPE,
+        pass_fds=[theirs],
+        env=env | {"RANK": str(layout.rank), "LOCAL_RANK": str(layout.local_rank)},
+    )
+    os.close(theirs)
+    return _Rank(layout.rank, process, open(ours, "rb", buffering=0))
+
+
+def _wait(ranks: list[_Rank]) -> list[_Rank]:
+    """The ranks that ended, in that order."""
+    ended: list[_Rank] = []
+    deadline = float("inf")
+    while len(ended) < len(ranks) and time.monotonic() < deadline:
+        time.sleep(0.02)
+        for rank in ranks:
+            if rank not in ended and rank.ended():
+                ended.append(rank)
+                if rank.process.returncode:
+                    orderly = rank.received and isinstance(rank.outcome(), Interrupted)
+                    grace = _GRACE if orderly else _GRACE_AFTER_FAULT
+                    deadline = min(deadline, time.monotonic() + grace)
+    return ended
+
+
+def _verdict(ended: list[_Rank]) -> Any:
+    """One fault makes the other ranks fail too, so look for the cause."""
+    failed = [(rank, rank.outcome()) for rank in ended if rank.process.returncode]
+    for kind in (SoloError, Interrupted):
+        for _, outcome in failed:
+            if isinstance(outcome, kind):
+                raise outcome
+    for rank, outcome in failed:
+        if isinstance(outcome, Crash):
+            raise TrainingError(f"Rank {rank.number} failed:\n{outcome.traceback}")
+    return min(ended, key=lambda rank: rank.number).outcome()

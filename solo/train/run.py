@@ -1,0 +1,146 @@
+"""One rank's run, from the config to the finished folder."""
+
+import contextlib
+import math
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import solo
+from solo import distributed, files, signals
+from solo.backbones.store import read_weights, save_backbone
+from solo.checkpoints import read_checkpoint
+from solo.config import Config
+from solo.config.experiment import to_yaml
+from solo.data.dataset import Dataset, open_dataset
+from solo.errors import ConfigError, Interrupted, log
+from solo.train.console import say, warnings_once
+from solo.train.feed import Feed
+from solo.train.folder import FORMAT_VERSION, Manifest, claim
+from solo.train.layout import Layout
+from solo.train.plan import Plan, check_labels, describe, inputs_of, make_plan
+from solo.train.saving import LAST, newest_whole
+from solo.train.steward import Steward
+from solo.train.trainer import make_trainer, quiet_lightning
+
+SUMMARY = "summary.json"
+
+
+def train(cfg: Config, layout: Layout) -> Path:
+    device, first = torch.device(layout.device), layout.rank == 0
+    if layout.gpus:
+        torch.cuda.set_device(device)
+    with contextlib.ExitStack() as stack:
+        group = distributed.process_group(
+            layout.rank, layout.world_size, device, cfg.distributed_timeout
+        )
+        stack.enter_context(group)
+        warnings = stack.enter_context(warnings_once(first))
+        dataset = open_dataset(cfg)
+        check_labels(cfg, dataset)
+        plan = make_plan(cfg, layout, dataset.facts)
+
+        def take_folder() -> tuple[Path, Manifest, list[str]]:
+            wanted = Manifest.of(plan.cfg, inputs_of(plan.cfg, dataset), plan.machine_chosen)
+            folder, manifest = stack.enter_context(claim(plan.cfg, wanted))
+            return folder, manifest, manifest.adopted(wanted)
+
+        folder, manifest, adopted = distributed.on_first_rank(take_folder)
+        _adopt(plan.cfg, manifest, adopted)
+        if distributed.on_first_rank(lambda: _is_finished(folder)):
+            if first:
+                say(f"This run has already finished: {folder}")
+            return folder
+        resumed = _checkpoint_to_resume(folder, manifest)
+        distributed.on_first_rank(
+            lambda: files.write_text(folder / "config.yaml", to_yaml(plan.cfg))
+        )
+        if first:
+            say(f"{describe(plan, dataset)}\n{'Run folder:':14}{folder}")
+            if resumed:
+                say(f"Resuming from step {resumed['global_step']}.")
+        with signals.listening():
+            latest = _fit(plan, dataset, folder, manifest, resumed, warnings)
+            distributed.on_first_rank(lambda: _finish(plan, folder, latest, warnings))
+        return folder
+
+
+def _adopt(cfg: Config, manifest: Manifest, keys: list[str]) -> None:
+    for key in keys:
+        block, name = (cfg.data if key.startswith("data.") else cfg), key.rpartition(".")[2]
+        if getattr(block, name) != manifest.experiment[key]:
+            log.warning(
+                "This run began with %s=%s and keeps it, though auto would pick %s here.",
+                *(key, manifest.experiment[key], getattr(block, name)),
+            )
+            setattr(block, name, manifest.experiment[key])
+
+
+def _is_finished(folder: Path) -> bool:
+    return (folder / SUMMARY).exists() and (folder / "backbone" / "config.json").exists()
+
+
+def _checkpoint_to_resume(folder: Path, manifest: Manifest) -> dict[str, Any] | None:
+    found: list[dict[str, Any] | None] = []
+
+    def look() -> bool:
+        found.append(checkpoint := newest_whole(folder))
+        if checkpoint and checkpoint.get("run", {}).get("experiment") != manifest.experiment:
+            raise ConfigError(f"{folder / LAST} comes from a different experiment than its folder.")
+        return checkpoint is not None
+
+    if not distributed.on_first_rank(look):
+        return None
+    if not found and not (folder / LAST).exists():
+        raise ConfigError(f"run_dir: {folder} must be on a file system that all nodes share.")
+    return found[0] if found else read_checkpoint(folder / LAST)
+
+
+def _fit(
+    plan: Plan,
+    dataset: Dataset,
+    folder: Path,
+    manifest: Manifest,
+    resumed: dict[str, Any] | None,
+    warnings: list[str],
+) -> dict[str, float]:
+    model = plan.model
+    if plan.cfg.precision == "64-true":
+        model.double()  # before loading, which would round to float32
+    if resumed:
+        model.on_load_checkpoint(resumed)
+        model.load_state_dict(resumed["state_dict"])
+        warnings += [text for text in resumed["history"]["warnings"] if text not in warnings]
+    feed = Feed(plan, dataset)
+    steward = Steward(plan, feed, folder, manifest, resumed)
+    steward.history.warnings = warnings
+    failed = False
+    try:
+        with quiet_lightning(), torch.random.fork_rng([]):
+            make_trainer(plan, steward, steward.io).fit(model, feed)
+    except BaseException as error:
+        failed = not isinstance(error, Interrupted)
+        raise
+    finally:
+        feed.close()
+        steward.close(failed)
+    return steward.history.latest
+
+
+def _finish(plan: Plan, folder: Path, latest: dict[str, float], warnings: list[str]) -> None:
+    save_backbone(folder / "backbone", plan.model.spec, read_weights(folder / LAST))
+    versions = {"solo": solo.__version__, "python": platform.python_version()}
+    versions |= {name: metadata.version(name) for name in ("torch", "lightning", "timm")}
+    summary: dict[str, Any] = {k: v if math.isfinite(v) else None for k, v in latest.items()}
+    summary |= {"skipped_images": 0, "warnings": warnings, "versions": versions}
+    files.write_json(folder / SUMMARY, {"format_version": FORMAT_VERSION, **summary})
+    if "val_knn_acc1" in latest:
+        before = latest.get("initial_val_knn_acc1")
+        start = "" if before is None else f"{before:.1f}% before training, "
+        say(f"kNN accuracy: {start}{latest['val_knn_acc1']:.1f}% after.")
+    if "val_acc1" in latest:
+        say(f"Linear accuracy: {latest['val_acc1']:.1f}% top-1, {latest['val_acc5']:.1f}% top-5.")
+    say(f"Finished: {folder}")

@@ -1,0 +1,187 @@
+"""What happens between steps: logging, validation, saving and stopping."""
+
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from solo import distributed, rng, signals
+from solo.errors import Interrupted, TrainingError
+from solo.optim.setup import peak_rate, rate_at
+from solo.train.console import Progress, say
+from solo.train.feed import Feed
+from solo.train.folder import Manifest
+from solo.train.health import CollapseWatch
+from solo.train.metrics import MetricsFile
+from solo.train.plan import Plan
+from solo.train.saving import LAST, SafeCheckpointIO
+from solo.train.tracking import Tracker
+from solo.train.trainer import restore
+
+STOP_WITHIN = 2.0  # seconds; ranks compare notes at least this often, or else at every step
+
+
+@dataclass
+class History:
+    """What a checkpoint remembers of the run's numbers."""
+
+    latest: dict[str, float] = field(default_factory=dict)
+    unvalidated: dict[str, float] | None = None  # this step's row, if a stop cut validation short
+    warnings: list[str] = field(default_factory=list)
+
+
+class Steward(Callback):
+    """Every rank takes the same turns here; only the first writes."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        feed: Feed,
+        folder: Path,
+        manifest: Manifest,
+        resumed: dict[str, Any] | None,
+    ) -> None:
+        self.plan, self.feed, self.folder, self.manifest = plan, feed, folder, manifest
+        self.resumed, self.io = resumed, SafeCheckpointIO()
+        self.history = History(**resumed["history"]) if resumed else History()
+        self.validates = bool(feed.dataset.val and plan.cfg.check_val_every_n_epoch)
+        self.watch = CollapseWatch(plan.model.features_dim)
+        self.step = self.next_check = self.timed_from = self.paced_from = plan.model.step
+        self.timer = self.pace_timer = time.perf_counter()
+        self.progress: Progress | None = None
+        self.metrics: MetricsFile | None = None
+        self.tracker: Tracker | None = None
+
+    def on_fit_start(self, trainer: Trainer, _: LightningModule) -> None:
+        cfg, first = self.plan.cfg, distributed.rank() == 0
+        distributed.on_first_rank(self._open_logs)
+        if self.resumed:
+            restore(trainer, self.resumed, self.plan.length.steps_per_epoch)
+            self.resumed.clear()  # a second copy of the weights
+        elif cfg.knn_eval.enabled and self.validates:
+            before = self.feed.validate(trainer, self._agreed_signal)
+            if before is None:
+                raise Interrupted(self._agreed_signal(), "Training had not started.")
+            self.history.latest["initial_val_knn_acc1"] = before["val_knn_acc1"]
+            if first:
+                say(f"kNN accuracy before training: {before['val_knn_acc1']:.1f}%")
+        if self.history.unvalidated:
+            self._finish_step(trainer, self.history.unvalidated, validate=True, save=True, signum=0)
+        shown = first and cfg.enable_progress_bar
+        self.progress = Progress(self.step, self.plan.length.total_steps, shown)
+        self.timer = self.pace_timer = time.perf_counter()
+
+    def _open_logs(self) -> None:
+        self.metrics = MetricsFile(self.folder / "metrics.csv", self.step)
+        self.tracker = Tracker(self.plan.cfg, self.folder, self.manifest.run_id)
+
+    def on_train_batch_start(self, trainer: Trainer, _: Any, batch: Any, batch_idx: int) -> None:
+        # For a user's method that draws from torch's generator: it too resumes exactly.
+        part = batch_idx % self.plan.cfg.accumulate_grad_batches
+        seed = rng.key(self.plan.cfg.seed, "torch", self.step, part, distributed.rank()) % 2**63
+        torch.default_generator.manual_seed(seed)
+        if self.plan.layout.gpus:
+            torch.cuda.manual_seed(seed)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        cfg, length, model = self.plan.cfg, self.plan.length, self.plan.model
+        if model.step == self.step:  # still accumulating
+            return
+        step = self.step = model.step
+        epoch, last = (step - 1) // length.steps_per_epoch, step == length.total_steps
+        assert self.progress
+        self.progress.advance(epoch, length.epochs)
+
+        def every(steps: int | None) -> bool:
+            return last or (steps is not None and step % steps == 0)
+
+        def every_epochs(epochs: int) -> bool:
+            return every(epochs * length.steps_per_epoch)
+
+        validate = self.validates and every_epochs(cfg.check_val_every_n_epoch)
+        log = validate or every(cfg.log_every_n_steps)
+        saving = cfg.checkpoint
+        save = saving.enabled and (every_epochs(saving.frequency) or every(saving.every_n_steps))
+        check = step >= self.next_check if distributed.world_size() > 1 else signals.received()
+        if not (log or save or check):
+            return
+
+        pace = (time.perf_counter() - self.pace_timer) / (step - self.paced_from)
+        reduced = model.step_log.reduce([signals.received(), pace], collapse=log)
+        signum, pace = (max(values) for values in zip(*reduced.notes, strict=True))
+        self.next_check, self.paced_from = step + max(1, int(STOP_WITHIN / pace)), step
+        if reduced.first_bad_step:
+            raise TrainingError(
+                f"The loss is not finite at step {reduced.first_bad_step}, so the run has stopped. "
+                "No checkpoint was replaced. Try a lower optimizer.lr, or precision=32-true."
+            )
+        row = self._row(trainer, epoch, reduced.metrics) if log else None
+        paused = time.perf_counter()
+        self._finish_step(trainer, row, validate, save or last, int(signum))
+        self.pace_timer = time.perf_counter()
+        self.timer += self.pace_timer - paused
+
+    def _row(self, trainer: Trainer, epoch: int, metrics: dict[str, float]) -> dict[str, float]:
+        cfg, length, now = self.plan.cfg, self.plan.length, time.perf_counter()
+        images = (self.step - self.timed_from) * length.global_batch_size
+        speed, self.timed_from, self.timer = images / (now - self.timer), self.step, now
+        row = {"step": self.step, "epoch": epoch, "images_per_second": round(speed, 1)}
+        row["lr"] = rate_at(self.step - 1, peak_rate(cfg, length), cfg, length)
+        if cfg.momentum:
+            row["tau"] = self.plan.model.tau_at(self.step - 1)
+        own = {name: float(value) for name, value in trainer.callback_metrics.items()}  # self.log
+        return own | row | metrics
+
+    def _finish_step(
+        self,
+        trainer: Trainer,
+        row: dict[str, float] | None,
+        validate: bool,
+        save: bool,
+        signum: int,
+    ) -> None:
+        self.history.unvalidated = None
+        last = self.step == self.plan.length.total_steps
+        if row and validate:
+            found = None if signum else self.feed.validate(trainer, self._agreed_signal)
+            self.history.unvalidated, row = (row, None) if found is None else (None, row | found)
+            signum = signum or self._agreed_signal()
+        if row:
+            self._record(row, last)
+        if save or signum:
+            if self.metrics:
+                self.metrics.flush()
+            trainer.save_checkpoint(self.folder / LAST, weights_only=False)
+            distributed.on_first_rank(self.io.check)
+        if signum and (self.history.unvalidated or not last):
+            raise Interrupted(
+                signum,
+                f"Step {self.step} is saved in {self.folder}. The same command continues it.",
+            )
+
+    def _record(self, row: dict[str, float], last: bool) -> None:
+        self.history.latest |= row
+        self.watch.look(row, last)
+        if self.progress:
+            self.progress.show(self.history.latest)
+        if self.metrics and self.tracker:
+            self.metrics.append(row)
+            self.tracker.log(row)
+
+    def _agreed_signal(self) -> int:
+        own = torch.tensor([signals.received()], device=self.plan.layout.device)
+        return int(distributed.gather(own).max())
+
+    def on_save_checkpoint(
+        self, _: Trainer, __: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        checkpoint["run"], checkpoint["history"] = asdict(self.manifest), asdict(self.history)
+
+    def close(self, failed: bool) -> None:
+        if self.progress:
+            self.progress.close()
+        if self.tracker:
+            self.tracker.close(failed)

@@ -1,0 +1,173 @@
+"""Lightning's Trainer, set up for our processes. All use of its private parts is in this file."""
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.plugins import DoublePrecision, MixedPrecision, Precision
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
+from lightning.pytorch.utilities.warnings import PossibleUserWarning
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+
+from solo import distributed
+from solo.nn.encoder import blocks
+from solo.train.plan import Plan
+from solo.train.saving import SafeCheckpointIO
+
+
+class _Started(LightningEnvironment):
+    """The processes exist and have joined their group. Lightning sees one device in each."""
+
+    creates_processes_externally = True
+
+    def world_size(self) -> int:
+        return distributed.world_size()
+
+    def global_rank(self) -> int:
+        return distributed.rank()
+
+    def local_rank(self) -> int:
+        return 0
+
+    def node_rank(self) -> int:
+        return distributed.rank()
+
+    def teardown(self) -> None:
+        pass
+
+
+class _DDP(DDPStrategy):
+    def configure_ddp(self) -> None:
+        super().configure_ddp()
+        if not self._ddp_kwargs["find_unused_parameters"]:
+            self._settle_buckets()
+
+    def _settle_buckets(self) -> None:
+        """DDP regroups its gradients after the first backward, and beyond two ranks the grouping
+        decides the order of the sums. With an empty backward first, a resumed run's first step
+        rounds as it would have without the interruption."""
+        module: Any = self.lightning_module
+        params = [p for p in module.parameters() if p.requires_grad]
+        vars(module)["forward"] = lambda _: torch.stack([p.sum() * 0 for p in params]).sum()
+        try:
+            assert self.model is not None
+            self.model(0).backward()
+        finally:
+            del vars(module)["forward"]
+        module.zero_grad(set_to_none=True)
+
+
+class _FSDP(DDPStrategy):
+    """FSDP2. Checkpoints hold whole tensors, so they are the same as DDP's.
+
+    Lightning's ModelParallelStrategy would refuse float64 and float16.
+    """
+
+    def configure_ddp(self) -> None:
+        module: Any = self.lightning_module
+        steps = ("training_step", "validation_step", "bank_step")
+        distributed.shard(module, blocks(module), steps, self.root_device)
+
+    def model_to_device(self) -> None:
+        pass  # sharding moves one block at a time, so the whole model never has to fit
+
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        yield  # reduce each accumulation part at once, or its gradients would stay whole
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return _whole(super().lightning_module_state_dict())
+
+    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        return _whole(super().optimizer_state(optimizer))
+
+
+def _whole(state: dict[str, Any]) -> dict[str, Any]:
+    def collect(tensor: Tensor) -> Tensor | None:
+        tensor = distributed.whole(tensor)
+        return tensor.cpu() if distributed.rank() == 0 else None  # only that rank writes
+
+    return apply_to_collection(state, Tensor, collect)
+
+
+def make_trainer(plan: Plan, callback: Callback, io: SafeCheckpointIO) -> Trainer:
+    cfg, device = plan.cfg, torch.device(plan.layout.device)
+    precision = Precision()
+    if cfg.precision == "64-true":
+        precision = DoublePrecision()
+    elif cfg.precision in ("16-mixed", "bf16-mixed"):
+        precision = MixedPrecision(cfg.precision, device.type)  # type: ignore[arg-type]
+    strategy: Strategy = SingleDeviceStrategy(device)
+    if plan.layout.world_size > 1:
+        strategy = (_FSDP if cfg.strategy == "fsdp" else _DDP)(
+            parallel_devices=[device],
+            find_unused_parameters=cfg.strategy == "ddp_find_unused_parameters_true",
+            gradient_as_bucket_view=True,
+        )
+    trainer = Trainer(
+        accelerator=device.type,
+        devices=[device.index] if device.type == "cuda" else 1,
+        strategy=strategy,
+        plugins=[precision, io, _Started()],
+        callbacks=[callback],
+        max_steps=plan.length.total_steps,
+        max_epochs=-1,
+        accumulate_grad_batches=cfg.accumulate_grad_batches,
+        deterministic=cfg.deterministic or None,
+        benchmark=not cfg.deterministic,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        use_distributed_sampler=False,
+        limit_val_batches=0,  # the callback validates, so that a stop or a resume can fall anywhere
+    )
+    # Signals are ours. Lightning would exit without saving, and to hear of SIGTERM it makes every
+    # step wait for a broadcast.
+    vars(trainer._signal_connector).update(register_signal_handlers=lambda: None)
+    vars(trainer.fit_loop.epoch_loop).update(_broadcast_sigterm_tensor=lambda: None)
+    return trainer
+
+
+def restore(trainer: Trainer, checkpoint: dict[str, Any], steps_per_epoch: int) -> None:
+    """Put back the optimizer and the scaler, and move Lightning's counters to the step."""
+    step, [optimizer] = checkpoint["global_step"], trainer.optimizers
+    params = [p for group in optimizer.param_groups for p in group["params"]]
+    state = {
+        number: {name: distributed.laid_out_like(v, params[number]) for name, v in values.items()}
+        for number, values in checkpoint["optimizer_states"][0]["state"].items()
+    }
+    # The groups are this run's own: they follow from the step, and from the device.
+    optimizer.load_state_dict(
+        {"state": state, "param_groups": optimizer.state_dict()["param_groups"]}
+    )
+    if saved := checkpoint.get(type(trainer.precision_plugin).__qualname__):
+        trainer.precision_plugin.load_state_dict(saved)
+    loop = trainer.fit_loop
+    loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
+    for counter in (loop.epoch_progress.current, loop.epoch_progress.total):
+        epoch = step // steps_per_epoch
+        vars(counter).update(ready=epoch, started=epoch, processed=epoch, completed=epoch)
+
+
+@contextlib.contextmanager
+def quiet_lightning() -> Iterator[None]:
+    """Its advice is about settings that the user of a config cannot change."""
+    names = ("lightning.pytorch", "lightning.fabric", "lightning.pytorch.utilities.rank_zero")
+    levels = {logger: logger.level for logger in map(logging.getLogger, names)}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=PossibleUserWarning)
+        warnings.filterwarnings("ignore", ".*(LeafSpec|no `val_dataloader`).*")
+        for logger in levels:
+            logger.setLevel(logging.WARNING)
+        try:
+            yield
+        finally:
+            for logger, level in levels.items():
+                logger.setLevel(level)
