@@ -1,6 +1,8 @@
 """What this machine has."""
 
+import ctypes
 import os
+import platform
 
 
 def usable_cores() -> int:
@@ -14,3 +16,13 @@ def has_bf16(device: str) -> bool:
     if device.startswith("cuda"):
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def keep_freed_memory() -> None:
+    """Make glibc reuse large blocks. It would hand each back to the system and have it zeroed
+    again page by page, which takes a good part of a training step on a CPU."""
+    tuned = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"} & os.environ.keys()
+    if platform.libc_ver()[0] == "glibc" and not tuned:
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 30)
+        ctypes.CDLL(None).mallopt(trim_threshold, (1 << 31) - 1)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import solo
-from solo import distributed, files, signals
+from solo import distributed, files, machine, signals
 from solo.backbones.store import read_weights, save_backbone
 from solo.checkpoints import read_checkpoint
 from solo.config import Config
@@ -33,6 +33,8 @@ def train(cfg: Config, layout: Layout) -> Path:
     device, first = torch.device(layout.device), layout.rank == 0
     if layout.gpus:
         torch.cuda.set_device(device)
+    else:
+        machine.keep_freed_memory()
     with contextlib.ExitStack() as stack:
         group = distributed.process_group(
             layout.rank, layout.world_size, device, cfg.distributed_timeout

@@ -1,0 +1,19 @@
+# The 100-epoch ViT-S/16 setting of Caron et al. (2021): the defaults of their code, on 8 GPUs.
+defaults: [_base, ../_views/multicrop_224]
+name: dino-imagenet
+method: dino
+backbone: {name: vit_small, kwargs: {drop_path_rate: 0.1}}
+method_kwargs:
+  num_prototypes: 65536
+  teacher_temperature: 0.04
+  warmup_teacher_temperature_epochs: 0
+  freeze_last_layer: 1
+  clip_grad: 3.0
+momentum: {base_tau: 0.996}
+optimizer:
+  name: adamw
+  global_batch_size: 512
+  lr: 5e-4
+  weight_decay: 0.04
+  final_weight_decay: 0.4
+scheduler: {warmup_start_lr: 0, min_lr: 1e-6}

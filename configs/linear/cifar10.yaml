@@ -1,0 +1,3 @@
+defaults: [_base]
+name: linear-cifar10
+data: {dataset: cifar10}

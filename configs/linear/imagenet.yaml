@@ -1,0 +1,6 @@
+defaults: [_base]
+name: linear-imagenet
+data:
+  dataset: imagenet
+  train_path: datasets/imagenet/train
+  val_path: datasets/imagenet/val

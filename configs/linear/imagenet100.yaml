@@ -1,0 +1,6 @@
+defaults: [_base]
+name: linear-imagenet100
+data:
+  dataset: imagenet100
+  train_path: datasets/imagenet-100/train
+  val_path: datasets/imagenet-100/val

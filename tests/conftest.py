@@ -1,0 +1,30 @@
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side, with many processes
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_OFFLINE": "1"}
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support import make_folders
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    """train/ with 130 and val/ with 11 small images, in three classes. Do not change them."""
+    return make_folders(tmp_path_factory.mktemp("images"))
+
+
+@pytest.fixture(autouse=True)
+def _in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

@@ -1,0 +1,185 @@
+"""Tiny experiments, and ways to run and compare them."""
+
+import csv
+import functools
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+import solo
+from solo import distributed
+from solo.config.convert import keys_of
+from solo.config.merge import merge
+from solo.config.registry import declaration, method_names
+from solo.train.launch import run_ranks
+from solo.train.layout import Layout
+
+ROOT = Path(__file__).parents[1]
+ALL_METHODS = method_names()
+BACKBONES = {
+    "cnn": {"name": "tiny_cnn"},
+    "vit": {
+        "name": "vit_tiny",
+        "kwargs": {"patch_size": 4, "embed_dim": 12, "depth": 2, "drop_path_rate": 0.3},
+    },
+}
+CASES = [(method, backbone) for method in ALL_METHODS for backbone in BACKBONES]
+
+
+def make_folders(root, train=130, val=11, classes=("ant", "bee", "cat"), size=(20, 24)):
+    random = np.random.default_rng(0)
+    for split, count in (("train", train), ("val", val)):
+        for i in range(count):
+            label = i % len(classes)
+            coarse = random.integers(0, 180, (4, 4, 3)) + 70 * (np.arange(3) == label % 3)
+            image = Image.fromarray(coarse.astype(np.uint8)).resize(size, Image.Resampling.BICUBIC)
+            (root / split / classes[label]).mkdir(parents=True, exist_ok=True)
+            image.save(root / split / classes[label] / f"{i:03}.png")
+    return root
+
+
+def photo(height, width, seed=0):
+    """Smooth shapes with fine grain, as uint8 H×W×3."""
+    random = np.random.default_rng(seed)
+    coarse = Image.fromarray(random.integers(0, 256, (6, 7, 3), np.uint8))
+    smooth = np.asarray(coarse.resize((width, height), Image.Resampling.BICUBIC))
+    return (smooth + random.normal(0, 8, smooth.shape)).clip(0, 255).astype(np.uint8)
+
+
+def tiny(images, method="simclr", backbone="cnn", /, **changes):
+    """Six steps of 32 images across an epoch's end, in float64 and with plain SGD, which does not
+    hide a gradient of the wrong size."""
+    keys = keys_of(declaration(method).Config)
+    options = {key: 16 for key in keys if key.endswith(("_dim", "num_prototypes"))}
+    view = {
+        "color_jitter": {"prob": 0.8},
+        "grayscale": {"prob": 0.2},
+        "gaussian_blur": {"prob": 0.5},
+        "solarization": {"prob": 0.2},
+        "horizontal_flip": {"prob": 0.5},
+    }
+    views = [{**view, "crop_size": 16, "num_crops": 2}]
+    if declaration(method).defaults.get("augmentations") == "multicrop":
+        views.append({**view, "crop_size": 8, "num_crops": 2})
+    data = {"num_classes": 3}
+    if images:
+        data = {"train_path": str(images / "train"), "val_path": str(images / "val")}
+    config = {
+        "method": method,
+        "imports": ["tests.extensions"],
+        "method_kwargs": options,
+        "backbone": BACKBONES[backbone],
+        "data": {**data, "num_workers": 0},
+        "augmentations": views,
+        "optimizer": {"name": "sgd", "lr": 0.2, "global_batch_size": 32, "weight_decay": 1e-3},
+        "max_steps": 6,
+        "log_every_n_steps": 1,
+        "precision": "64-true",
+        "accelerator": "cpu",
+        "enable_progress_bar": False,
+    }
+    return merge(config, changes)
+
+
+def random_batch(cfg, size=32, seed=0, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(seed)
+    sizes = [view.crop_size for view in cfg.augmentations for _ in range(view.num_crops)]
+    views = [torch.randn(size, 3, s, s, generator=generator).to(dtype) for s in sizes]
+    return torch.arange(size), views, torch.arange(size) % 3
+
+
+def build(method="simclr", backbone="cnn", /, **changes):
+    cfg = solo.load_config(tiny(None, method, backbone, **changes))
+    return solo.methods.METHODS[method](cfg)
+
+
+def take_step(model, optimizer, batch):
+    loss = model.training_step(batch)
+    loss.backward()
+    model.before_step()
+    optimizer.step()
+    model.after_step()
+    optimizer.zero_grad()
+    return loss.item()
+
+
+def checkpoint(folder):
+    return torch.load(Path(folder) / "last.ckpt", weights_only=True)
+
+
+def rows(folder):
+    """metrics.csv without the speed, which is never the same twice."""
+    with (Path(folder) / "metrics.csv").open() as file:
+        table = list(csv.DictReader(file))
+    return [{k: float(v) for k, v in row.items() if v and k != "images_per_second"} for row in table]
+
+
+def assert_same_run(ours, theirs, tolerance=1e-9):
+    """Weights, teacher, buffers, optimizer state and every logged number."""
+    a, b = checkpoint(ours), checkpoint(theirs)
+    close = functools.partial(torch.testing.assert_close, atol=tolerance, rtol=tolerance)
+    assert a["global_step"] == b["global_step"]
+    close(a["state_dict"], b["state_dict"])
+    close(a["optimizer_states"][0]["state"], b["optimizer_states"][0]["state"])
+    close(rows(ours), rows(theirs))
+
+
+def _in_group(work, layout):
+    with distributed.process_group(layout.rank, layout.world_size, torch.device("cpu"), 120):
+        return work()
+
+
+def on_ranks(count, work, *args):
+    """`work(*args)` in `count` real processes that form one group. Returns rank 0's result."""
+    job = functools.partial(_in_group, functools.partial(work, *args))
+    return run_ranks(job, Layout((), count, count))
+
+
+def pretrain_all(configs):
+    """Many runs in one process group, since starting one costs seconds."""
+    return {name: solo.pretrain(config) for name, config in configs.items()}
+
+
+def start(*words, program=("-m", "solo"), env=None, **options):
+    """The command in a process group of its own."""
+    env = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [sys.executable, *map(str, (*program, *words))]
+    return subprocess.Popen(command, env=env, start_new_session=True, **pipes, **options)
+
+
+def finish(process, status=0):
+    try:
+        out, err = process.communicate(timeout=600)
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, 9)
+    assert process.returncode == status, out + err
+    return out, err
+
+
+def wait_for(condition, process=None, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process is None or process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def members(session):
+    """The live processes of a session that `start` made."""
+    found = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        try:
+            state, _, _, owner = stat.read_text().rpartition(")")[2].split()[:4]
+        except OSError:
+            continue
+        if int(owner) == session and state != "Z":
+            found.append(int(stat.parent.name))
+    return found
