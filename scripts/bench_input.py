@@ -25,7 +25,9 @@ from solo.data.sources import Source
 from solo.data.workers import Augmented
 
 
-def contenders(cfg: Config, source: Source, batches: list[np.ndarray]) -> dict[str, Callable[[int], None]]:
+def contenders(
+    cfg: Config, source: Source, batches: list[np.ndarray]
+) -> dict[str, Callable[[int], None]]:
     make_views = view_maker(cfg)
     pipeline = Pipeline.of(cfg, torch.device("cpu"), workers=0)
 
@@ -49,7 +51,10 @@ def main() -> None:
     args = parser.parse_args()
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     torch.set_num_threads(1)
-    for recipe, folder, count, size in (("imagenet/byol", args.images, 250, 50), ("cifar10/byol", args.small_images, 2048, 256)):
+    for recipe, folder, count, size in (
+        ("imagenet/byol", args.images, 250, 50),
+        ("cifar10/byol", args.small_images, 2048, 256),
+    ):
         cfg, source = fit_to_images(load_config(recipe), UNSEEN), FolderSource(folder, "--images")
         indexes = np.linspace(0, len(source) - 1, count).astype(np.int64)
         runs = contenders(cfg, source, np.split(indexes, count // size))

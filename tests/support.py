@@ -117,7 +117,9 @@ def rows(folder):
     """metrics.csv without the speed, which is never the same twice."""
     with (Path(folder) / "metrics.csv").open() as file:
         table = list(csv.DictReader(file))
-    return [{k: float(v) for k, v in row.items() if v and k != "images_per_second"} for row in table]
+    return [
+        {k: float(v) for k, v in row.items() if v and k != "images_per_second"} for row in table
+    ]
 
 
 def assert_same_run(ours, theirs, tolerance=1e-9):

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 
 from solo.batch import Batch, Output, cross_view_pairs
-from solo.config.fields import PositiveInt
+from solo.config.fields import Positive, PositiveInt
 from solo.config.registry import Needs
 from solo.losses import byol_loss_func
 from solo.methods.base import BaseMethod, register
@@ -19,6 +19,7 @@ class BYOL(BaseMethod):
         proj_hidden_dim: PositiveInt = 4096
         proj_output_dim: PositiveInt = 256
         pred_hidden_dim: PositiveInt = 4096
+        pred_lr_factor: Positive = 1.0
 
     defaults = {"augmentations": "asymmetric"}
     needs = Needs(views=2, teacher=True)
@@ -26,6 +27,7 @@ class BYOL(BaseMethod):
     def build(self, cfg: Config) -> None:
         self.projector = mlp(self.features_dim, cfg.proj_hidden_dim, cfg.proj_output_dim)
         self.predictor = mlp(cfg.proj_output_dim, cfg.pred_hidden_dim, cfg.proj_output_dim)
+        self.scale_rate(self.predictor, cfg.pred_lr_factor)
         self.momentum_backbone = self.add_teacher(self.backbone)
         self.momentum_projector = self.add_teacher(self.projector)
 

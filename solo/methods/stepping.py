@@ -59,6 +59,7 @@ class Stepping(LightningModule):
         self.length = Length(0, _UNKNOWN, cfg.max_steps or _UNKNOWN)
         self._teachers: list[tuple[nn.Module, nn.Module]] = []
         self._frozen: list[tuple[nn.Module, float, float]] = []
+        self._rate_factors: list[tuple[nn.Module, float]] = []
         self._clip_each = 0.0
         self._optimizer: torch.optim.Optimizer | None = None
         self._length_given = self._ready = self._stepped = False
@@ -76,6 +77,10 @@ class Stepping(LightningModule):
     def freeze(self, module: nn.Module, epochs: float = math.inf, share: float = 1.0) -> None:
         """Hold `module` still for the first `epochs`, and at most for `share` of the run."""
         self._frozen.append((module, epochs, share))
+
+    def scale_rate(self, module: nn.Module, factor: float) -> None:
+        """Train `module` at `factor` times the rate of the rest."""
+        self._rate_factors.append((module, factor))
 
     def clip_each_gradient(self, max_norm: float) -> None:
         """Limit the norm of each parameter's gradient. 0 means no limit."""
@@ -162,7 +167,9 @@ class Stepping(LightningModule):
             # loader early, before a stateful one has been restored.
             self.set_length(replace(self.length, global_batch_size=batch), final=False)
         scaler = trainer is None or getattr(trainer.precision_plugin, "scaler", None) is not None
-        learnable = ((name, p) for name, p in self.named_parameters() if p.requires_grad)
+        factors = {p: factor for module, factor in self._rate_factors for p in module.parameters()}
+        named = self.named_parameters()
+        learnable = ((name, p, factors.get(p, 1.0)) for name, p in named if p.requires_grad)
         self._optimizer = build_optimizer(learnable, self.cfg, self.length, scaler)
         set_for_step(self._optimizer, self.step, self.cfg, self.length)
         self._optimizer.register_step_post_hook(self._note_step)

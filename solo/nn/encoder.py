@@ -55,7 +55,8 @@ class Encoder:
 
     def _in_chunks(self, images: Tensor, keys: Tensor | None) -> Tensor:
         size = self.chunk_size
-        if not size or size >= len(images):
+        # Evaluation sizes its own batches. Chunks of its uneven ones would put FSDP out of step.
+        if not size or size >= len(images) or not (self.net.training or torch.is_grad_enabled()):
             return self._forward(images, keys)
         outputs = []
         for start in range(0, len(images), size):

@@ -63,19 +63,19 @@ def rate_at(step: int, peak: float, cfg: Config, length: Length) -> float:
 
 
 def build_optimizer(
-    named: Iterable[tuple[str, Tensor]], cfg: Config, length: Length, scaler: bool
+    named: Iterable[tuple[str, Tensor, float]], cfg: Config, length: Length, scaler: bool
 ) -> torch.optim.Optimizer:
-    """One group for each top-level module, and a second where some of it has no weight decay."""
+    """From (name, parameter, factor on its rate). Each top-level module gets its own groups."""
     settings = cfg.optimizer
-    groups: dict[tuple[str, bool], dict[str, Any]] = {}
-    for name, param in named:
+    groups: dict[tuple[str, bool, float], dict[str, Any]] = {}
+    for name, param, factor in named:
         owner = name.partition(".")[0]
         exempt = settings.exclude_bias_n_norm_wd is True and _is_bias_like(name, param)
         decays = not exempt and (owner != PROBE or cfg.method == LINEAR)
-        peak = peak_rate(cfg, length, probe=owner == PROBE)
+        peak = factor * peak_rate(cfg, length, probe=owner == PROBE)
         group = {"name": owner if decays or owner == PROBE else f"{owner}_no_decay", "params": []}
         group |= {"initial_lr": peak, "lr": peak, "decays": decays}
-        groups.setdefault((owner, decays), group)["params"].append(param)
+        groups.setdefault((owner, decays, factor), group)["params"].append(param)
     options = dict(settings.kwargs)
     if "betas" in options:
         options["betas"] = tuple(options["betas"])

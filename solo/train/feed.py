@@ -55,11 +55,12 @@ class Feed:
         if not cfg.sync_batchnorm:  # validate the statistics that will be saved
             distributed.copy_from_first_rank(list(model.buffers()))
         recipe = Centred(model.spec.input_size, model.spec.crop_pct)
+        batch_size = min(self.plan.local_batch_size, cfg.optimizer.micro_batch_size or 2**31)
         modes = {module: module.training for module in model.modules()}
         model.eval()
         try:
             for source, step in passes:
-                batches = self.pipeline.evaluation(source, recipe, self.plan.local_batch_size)
+                batches = self.pipeline.evaluation(source, recipe, batch_size)
                 with contextlib.closing(batches), torch.no_grad():
                     for number, batch in enumerate(batches, 1):
                         with trainer.precision_plugin.forward_context():

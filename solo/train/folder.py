@@ -4,6 +4,7 @@ import contextlib
 import glob
 import itertools
 import re
+import tempfile
 import uuid
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -62,10 +63,10 @@ def read_manifest(folder: Path) -> Manifest | None:
 @contextlib.contextmanager
 def claim(cfg: Config, wanted: Manifest) -> Iterator[tuple[Path, Manifest]]:
     """The folder for this run and its manifest. No other run can claim it until this one ends."""
-    key = "run_dir" if cfg.run_dir else "checkpoint.dir"
     try:
         folder = _choose(cfg, wanted).absolute()
         folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
         lock = filelock.FileLock(folder / ".lock", timeout=2)
         lock.acquire()
     except filelock.Timeout:
@@ -74,28 +75,28 @@ def claim(cfg: Config, wanted: Manifest) -> Iterator[tuple[Path, Manifest]]:
             "another run_dir."
         ) from None
     except OSError as error:
-        raise _unwritable(key, error) from error
+        raise _unwritable(cfg, error) from error
     try:
         saved = read_manifest(folder)
         if saved:
             _check_same(folder, saved, cfg, wanted)
         elif taken := [name for name in _OURS if (folder / name).exists()]:
             raise ConfigError(
-                f"{key}: {folder} is not a run folder, and a run would overwrite its {taken[0]}. "
+                f"{folder} is not a run folder, and a run would overwrite its {taken[0]}. "
                 "Choose another run_dir."
             )
         try:
             files.write_json(folder / MANIFEST, asdict(saved or wanted))
         except SoloError as error:
-            raise _unwritable(key, error.__cause__) from error
+            raise _unwritable(cfg, error.__cause__) from error
         yield folder, saved or wanted
     finally:
         lock.release()
 
 
-def _unwritable(key: str, error: Any) -> ConfigError:
-    where = f" {error.filename}" if error.filename else ""
-    return ConfigError(f"{key}: cannot write{where}: {error.strerror}. Choose a writable folder.")
+def _unwritable(cfg: Config, error: Any) -> ConfigError:
+    key, where = ("run_dir", cfg.run_dir) if cfg.run_dir else ("checkpoint.dir", cfg.checkpoint.dir)
+    return ConfigError(f"{key}: cannot write in {where}: {error.strerror}. Choose another folder.")
 
 
 def _choose(cfg: Config, wanted: Manifest) -> Path:

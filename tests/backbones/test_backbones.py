@@ -18,7 +18,9 @@ def spec(name, size=32, stem="standard", **kwargs):
 
 
 def test_small_cnn():
-    convolutions = [m for m in build_backbone(spec("small_cnn")).modules() if isinstance(m, torch.nn.Conv2d)]
+    convolutions = [
+        m for m in build_backbone(spec("small_cnn")).modules() if isinstance(m, torch.nn.Conv2d)
+    ]
     found = [(c.out_channels, c.stride[0], c.kernel_size) for c in convolutions]
     assert found == [(32, 1, (3, 3)), (64, 2, (3, 3)), (128, 2, (3, 3)), (256, 2, (3, 3))]
 

@@ -107,7 +107,9 @@ def test_another_optimizer_drops_the_methods_defaults():
 
 
 def test_an_override_changes_one_view_only():
-    first, second, _ = load_config({"method": "dino"}, ["augmentations.0.rrc.crop_min_scale=0.9"]).augmentations
+    first, second, _ = load_config(
+        {"method": "dino"}, ["augmentations.0.rrc.crop_min_scale=0.9"]
+    ).augmentations
     assert (first.rrc.crop_min_scale, second.rrc.crop_min_scale) == (0.9, 0.4)
 
 
@@ -117,7 +119,12 @@ def test_removing_a_key_returns_to_the_default():
 
 @pytest.mark.parametrize(
     ("side", "backbone", "sizes"),
-    [(32, "resnet18", [32, 32, 16]), (500, "resnet18", [224, 224, 96]), (500, "vit_small_patch14_dinov2", [224, 224, 98]), (28, "vit_tiny", [32, 32, 16])],
+    [
+        (32, "resnet18", [32, 32, 16]),
+        (500, "resnet18", [224, 224, 96]),
+        (500, "vit_small_patch14_dinov2", [224, 224, 98]),
+        (28, "vit_tiny", [32, 32, 16]),
+    ],
 )
 def test_views_follow_the_images(side, backbone, sizes):
     cfg = load_config({"method": "dino", "backbone": {"name": backbone}})
@@ -127,7 +134,9 @@ def test_views_follow_the_images(side, backbone, sizes):
 
 def test_the_teacher_follows_the_length_of_the_run():
     cfg = load_config({"method": "byol"})
-    short, long = (fit_to_length(cfg, Length(256, 100, n), True).momentum.base_tau for n in (600, 10**6))
+    short, long = (
+        fit_to_length(cfg, Length(256, 100, n), True).momentum.base_tau for n in (600, 10**6)
+    )
     assert 0.9 <= short < 0.98
     assert long == 0.996
 
@@ -182,7 +191,10 @@ def test_files_as_people_save_them(tmp_path, encoding):
         ("seed: !!python/object/apply:os.getpid []", "line 1"),
         ("a: &a [*a]", "nested"),
         ("[" * 5000, "nested"),
-        ("a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(9)), "expands"),
+        (
+            "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(9)),
+            "expands",
+        ),
         ("#" * (2 << 20), "larger"),
     ],
     ids=range(9),
@@ -203,7 +215,10 @@ def test_a_number_in_an_override_is_that_number(number):
     assert parse_override(f"optimizer.lr={number!r}").value == number
 
 
-@given(st.sampled_from(["seed", "data", "devices", "augmentations", "method", "optimizer.kwargs"]), st.text("[]{}:,-1a. '!&*#\t$"))
+@given(
+    st.sampled_from(["seed", "data", "devices", "augmentations", "method", "optimizer.kwargs"]),
+    st.text("[]{}:,-1a. '!&*#\t$"),
+)
 def test_any_override_loads_or_is_explained(key, text):
     try:
         assert load_config("quickstart", [f"{key}={text}"]).name == "quickstart"

@@ -58,11 +58,15 @@ ROUNDING = 0.55
 
 
 @executors
-@pytest.mark.parametrize("box", [(0, 0, 90, 120), (7, 11, 20, 25), (30, 5, 47, 100), (89, 0, 1, 2), (3, 3, 32, 32)])
+@pytest.mark.parametrize(
+    "box", [(0, 0, 90, 120), (7, 11, 20, 25), (30, 5, 47, 100), (89, 0, 1, 2), (3, 3, 32, 32)]
+)
 def test_crop(execute, box):
     image = photo(90, 120)
     ours = execute(image, row_with(dict(enumerate(box))), 32)
-    assert_within(ours, TF.resized_crop(tensor(image), *box, [32, 32], BICUBIC).clamp(0, 255), ROUNDING)
+    assert_within(
+        ours, TF.resized_crop(tensor(image), *box, [32, 32], BICUBIC).clamp(0, 255), ROUNDING
+    )
     pillow = TF.pil_to_tensor(TF.resized_crop(Image.fromarray(image), *box, [32, 32], BICUBIC))
     assert (ours - pillow).abs().mean() < 0.4
 
@@ -105,7 +109,9 @@ def test_blur(execute, sigma):
     ],
 )
 def test_switches(execute, column, reference):
-    assert_within(execute(IMAGE, row_with({column: 1}), 40), reference(tensor(IMAGE).byte()), ROUNDING)
+    assert_within(
+        execute(IMAGE, row_with({column: 1}), 40), reference(tensor(IMAGE).byte()), ROUNDING
+    )
 
 
 def drawn(view, count, size, number=0, epoch=0):
@@ -127,15 +133,26 @@ def same_distribution(ours, theirs):
 
 @pytest.mark.parametrize(
     ("size", "scale"),
-    [((375, 500), (0.08, 1)), ((32, 32), (0.08, 1)), ((500, 200), (0.05, 0.4)), ((10, 400), (0.5, 1))],
+    [
+        ((375, 500), (0.08, 1)),
+        ((32, 32), (0.08, 1)),
+        ((500, 200), (0.05, 0.4)),
+        ((10, 400), (0.5, 1)),
+    ],
 )
 def test_crops_are_distributed_as_torchvisions(size, scale):
     view = convert({"rrc": {"crop_min_scale": scale[0], "crop_max_scale": scale[1]}}, View)
     torch.manual_seed(0)
     image = torch.empty(1, *size)
-    theirs = np.array([transforms.RandomResizedCrop.get_params(image, scale, (3 / 4, 4 / 3)) for _ in range(4000)])
+    theirs = np.array(
+        [transforms.RandomResizedCrop.get_params(image, scale, (3 / 4, 4 / 3)) for _ in range(4000)]
+    )
     ours = drawn(view, 4000, size)[:, :4]
-    for measure in (*(lambda b, i=i: b[:, i] for i in range(4)), lambda b: b[:, 2] * b[:, 3], lambda b: b[:, 2] / b[:, 3]):
+    for measure in (
+        *(lambda b, i=i: b[:, i] for i in range(4)),
+        lambda b: b[:, 2] * b[:, 3],
+        lambda b: b[:, 2] / b[:, 3],
+    ):
         assert same_distribution(measure(ours), measure(theirs))
     assert (ours[:, :2] >= 0).all() and (ours[:, :2] + ours[:, 2:] <= size).all()
 
@@ -155,7 +172,9 @@ def test_colours_are_distributed_as_torchvisions():
 
 
 def test_each_operation_has_its_own_independent_chance():
-    chances = dict(zip((*OPERATIONS, "horizontal_flip"), (0.8, 0.2, 0.5, 0.1, 0.3, 0.6), strict=True))
+    chances = dict(
+        zip((*OPERATIONS, "horizontal_flip"), (0.8, 0.2, 0.5, 0.1, 0.3, 0.6), strict=True)
+    )
     rows = drawn(convert({name: {"prob": p} for name, p in chances.items()}, View), 20000, (8, 8))
     applied = rows[:, [draws.HUE, *range(draws.GRAY, draws.FLIP + 1)]] != 0
     assert applied.mean(0) == pytest.approx(list(chances.values()), abs=0.012)
@@ -164,5 +183,8 @@ def test_each_operation_has_its_own_independent_chance():
 
 def test_views_and_epochs_draw_afresh():
     first = drawn(EVERYTHING, 50, (300, 300))
-    for other in (drawn(EVERYTHING, 50, (300, 300), number=1), drawn(EVERYTHING, 50, (300, 300), epoch=1)):
+    for other in (
+        drawn(EVERYTHING, 50, (300, 300), number=1),
+        drawn(EVERYTHING, 50, (300, 300), epoch=1),
+    ):
         assert (first != other).any(axis=1).all()

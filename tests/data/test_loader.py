@@ -11,11 +11,16 @@ from solo.data.order import TrainOrder, eval_jobs
 from tests.support import photo, tiny
 
 
-@given(st.integers(1, 3), st.integers(1, 4), st.integers(1, 3), st.integers(0, 30), st.integers(0, 9))
+@given(
+    st.integers(1, 3), st.integers(1, 4), st.integers(1, 3), st.integers(0, 30), st.integers(0, 9)
+)
 def test_ranks_and_parts_share_out_one_global_batch(parts, ranks, local, extra, start):
     batch = parts * ranks * local
     whole = [job.indexes for job in TrainOrder(1, batch + extra, batch, range(12))][start:]
-    shares = [list(TrainOrder(1, batch + extra, batch, range(start, 12), parts, r, ranks)) for r in range(ranks)]
+    shares = [
+        list(TrainOrder(1, batch + extra, batch, range(start, 12), parts, r, ranks))
+        for r in range(ranks)
+    ]
     joined = np.concatenate([job.indexes for part in zip(*shares, strict=True) for job in part])
     assert np.array_equal(joined, np.concatenate(whole))
 
@@ -36,7 +41,11 @@ def test_evaluation_sees_each_sample_once(size, batch, ranks):
 
 def by_sample(config, *overrides):
     batches = pretrain_batches(solo.load_config(config, overrides))
-    return {int(i): torch.cat([v[n].flatten() for v in views]) for ids, views, _ in batches for n, i in enumerate(ids)}
+    return {
+        int(i): torch.cat([v[n].flatten() for v in views])
+        for ids, views, _ in batches
+        for n, i in enumerate(ids)
+    }
 
 
 @pytest.fixture
@@ -44,7 +53,9 @@ def photographs(tmp_path):
     """JPEGs of several sizes, some large enough to be decoded at a reduced scale."""
     (tmp_path / "train").mkdir()
     for i in range(16):
-        Image.fromarray(photo(21 + 30 * i, 333, i)).save(tmp_path / "train" / f"{i:02}.jpg", quality=95)
+        Image.fromarray(photo(21 + 30 * i, 333, i)).save(
+            tmp_path / "train" / f"{i:02}.jpg", quality=95
+        )
     return tiny(tmp_path, "dino", data={"val_path": None}, optimizer={"global_batch_size": 8})
 
 
@@ -62,7 +73,10 @@ def gaps(ours, theirs):
 
 def test_the_executors_agree_streamed_and_resident(photographs, images):
     for config in (photographs, tiny(images)):
-        both = (by_sample(config, "data.std=[1,1,1]", f"data.executor={e}") for e in ("workers", "device"))
+        both = (
+            by_sample(config, "data.std=[1,1,1]", f"data.executor={e}")
+            for e in ("workers", "device")
+        )
         gap = gaps(*both)
         assert 0 < gap.mean() < 0.4 and gap.max() < 2.5
 

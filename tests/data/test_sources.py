@@ -24,7 +24,11 @@ def put(root, *names):
 
 def test_class_folders(images):
     dataset = opened(train_path=images / "train", val_path=images / "val")
-    assert (dataset.train.classes, len(dataset.train), len(dataset.val)) == (["ant", "bee", "cat"], 130, 11)
+    assert (dataset.train.classes, len(dataset.train), len(dataset.val)) == (
+        ["ant", "bee", "cat"],
+        130,
+        11,
+    )
     assert (dataset.facts.side, dataset.facts.num_classes) == (20, 3)
     pixels = np.stack([dataset.train.read(i) for i in range(130)]).reshape(-1, 3) / 255
     assert dataset.facts.mean == pytest.approx(pixels.mean(0), abs=1e-3)
@@ -36,7 +40,9 @@ def test_flat_and_nested_folders_have_no_labels(tmp_path, names):
     put(tmp_path, *names, ".ipynb_checkpoints/a.png", "__MACOSX/a.png", "._a.png", "notes.txt")
     (tmp_path / "loop").symlink_to(tmp_path)
     source = opened(train_path=tmp_path).train
-    assert [source.name(i) for i in range(len(source))] == [f"{tmp_path}/{n}" for n in sorted(names)]
+    assert [source.name(i) for i in range(len(source))] == [
+        f"{tmp_path}/{n}" for n in sorted(names)
+    ]
     assert not source.labelled
 
 

@@ -17,8 +17,12 @@ def test_knn_agrees_with_scikit_learn(distance, weights, monkeypatch):
     torch.manual_seed(0)
     labels = torch.randint(8, (700,))
     feats = (torch.randn(8, 6)[labels] + torch.randn(700, 6)).double()
-    reference = KNeighborsClassifier(20, weights=weights, metric=distance).fit(feats[:400], labels[:400])
-    top1, top5 = knn_accuracy(feats[:400], labels[:400], feats[400:], labels[400:], distance=distance)
+    reference = KNeighborsClassifier(20, weights=weights, metric=distance).fit(
+        feats[:400], labels[:400]
+    )
+    top1, top5 = knn_accuracy(
+        feats[:400], labels[:400], feats[400:], labels[400:], distance=distance
+    )
     assert top1 == pytest.approx(100 * reference.score(feats[400:], labels[400:]))
     assert top1 < top5 < 100
 

@@ -14,7 +14,9 @@ def randn(*shape, seed=0):
 
 def assert_same(ours, theirs, *inputs):
     torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(torch.autograd.grad(ours, inputs), torch.autograd.grad(theirs, inputs))
+    torch.testing.assert_close(
+        torch.autograd.grad(ours, inputs), torch.autograd.grad(theirs, inputs)
+    )
 
 
 @pytest.mark.parametrize("views", [2, 3])
@@ -22,7 +24,9 @@ def test_simclr(views):
     z, indexes = randn(4 * views, 5), torch.tensor([7, 1, 2**40, 3]).repeat(views)
     terms = []
     for i in range(len(z)):
-        score = {j: (F.cosine_similarity(z[i], z[j], 0) / 0.3).exp() for j in range(len(z)) if j != i}
+        score = {
+            j: (F.cosine_similarity(z[i], z[j], 0) / 0.3).exp() for j in range(len(z)) if j != i
+        }
         positive = sum(s for j, s in score.items() if indexes[j] == indexes[i])
         terms.append(-(positive / sum(score.values())).log())
     assert_same(simclr_loss_func(z, indexes, 0.3), sum(terms) / len(terms), z)

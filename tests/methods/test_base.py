@@ -40,7 +40,10 @@ def test_labels_never_reach_the_backbone(method, backbone):
         return {name: v for name, v in state.items() if not name.startswith("classifier")}
 
     ours = without_probe()
-    for other in (without_probe(lambda t: t * 0), without_probe(lambda t: None, data={"num_classes": 0})):
+    for other in (
+        without_probe(lambda t: t * 0),
+        without_probe(lambda t: None, data={"num_classes": 0}),
+    ):
         torch.testing.assert_close(ours, other, atol=0, rtol=0)
 
 
@@ -87,7 +90,9 @@ def test_byol_predicts_the_other_view():
 
 def test_dino_freezes_its_last_layer_for_whole_epochs():
     def last_layer(steps):
-        return trained(build("dino", method_kwargs={"freeze_last_layer": 1}), steps)["head.last_layer.weight_v"]
+        return trained(build("dino", method_kwargs={"freeze_last_layer": 1}), steps)[
+            "head.last_layer.weight_v"
+        ]
 
     assert torch.equal(last_layer(0), last_layer(2))
     assert not torch.equal(last_layer(2), last_layer(3))
@@ -139,15 +144,24 @@ def test_checkpointing_changes_nothing(method, backbone):
 @methods
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_chunks_give_the_whole_batchs_gradient(method, checkpointing):
-    changes = {"optimizer": {"micro_batch_size": 5}, "backbone": {"grad_checkpointing": checkpointing}}
-    torch.testing.assert_close(trained(build(method, "vit", **changes)), trained(build(method, "vit")), atol=1e-11, rtol=0)
+    changes = {
+        "optimizer": {"micro_batch_size": 5},
+        "backbone": {"grad_checkpointing": checkpointing},
+    }
+    torch.testing.assert_close(
+        trained(build(method, "vit", **changes)), trained(build(method, "vit")), atol=1e-11, rtol=0
+    )
 
 
-@pytest.mark.parametrize("changes", [{"optimizer": {"micro_batch_size": 4}}, {"backbone": {"grad_checkpointing": True}}])
+@pytest.mark.parametrize(
+    "changes", [{"optimizer": {"micro_batch_size": 4}}, {"backbone": {"grad_checkpointing": True}}]
+)
 def test_recomputing_keeps_fewer_activations(changes):
     def kept(model):
         sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), lambda t: t):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: sizes.append(t.numel()), lambda t: t
+        ):
             model.training_step(random_batch(model.cfg))
         return sum(sizes)
 
@@ -168,7 +182,10 @@ def test_a_step_keeps_to_its_device_and_never_waits_for_it(method, backbone, opt
     model = copy.deepcopy(real).to("meta")
     with FakeTensorMode(allow_non_fake_inputs=True):
         model._apply(lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"))
-        indexes, targets, *views = (torch.empty(t.shape, dtype=t.dtype, device="meta") for t in (batch[0], batch[2], *batch[1]))
+        indexes, targets, *views = (
+            torch.empty(t.shape, dtype=t.dtype, device="meta")
+            for t in (batch[0], batch[2], *batch[1])
+        )
         optimizer = model.prepare(6)
         for _ in range(2):
             loss = model.training_step((indexes, views, targets))

@@ -21,11 +21,16 @@ def parameters():
 
 @pytest.mark.parametrize("exclude", [False, True])
 @pytest.mark.parametrize("clip_lr", [False, True])
-@pytest.mark.parametrize("sgd", [{"momentum": 0.9, "dampening": 0.3}, {"momentum": 0.9, "nesterov": True}, {}])
+@pytest.mark.parametrize(
+    "sgd", [{"momentum": 0.9, "dampening": 0.3}, {"momentum": 0.9, "nesterov": True}, {}]
+)
 def test_lars_is_sgd_on_rescaled_gradients(exclude, clip_lr, sgd):
     ours, theirs = parameters(), parameters()
     options = {"eta": 0.2, "eps": 0, "clip_lr": clip_lr, "exclude_bias_n_norm": exclude}
-    lars, reference = LARS(ours, 0.15, weight_decay=0.1, **options, **sgd), torch.optim.SGD(theirs, 0.15, **sgd)
+    lars, reference = (
+        LARS(ours, 0.15, weight_decay=0.1, **options, **sgd),
+        torch.optim.SGD(theirs, 0.15, **sgd),
+    )
     for _ in range(3):
         for p, q in zip(ours, theirs, strict=True):
             p.grad = q.grad = torch.randn_like(p)
@@ -54,7 +59,10 @@ def test_clipping(algorithm, reference):
 
 @pytest.mark.parametrize(("scaling", "expected"), [("linear", 1.6), ("sqrt", 0.8), ("none", 0.4)])
 def test_the_rate_is_scaled_once(scaling, expected):
-    cfg, length = load_config("cifar10/simclr", [f"optimizer.lr_scaling={scaling}"]), Length(1024, 9, 99)
+    cfg, length = (
+        load_config("cifar10/simclr", [f"optimizer.lr_scaling={scaling}"]),
+        Length(1024, 9, 99),
+    )
     twice = fit_to_length(load_config(fit_to_length(cfg, length, True)), length, True)
     assert peak_rate(twice, length) == pytest.approx(expected)
     assert peak_rate(twice, length, probe=True) == pytest.approx(expected / 4)
@@ -65,7 +73,10 @@ def test_the_rate_is_scaled_once(scaling, expected):
 @pytest.mark.parametrize(
     ("scheduler", "expected"),
     [
-        ({"warmup_epochs": 2, "warmup_start_lr": 0.2, "min_lr": 0.1}, {0: 0.2, 10: 0.6, 20: 1, 60: 0.55, 100: 0.1}),
+        (
+            {"warmup_epochs": 2, "warmup_start_lr": 0.2, "min_lr": 0.1},
+            {0: 0.2, 10: 0.6, 20: 1, 60: 0.55, 100: 0.1},
+        ),
         ({}, {0: 3e-5, 5: 1}),
         ({"warmup_epochs": 10}, {5: 1}),
         ({"warmup_epochs": 0, "interval": "epoch"}, {9: 1, 59: 0.5}),
@@ -75,11 +86,15 @@ def test_the_rate_is_scaled_once(scaling, expected):
 )
 def test_schedulers(scheduler, expected):
     cfg = load_config({"scheduler": scheduler})
-    assert {s: rate_at(s, 1.0, cfg, Length(256, 10, 100)) for s in expected} == pytest.approx(expected)
+    assert {s: rate_at(s, 1.0, cfg, Length(256, 10, 100)) for s in expected} == pytest.approx(
+        expected
+    )
 
 
 def test_groups_hold_each_parameter_once_and_follow_the_decay_schedule():
-    model = build("dino", "vit", optimizer={"name": "adamw", "weight_decay": 0.04, "final_weight_decay": 0.4})
+    model = build(
+        "dino", "vit", optimizer={"name": "adamw", "weight_decay": 0.04, "final_weight_decay": 0.4}
+    )
     optimizer = model.prepare(6)
     model.clock.step = 2
     model.before_step()
@@ -88,5 +103,10 @@ def test_groups_hold_each_parameter_once_and_follow_the_decay_schedule():
     found = {name: decay.get(id(p)) for name, p in model.named_parameters()}
     assert all((found[name] is None) != p.requires_grad for name, p in model.named_parameters())
     assert found["head.mlp.0.weight"] == pytest.approx(0.4 - 0.18 * (1 + math.cos(math.pi / 3)))
-    for name in ("head.mlp.0.bias", "backbone.cls_token", "backbone.norm.weight", "classifier.weight"):
+    for name in (
+        "head.mlp.0.bias",
+        "backbone.cls_token",
+        "backbone.norm.weight",
+        "classifier.weight",
+    ):
         assert found[name] == 0

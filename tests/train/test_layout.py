@@ -20,7 +20,11 @@ FEATURES = {
     "accumulation": ("simclr", "cnn", {"accumulate_grad_batches": 2}),
     "clipping": ("simclr", "vit", {"gradient_clip_val": 0.01}),
     "device-executor": ("dino", "cnn", {"data": {"executor": "device"}}),
-    "dropout": ("byol", "vit", {"backbone": {"kwargs": {"proj_drop_rate": 0.2, "attn_drop_rate": 0.2}}}),
+    "dropout": (
+        "byol",
+        "vit",
+        {"backbone": {"kwargs": {"proj_drop_rate": 0.2, "attn_drop_rate": 0.2}}},
+    ),
 }
 SABOTAGE = ("gather-outside", "scaled-twice", "no-sync-batchnorm")
 
@@ -28,7 +32,9 @@ SABOTAGE = ("gather-outside", "scaled-twice", "no-sync-batchnorm")
 def configs(images, **changes):
     changes = {"knn_eval": {"enabled": True, "k": 5}, **changes}
     found = {f"{m}-{b}": tiny(images, m, b, **changes) for m, b in CASES}
-    return found | {n: tiny(images, m, b, **more, **changes) for n, (m, b, more) in FEATURES.items()}
+    return found | {
+        n: tiny(images, m, b, **more, **changes) for n, (m, b, more) in FEATURES.items()
+    }
 
 
 def train_all(images, root, workers, sabotage):
@@ -51,7 +57,9 @@ def train_all(images, root, workers, sabotage):
 
     with mock.patch("solo.distributed.gather_labelled", without_gradient):
         solo.pretrain(config, [f"run_dir={root / SABOTAGE[0]}"])
-    with mock.patch("solo.optim.setup.rate_factor", lambda *a: rate_factor(*a) * distributed.world_size()):
+    with mock.patch(
+        "solo.optim.setup.rate_factor", lambda *a: rate_factor(*a) * distributed.world_size()
+    ):
         solo.pretrain(config, [f"run_dir={root / SABOTAGE[1]}"])
     solo.pretrain(config, [f"run_dir={root / SABOTAGE[2]}", "sync_batchnorm=false"])
 
