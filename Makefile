@@ -25,9 +25,9 @@ test-all: $(VENV)/.test
 test-gpu: $(VENV)/.test
 	$(BIN)/python -m pytest -m gpu -rs
 
-# IMAGES: a folder of photographs. SMALL_IMAGES: a folder of 32 px images.
+# As in: make bench ARGS="views --images PHOTOS --peer-python ENV/bin/python"
 bench: $(VENV)/.core
-	$(BIN)/python scripts/bench_input.py $(if $(IMAGES),--images "$(IMAGES)") $(if $(SMALL_IMAGES),--small-images "$(SMALL_IMAGES)")
+	$(BIN)/python scripts/bench.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

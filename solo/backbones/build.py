@@ -88,7 +88,7 @@ def _use_cifar_stem(net: nn.Module, name: str) -> None:
     else:
         shape = net.conv1.in_channels, net.conv1.out_channels
         net.conv1 = nn.Conv2d(*shape, kernel_size=3, padding=1, bias=False)
-    net.maxpool = nn.Identity()
+    net.add_module("maxpool", nn.Identity())
 
 
 @torch.no_grad()

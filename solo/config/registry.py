@@ -74,7 +74,9 @@ def _shipped_names() -> list[str]:
 def _read_declaration(name: str) -> type[Declaration]:
     path = _SHIPPED / f"{name}.py"
     method = [n for n in ast.parse(path.read_bytes()).body if isinstance(n, ast.ClassDef)][-1]
-    body = [node for node in method.body if isinstance(node, ast.ClassDef | ast.Assign)]
+    body: list[ast.stmt] = [
+        node for node in method.body if isinstance(node, ast.ClassDef | ast.Assign)
+    ]
     scope = {**vars(fields), "__name__": __name__, "Needs": Needs, "field": field}
     scope |= {"Annotated": Annotated, "Literal": Literal, "dataclass": dataclass}
     attributes: dict[str, Any] = {}

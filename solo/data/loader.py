@@ -157,11 +157,11 @@ def _resident(source: Source) -> Tensor | None:
 
 
 def worker_count(cfg: Config, device: torch.device, local_ranks: int) -> int:
-    """`data.num_workers` for each rank. On a CPU, workers take their cores from the network."""
+    """`data.num_workers` for each rank. A CPU does better to alternate, with all its threads."""
     if cfg.data.num_workers != AUTO:
         return int(cfg.data.num_workers)
     cores = usable_cores() // local_ranks
-    return min(max(cores - 1, 1), 16) if device.type == "cuda" else cores // 8
+    return min(max(cores - 1, 1), 16) if device.type == "cuda" else 0
 
 
 def pretrain_batches(cfg: ConfigSource, epoch: int = 0) -> Iterator[Batch]:

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import threading
 from collections.abc import Generator, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -85,10 +86,21 @@ class Renderer(Dataset[RawBatch | SoloError]):
         spare = (sides / np.array(self.recipe.sizes)[:, None]).min(axis=0).tolist()
         views = [_shippable((len(pictures), size, size, 3)) for size in self.recipe.sizes]
         outputs = list(zip(rows, [view.numpy() for view in views], strict=True))
-        for i, picture in enumerate(pictures):
-            pixels, reduction = picture.decode(spare[i])
+
+        def make_views(i: int) -> None:
+            pixels, reduction = pictures[i].decode(spare[i])
             for view_rows, out in outputs:
                 kernels.render(pixels, reduction, view_rows[i], self.crop_only, out[i])
+
+        # Without workers, the network's threads are idle now, and decoding and the kernels release
+        # the interpreter. Small images are done before another thread could take them.
+        threads = torch.get_num_threads() if sizes.prod(axis=1).sum() > 128**2 * len(sizes) else 1
+        if threads > 1:
+            with ThreadPoolExecutor(threads) as pool:
+                list(pool.map(make_views, range(len(pictures))))
+        else:
+            for i in range(len(pictures)):
+                make_views(i)
         targets = torch.from_numpy(self.source.labels[job.indexes]).long()
         return RawBatch(torch.from_numpy(job.indexes), views, targets, torch.from_numpy(rows))
 

@@ -33,7 +33,7 @@ class StepLog:
         """Record one accumulation part of `step`, which counts from 0."""
         if step != self._step:
             self._step, self._parts = step, []
-        values = {"train_loss": output.loss}
+        values: dict[str, Tensor | float] = {"train_loss": output.loss}
         values |= {f"train_{name}": value for name, value in output.metrics.items()}
         values |= {name: output.metrics[name] for name in _UNPREFIXED if name in output.metrics}
         kept = {k: v.detach() if isinstance(v, Tensor) else v for k, v in values.items()}
@@ -51,14 +51,14 @@ class StepLog:
         rank, ranks = distributed.rank(), distributed.world_size()
         zero = self._bad_step.new_zeros((), dtype=torch.float64)
         names = list(self._parts[0][0])
-        totals = [sum((values[name] for values, _ in self._parts), zero) for name in names]
+        totals = [zero + sum(values[name] for values, _ in self._parts) for name in names]
         pieces = {
             "means": torch.stack([t.reshape(()) for t in totals]) / (len(self._parts) * ranks)
         }
         pieces["probe"] = sum((s for _, s in self._parts if s is not None), zero.expand(4))
         # Sums are all that the collective does, so each rank fills in its own rows of zeros.
         pieces["ranks"] = zero.new_zeros((ranks, 1 + len(notes)))
-        pieces["ranks"][rank] = torch.stack([zero + v for v in (self._bad_step, *notes)])
+        pieces["ranks"][rank] = torch.stack([zero + self._bad_step, *(zero + n for n in notes)])
         for name, rows in self._samples.items() if collapse else ():
             pieces[name] = zero.new_zeros((min(SAMPLE, len(rows) * ranks), rows.shape[1]))
             own = pieces[name][rank * len(rows) : (rank + 1) * len(rows)]

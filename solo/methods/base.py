@@ -168,7 +168,7 @@ class BaseMethod(Stepping, Declaration):
         self._batch_checked = True
 
     def _serve_users_trainer(self, output: Output, batch: Batch) -> None:
-        trainer = self.trainer
+        trainer: Any = self.trainer
         if self.cfg.knn_eval.enabled and trainer.enable_validation:
             self.validation.add_to_bank(output.feats[0], batch.targets)
         due = (self.step + 1) % max(trainer.log_every_n_steps, 1) == 0

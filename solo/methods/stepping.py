@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule
@@ -74,9 +74,18 @@ class Stepping(LightningModule):
         self._teachers.append((student, copy))
         return copy
 
-    def freeze(self, module: nn.Module, epochs: float = math.inf, share: float = 1.0) -> None:
-        """Hold `module` still for the first `epochs`, and at most for `share` of the run."""
-        self._frozen.append((module, epochs, share))
+    def freeze(
+        self, module: nn.Module | None = None, epochs: float = math.inf, share: float = 1.0
+    ) -> Self:
+        """Hold `module` still for the first `epochs`, and at most for `share` of the run.
+
+        Without a module this is Lightning's `freeze`, which readies the whole model for inference.
+        """
+        if module is None:
+            super().freeze()
+        else:
+            self._frozen.append((module, epochs, share))
+        return self
 
     def scale_rate(self, module: nn.Module, factor: float) -> None:
         """Train `module` at `factor` times the rate of the rest."""

@@ -24,6 +24,10 @@ class SyncBatchNorm(_BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         if not self.training or distributed.world_size() == 1:
             return super().forward(input)
+        return self._across_ranks(input)
+
+    @torch.compiler.disable
+    def _across_ranks(self, input: Tensor) -> Tensor:
         momentum = self.momentum or 0.0
         if self.num_batches_tracked is not None:
             self.num_batches_tracked.add_(1)

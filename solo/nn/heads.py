@@ -17,7 +17,7 @@ def mlp(
         # BatchNorm cancels a bias, and Adam or LARS would then step on its rounding noise.
         layers.append(nn.Linear(inputs, outputs, bias=not batch_norm))
         layers += [nn.BatchNorm1d(outputs), activation()] if batch_norm else [activation()]
-    return nn.Sequential(*layers, nn.Linear(*widths[-2:]))
+    return nn.Sequential(*layers, nn.Linear(widths[-2], widths[-1]))
 
 
 class Prototypes(nn.Module):

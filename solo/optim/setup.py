@@ -73,8 +73,8 @@ def build_optimizer(
         exempt = settings.exclude_bias_n_norm_wd is True and _is_bias_like(name, param)
         decays = not exempt and (owner != PROBE or cfg.method == LINEAR)
         peak = factor * peak_rate(cfg, length, probe=owner == PROBE)
-        group = {"name": owner if decays or owner == PROBE else f"{owner}_no_decay", "params": []}
-        group |= {"initial_lr": peak, "lr": peak, "decays": decays}
+        title = owner if decays or owner == PROBE else f"{owner}_no_decay"
+        group = {"name": title, "params": [], "initial_lr": peak, "lr": peak, "decays": decays}
         groups.setdefault((owner, decays, factor), group)["params"].append(param)
     options = dict(settings.kwargs)
     if "betas" in options:

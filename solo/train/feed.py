@@ -61,7 +61,9 @@ class Feed:
         try:
             for source, step in passes:
                 batches = self.pipeline.evaluation(source, recipe, batch_size)
-                with contextlib.closing(batches), torch.no_grad():
+                # Uneven batches are not worth a compiled graph each.
+                eager = torch.compiler.set_stance("force_eager")
+                with contextlib.closing(batches), torch.no_grad(), eager:
                     for number, batch in enumerate(batches, 1):
                         with trainer.precision_plugin.forward_context():
                             step(batch if len(batch.indexes) else _placeholder(batch))

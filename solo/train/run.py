@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import solo
-from solo import distributed, files, machine, signals
+from solo import distributed, files, signals
 from solo.backbones.store import read_weights, save_backbone
 from solo.checkpoints import read_checkpoint
 from solo.config import Config
@@ -23,6 +23,7 @@ from solo.train.folder import FORMAT_VERSION, Manifest, claim
 from solo.train.layout import Layout
 from solo.train.plan import Plan, check_labels, describe, inputs_of, make_plan
 from solo.train.saving import LAST, newest_whole
+from solo.train.speed import tuned
 from solo.train.steward import Steward
 from solo.train.trainer import make_trainer, quiet_lightning
 
@@ -33,8 +34,6 @@ def train(cfg: Config, layout: Layout) -> Path:
     device, first = torch.device(layout.device), layout.rank == 0
     if layout.gpus:
         torch.cuda.set_device(device)
-    else:
-        machine.keep_freed_memory()
     with contextlib.ExitStack() as stack:
         group = distributed.process_group(
             layout.rank, layout.world_size, device, cfg.distributed_timeout
@@ -121,7 +120,7 @@ def _fit(
     steward.history.warnings = warnings
     failed = False
     try:
-        with quiet_lightning(), torch.random.fork_rng([]):
+        with tuned(plan), quiet_lightning(), torch.random.fork_rng([]):
             make_trainer(plan, steward, steward.io).fit(model, feed)
     except BaseException as error:
         failed = not isinstance(error, Interrupted)

@@ -102,7 +102,7 @@ def make_trainer(plan: Plan, callback: Callback, io: SafeCheckpointIO) -> Traine
     if cfg.precision == "64-true":
         precision = DoublePrecision()
     elif cfg.precision in ("16-mixed", "bf16-mixed"):
-        precision = MixedPrecision(cfg.precision, device.type)  # type: ignore[arg-type]
+        precision = MixedPrecision(cfg.precision, device.type)
     strategy: Strategy = SingleDeviceStrategy(device)
     if plan.layout.world_size > 1:
         strategy = (_FSDP if cfg.strategy == "fsdp" else _DDP)(

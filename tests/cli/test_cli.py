@@ -32,7 +32,8 @@ def test_a_mistake_exits_2_with_one_line(words, named, capsys):
 
 
 def test_dry_run(capsys):
-    words = f"pretrain seed=1 --config-path {ROOT}/configs/cifar10 --config-name simclr.yaml devices=4 --dry-run --optimizer.batch_size=128"
+    words = f"pretrain seed=1 --config-path {ROOT}/configs/cifar10 --config-name simclr.yaml"
+    words += " devices=4 --dry-run --optimizer.batch_size=128"
     assert main(words.split()) == 0
     out = capsys.readouterr().out
     cfg = yaml.safe_load(out)

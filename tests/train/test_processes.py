@@ -182,7 +182,8 @@ def test_two_nodes_by_environment(command, slurm):
         )
 
     nodes = [start(*command, "num_nodes=2", env=env(node)) for node in "01"]
-    assert "(2 × 16)" in [finish(node) for node in nodes][0][0]
+    first, second = (finish(node)[0] for node in nodes)
+    assert "(2 × 16)" in first and not second
     assert_same_run("run", reference())
 
 

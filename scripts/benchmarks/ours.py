@@ -1,0 +1,131 @@
+"""solo's side of each benchmark."""
+
+import resource
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import solo
+from benchmarks.race import StepTimer, Task, report, take_turns
+from solo import machine
+from solo.data.dataset import open_dataset
+from solo.data.decode import Picture, from_file, read_image
+from solo.data.loader import Pipeline
+from solo.data.order import Job, TrainOrder
+from solo.data.sources import ArraySource, Source
+from solo.data.workers import Augmented, Renderer
+from solo.methods import METHODS
+from solo.nn import teacher
+from solo.train.layout import find_layout
+from solo.train.plan import make_plan
+from solo.train.speed import tuned
+
+_CPU = torch.device("cpu")
+
+
+class _Files(Source):
+    def __init__(self, paths: list[str]) -> None:
+        self.paths, self.labels, self.classes = paths, np.zeros(len(paths), np.int32), []
+
+    def open(self, index: int) -> Picture:
+        return from_file(self.paths[index])
+
+    def name(self, index: int) -> str:
+        return self.paths[index]
+
+
+def views(task: Task) -> None:
+    """Batches of normalised float32 views or, for `crop_only`, what a worker hands to a GPU."""
+    machine.keep_freed_memory()
+    cfg, files = solo.load_config(task["config"]), task["files"]
+    source: Source = _Files(files)
+    if task["in_memory"]:
+        source = ArraySource("", np.stack([read_image(f) for f in files]), source.labels, [])
+    recipe, epochs = Augmented(cfg.augmentations, cfg.seed), iter(range(10**6))
+    renderer, pipeline = Renderer(source, recipe, crop_only=True), Pipeline.of(cfg, _CPU, 0)
+
+    def work() -> int:
+        epoch, cuts = next(epochs), range(task["batch"], len(files), task["batch"])
+        jobs = [Job(epoch, part) for part in np.split(np.arange(len(files)), cuts)]
+        crop_only = task["crop_only"]
+        for _ in (
+            map(renderer.render, jobs) if crop_only else pipeline.training(source, recipe, jobs)
+        ):
+            pass
+        return len(files)
+
+    take_turns(work)
+
+
+def decoding(task: Task) -> None:
+    """libjpeg-turbo alone, at full size: what no augmentation pipeline can avoid."""
+    machine.keep_freed_memory()
+    take_turns(lambda: sum(1 for _ in map(read_image, task["files"])))
+
+
+def training(task: Task) -> None:
+    """The real `solo.pretrain`, with its loader, probe and logging."""
+    cfg, timer = solo.load_config(task["config"]), StepTimer(task)
+    method = METHODS[cfg.method]
+    finish = method.step_finished
+
+    def step_finished(self: Any) -> None:
+        finish(self)
+        timer()
+
+    method.step_finished = step_finished
+    solo.pretrain(cfg, [f"run_dir={tempfile.mkdtemp(dir=task['scratch'])}"])
+
+
+def bare_loop(task: Task) -> None:
+    """The same networks, loss, optimizer and teacher on one batch that is already in place."""
+    cfg, timer = solo.load_config(task["config"]), StepTimer(task)
+    plan = make_plan(cfg, find_layout(cfg), open_dataset(cfg).facts)
+    device, half = torch.device(plan.layout.device), plan.cfg.precision
+    model = plan.model.to(device)
+    indexes, images, targets = next(solo.data.pretrain_batches(cfg))
+    batch = solo.methods.Batch(
+        indexes.to(device), [v.to(device) for v in images], targets.to(device)
+    )
+    dtype = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(half)
+    torch.backends.cudnn.benchmark = True
+    with tuned(plan):
+        optimizer = model.configure_optimizers()
+        while True:
+            with torch.autocast(device.type, dtype, enabled=dtype is not None):
+                loss = model.compute_loss(batch).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            teacher.follow(model._teachers, 0.99)
+            timer()
+
+
+def peak_memory(task: Task) -> None:
+    """Bytes at the peak of a whole one-step run: the process's, or the GPU's."""
+    solo.pretrain(task["config"], [f"run_dir={tempfile.mkdtemp(dir=task['scratch'])}"])
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    while True:
+        report(torch.cuda.max_memory_allocated() if task["gpu"] else peak)
+
+
+def worker_memory(cfg: solo.config.Config, epochs: int) -> list[float]:
+    """MB that one loader worker does not share with its parent, near the end of each epoch."""
+    import multiprocessing
+
+    dataset, batch = open_dataset(cfg), 1000
+    per_epoch = len(dataset.train) // batch
+    order = TrainOrder(cfg.seed, len(dataset.train), batch, range(per_epoch * epochs + 8))
+    batches = Pipeline.of(cfg, _CPU, 2).training(
+        dataset.train, Augmented(cfg.augmentations, 0), order
+    )
+    found = []
+    for step, _ in enumerate(batches, 1):
+        if step % per_epoch == 0:
+            worker = min(child.pid or 0 for child in multiprocessing.active_children())
+            lines = Path(f"/proc/{worker}/smaps_rollup").read_text().splitlines()
+            found += [int(line.split()[1]) / 1024 for line in lines if "Private_Dirty" in line]
+    return found

@@ -1,0 +1,75 @@
+"""Settings that make a run faster and change its result by rounding at most."""
+
+import contextlib
+import importlib.util
+import os
+import shutil
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from solo import machine
+from solo.config.fields import AUTO
+from solo.errors import ConfigError, log
+from solo.nn.batchnorm import batch_norms
+from solo.train.plan import Plan
+
+# Compiling takes a minute or two and saves a tenth to a third of each step. It pays once a run's
+# work, in pixels × parameters of the backbone, is about half an hour's on one device.
+_WORTH_COMPILING = {"cpu": 2e15, "cuda": 5e17}
+
+
+def wants_compiling(plan: Plan) -> bool:
+    """It depends on the whole run's length, so a resumed run decides as it did before."""
+    cfg, layout, device = plan.cfg, plan.layout, torch.device(plan.layout.device).type
+    if cfg.compile == AUTO:
+        pixels = sum(view.num_crops * int(view.crop_size) ** 2 for view in cfg.augmentations)
+        images = plan.length.total_steps * plan.length.global_batch_size / layout.world_size
+        work = images * pixels * sum(p.numel() for p in plan.model.backbone.parameters())
+        # Each of these cuts the graph into pieces too small to gain anything.
+        synced = layout.world_size > 1 and cfg.sync_batchnorm and batch_norms(plan.model.backbone)
+        recomputes = cfg.backbone.grad_checkpointing or cfg.optimizer.micro_batch_size
+        if work < _WORTH_COMPILING[device] or synced or recomputes or cfg.strategy == "fsdp":
+            return False
+    if cfg.compile and (missing := _missing_tool(device)):
+        if cfg.compile != AUTO:
+            raise ConfigError(f"compile is true, but {missing} is not installed.")
+        log.warning("Training without torch.compile, since %s is not installed.", missing)
+        return False
+    return bool(cfg.compile)
+
+
+def _missing_tool(device: str) -> str | None:
+    if device == "cuda" and not importlib.util.find_spec("triton"):
+        return "Triton"
+    variable, names = ("CC", ("gcc", "clang")) if device == "cuda" else ("CXX", ("g++", "clang++"))
+    wanted = [os.environ[variable]] if variable in os.environ else names
+    return None if any(map(shutil.which, wanted)) else f"a compiler ({wanted[0]})"
+
+
+def compile_networks(model: nn.Module) -> None:
+    """The backbone, heads and teachers, in place: one static graph for each size of view."""
+    for name, child in model.named_children():
+        if name != "classifier" and any(True for _ in child.parameters()):
+            child.compile(dynamic=False)
+
+
+@contextlib.contextmanager
+def tuned(plan: Plan) -> Iterator[None]:
+    cfg, model = plan.cfg, plan.model
+    with contextlib.ExitStack() as stack:
+        if plan.layout.gpus:
+            # Views are channels-last anyway. cuDNN wants the weights so too; FSDP cannot have that.
+            if not cfg.performance.disable_channel_last and cfg.strategy != "fsdp":
+                nn.Module.to(model, memory_format=torch.channels_last)
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("high")  # TF32
+        else:
+            machine.keep_freed_memory()
+        if wants_compiling(plan):
+            compile_networks(model)
+            # All heads share the code of nn.Sequential, and so its count of graphs.
+            limits = {"recompile_limit": 64, "suppress_errors": cfg.compile == AUTO}
+            stack.enter_context(torch._dynamo.config.patch(limits))
+        yield

@@ -1,0 +1,140 @@
+"""Fast paths change nothing, and a step does no more than it must."""
+
+import collections
+import contextlib
+import functools
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from PIL import Image
+from torch._dynamo.utils import counters
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import solo
+from solo.config.auto import PUBLISHED
+from solo.data import device, draws
+from solo.methods import BaseMethod
+from solo.train.layout import find_layout
+from solo.train.plan import make_plan
+from solo.train.speed import wants_compiling
+from tests.data.test_augmentations import EVERYTHING
+from tests.data.test_loader import by_sample
+from tests.support import CASES, assert_same_run, on_ranks, photo, tiny
+from tests.train.test_resume import stop_after
+
+
+def compiles(*overrides):
+    cfg = solo.load_config("cifar10/simclr", ["accelerator=cpu", *overrides])
+    return wants_compiling(make_plan(cfg, find_layout(cfg), PUBLISHED["cifar10"]))
+
+
+def test_when_auto_compiles(monkeypatch, caplog):
+    monkeypatch.setenv("CXX", "sh")
+    assert compiles() and compiles("max_steps=20", "compile=true")
+    assert not (compiles("max_steps=20") or compiles("compile=false") or compiles("devices=2"))
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert not compiles() and "without torch.compile" in caplog.text
+    with pytest.raises(solo.ConfigError, match="no-such-compiler"):
+        compiles("compile=true")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(c, marks=[] if c == ("dino", "vit") else pytest.mark.matrix)
+        for c in CASES
+        if c[0] in ("simclr", "byol", "dino")
+    ],
+    ids="-".join,
+)
+def test_compiling_has_no_break_and_no_recompile(images, case):
+    torch.compiler.reset()
+    counters.clear()
+    graphs, finish = [], BaseMethod.after_step
+
+    def count(self):
+        graphs.append(counters["stats"]["unique_graphs"])
+        finish(self)
+
+    traced = functools.partialmethod(torch.nn.Module.compile, backend="aot_eager")
+    with (
+        mock.patch.object(torch.nn.Module, "compile", traced),
+        mock.patch.object(BaseMethod, "after_step", count),
+    ):
+        compiled = solo.pretrain(tiny(images, *case, compile=True, run_dir="compiled"))
+    assert graphs[0] >= 2 and set(graphs) == {graphs[0]} and not counters["graph_break"]
+    assert_same_run(compiled, solo.pretrain(tiny(images, *case)))
+
+
+@pytest.mark.slow
+@pytest.mark.matrix
+def test_compiled_runs_keep_the_layout_and_resume_guarantees(images):
+    config = tiny(images, "simclr", "vit", compile=True, backbone={"kwargs": {"depth": 2}})
+    stop_after(3, config, "run_dir=a")
+    assert_same_run(solo.pretrain(config, ["run_dir=a"]), solo.pretrain(config, ["run_dir=b"]), 0)
+    assert_same_run(solo.pretrain(config, ["run_dir=c", "devices=2"]), "b")
+    assert_same_run(solo.pretrain(config, ["run_dir=d", "compile=false"]), "b")
+
+
+def collectives_by_step(images, root):
+    """Calls into torch.distributed, by step. DDP's own reduction of the gradients is not one."""
+    found, calls, step = {}, collections.Counter(), [0]
+    begin = BaseMethod.training_step
+
+    def counted(function, *args, **kwargs):
+        calls[step[0]] += 1
+        return function(*args, **kwargs)
+
+    def training_step(self, *args):
+        step[0] = self.step + 1
+        return begin(self, *args)
+
+    with contextlib.ExitStack() as stack:
+        for name in ("all_reduce", "all_gather", "broadcast", "barrier", "broadcast_object_list"):
+            stack.enter_context(
+                mock.patch.object(dist, name, functools.partial(counted, getattr(dist, name)))
+            )
+        stack.enter_context(mock.patch.object(BaseMethod, "training_step", training_step))
+        stack.enter_context(mock.patch("solo.train.steward.STOP_WITHIN", 1e6))
+        for method, options in (("simclr", {"proj_batchnorm": False}), ("byol", {}), ("dino", {})):
+            calls.clear()
+            solo.pretrain(
+                tiny(
+                    images,
+                    method,
+                    "vit",
+                    method_kwargs=options,
+                    log_every_n_steps=3,
+                    run_dir=str(root / method),
+                )
+            )
+            found[method] = calls[2], calls[3]
+    return found
+
+
+@pytest.mark.slow
+def test_a_step_has_only_the_collectives_of_its_mathematics(images, tmp_path):
+    # SimCLR: a gather and its gradient. DINO: the centre. BYOL: for each of two views, BatchNorm
+    # forward in three heads and backward in two. A step that logs has one more.
+    expected = {"simclr": (2, 3), "byol": (10, 11), "dino": (1, 2)}
+    assert on_ranks(2, collectives_by_step, images, tmp_path) == expected
+
+
+def test_threads_change_no_pixel(tmp_path):
+    (tmp_path / "train").mkdir()
+    for i in range(32):
+        Image.fromarray(photo(200, 150 + i, i)).save(tmp_path / "train" / f"{i}.jpg")
+    config = tiny(tmp_path, data={"val_path": None})
+    with mock.patch("torch.get_num_threads", return_value=3):
+        threaded = by_sample(config)
+    torch.testing.assert_close(threaded, by_sample(config), atol=0, rtol=0)
+
+
+def test_the_device_executor_keeps_to_its_device_and_never_waits():
+    with FakeTensorMode():
+        rows = torch.empty(4, draws.COLUMNS, device="meta")
+        views = device.crop(torch.empty(4, 3, 20, 30, device="meta"), rows, 16)
+        assert device.recolour(views, rows, EVERYTHING).shape == (4, 3, 16, 16)
