@@ -1,6 +1,7 @@
 """Self-supervised learning for images: one recipe, one result, on any layout."""
 
-from importlib import import_module
+import warnings
+from importlib import import_module, metadata
 from typing import TYPE_CHECKING, Any
 
 from solo.errors import ConfigError, DataError, Interrupted, SoloError, TrainingError
@@ -33,6 +34,18 @@ _HOMES = {
     "verify": "train",
 }
 _PACKAGES = {"backbones", "config", "data", "distributed", "eval", "losses", "methods", "nn"}
+
+
+def _warn_if_solo_learn_is_installed() -> None:
+    if any(metadata.distributions(name="solo-learn")):
+        warnings.warn(
+            "solo-learn and solo-ssl are both installed, and both are the package `solo`, so their "
+            "files may be mixed. Run `pip uninstall solo-learn solo-ssl`, then install one.",
+            stacklevel=2,
+        )
+
+
+_warn_if_solo_learn_is_installed()
 
 
 def __getattr__(name: str) -> Any:

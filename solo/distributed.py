@@ -16,7 +16,15 @@ from torch import Tensor, nn
 
 from solo.errors import SoloError
 
-__all__ = ["all_sum", "gather", "gather_labelled", "own_rows", "rank", "world_size"]
+__all__ = [
+    "all_sum",
+    "gather",
+    "gather_labelled",
+    "own_rows",
+    "rank",
+    "share_of_mean",
+    "world_size",
+]
 
 T = TypeVar("T")
 
@@ -81,6 +89,11 @@ def own_rows(gathered: Tensor) -> Tensor:
 def all_sum(values: Tensor) -> Tensor:
     """The sum over ranks, differentiably."""
     return _AllSum.apply(values) if world_size() > 1 else values
+
+
+def share_of_mean(total: Tensor, count: Tensor) -> Tensor:
+    """This rank's term of a mean over items of which ranks hold different numbers, or none."""
+    return world_size() * total / all_sum(count.detach()).clamp(min=1)
 
 
 def gather_uneven(rows: Tensor) -> Tensor:

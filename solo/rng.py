@@ -7,6 +7,7 @@ versions give the same bits.
 
 import contextlib
 import hashlib
+import random
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -61,3 +62,16 @@ def seeded(*parts: int | str) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(key(*parts) % 2**63)
         yield
+
+
+@contextlib.contextmanager
+def seeded_libraries(parent: int) -> Iterator[None]:
+    """`seeded` for Python's and numpy's global generators, which timm's augmentations use."""
+    states = random.getstate(), np.random.get_state()
+    random.seed(parent)
+    np.random.seed(parent % 2**32)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])

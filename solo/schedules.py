@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-__all__ = ["cosine", "linear", "staircase"]
+__all__ = ["cosine", "linear", "span", "staircase"]
 
 
 def linear(start: float, end: float, step: float, steps: float) -> float:
@@ -16,6 +16,11 @@ def cosine(start: float, end: float, step: float, steps: float) -> float:
     if step >= steps:
         return end
     return end + (start - end) * (1 + math.cos(math.pi * step / steps)) / 2
+
+
+def span(epochs: float | str, auto: tuple[float, float]) -> tuple[float, float]:
+    """A length in epochs that may be `auto`, as (epochs, the largest share of the run)."""
+    return auto if isinstance(epochs, str) else (epochs, 1.0)
 
 
 def staircase(start: float, factor: float, step: float, milestones: Sequence[float]) -> float:

@@ -29,7 +29,26 @@ BACKBONES = {
         "kwargs": {"patch_size": 4, "embed_dim": 12, "depth": 2, "drop_path_rate": 0.3},
     },
 }
-CASES = [(method, backbone) for method in ALL_METHODS for backbone in BACKBONES]
+# Sizes that make a method tiny, and settings that bring its later stages into six steps.
+SMALL = {
+    "queue_size": 80,
+    "whitening_size": 16,
+    "decoder_depth": 1,
+    "decoder_num_heads": 2,
+    "epoch_queue_starts": 0.5,
+}
+SMALL_FOR = {
+    "deepclusterv2": {"num_prototypes": [5, 3]},
+    "wmse": {"proj_output_dim": 4},
+    "vibcreg": {"proj_output_dim": 128},
+}
+
+
+def backbones_of(method):
+    return ["vit"] if declaration(method).needs.vit else list(BACKBONES)
+
+
+CASES = [(method, backbone) for method in ALL_METHODS for backbone in backbones_of(method)]
 
 
 def make_folders(root, train=130, val=11, classes=("ant", "bee", "cat"), size=(20, 24)):
@@ -52,11 +71,15 @@ def photo(height, width, seed=0):
     return (smooth + random.normal(0, 8, smooth.shape)).clip(0, 255).astype(np.uint8)
 
 
-def tiny(images, method="simclr", backbone="cnn", /, **changes):
+def tiny(images, method="simclr", backbone=None, /, **changes):
     """Six steps of 32 images across an epoch's end, in float64 and with plain SGD, which does not
     hide a gradient of the wrong size."""
     keys = keys_of(declaration(method).Config)
     options = {key: 16 for key in keys if key.endswith(("_dim", "num_prototypes"))}
+    options |= {key: value for key, value in SMALL.items() if key in keys} | SMALL_FOR.get(
+        method, {}
+    )
+    backbone = backbone or backbones_of(method)[0]
     view = {
         "color_jitter": {"prob": 0.8},
         "grayscale": {"prob": 0.2},
@@ -94,7 +117,7 @@ def random_batch(cfg, size=32, seed=0, dtype=torch.float32):
     return torch.arange(size), views, torch.arange(size) % 3
 
 
-def build(method="simclr", backbone="cnn", /, **changes):
+def build(method="simclr", backbone=None, /, **changes):
     cfg = solo.load_config(tiny(None, method, backbone, **changes))
     return solo.methods.METHODS[method](cfg)
 

@@ -1,5 +1,1 @@
-defaults: [_base, ../_views/symmetric_32]
-name: simclr-cifar10
-method: simclr
-method_kwargs: {proj_hidden_dim: 2048, proj_output_dim: 256, proj_batchnorm: false, temperature: 0.2}
-optimizer: {lr: 0.4, weight_decay: 1e-4}
+defaults: [_base, ../_methods/simclr, ../_views/strong]

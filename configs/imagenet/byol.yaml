@@ -1,9 +1,5 @@
 # The 100-epoch setting of Grill et al. (2020).
-defaults: [_base, ../_views/asymmetric_224]
-name: byol-imagenet
-method: byol
-method_kwargs: {proj_hidden_dim: 4096, proj_output_dim: 256, pred_hidden_dim: 4096}
-momentum: {base_tau: 0.99}
+defaults: [_base, ../_methods/byol, ../_views/asymmetric]
 optimizer:
   name: lars
   global_batch_size: 4096

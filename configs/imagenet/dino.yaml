@@ -1,6 +1,5 @@
 # The 100-epoch ViT-S/16 setting of Caron et al. (2021): the defaults of their code, on 8 GPUs.
-defaults: [_base, ../_views/multicrop_224]
-name: dino-imagenet
+defaults: [_base, ../_views/multicrop]
 method: dino
 backbone: {name: vit_small, kwargs: {drop_path_rate: 0.1}}
 method_kwargs:

@@ -1,6 +1,5 @@
 # The 100-epoch setting of Chen et al. (2020).
-defaults: [_base, ../_views/symmetric_224]
-name: simclr-imagenet
+defaults: [_base, ../_views/strong]
 method: simclr
 method_kwargs: {proj_hidden_dim: 2048, proj_output_dim: 128, temperature: 0.1}
 optimizer:

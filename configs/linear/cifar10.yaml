@@ -1,3 +1,2 @@
 defaults: [_base]
-name: linear-cifar10
 data: {dataset: cifar10}

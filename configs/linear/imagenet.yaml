@@ -1,6 +1,1 @@
-defaults: [_base]
-name: linear-imagenet
-data:
-  dataset: imagenet
-  train_path: datasets/imagenet/train
-  val_path: datasets/imagenet/val
+defaults: [_base, ../_data/imagenet]

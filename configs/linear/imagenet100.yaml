@@ -1,6 +1,1 @@
-defaults: [_base]
-name: linear-imagenet100
-data:
-  dataset: imagenet100
-  train_path: datasets/imagenet-100/train
-  val_path: datasets/imagenet-100/val
+defaults: [_base, ../_data/imagenet100]

@@ -2,6 +2,6 @@
 
 from solo.backbones.build import backbone_names, build_backbone
 from solo.backbones.spec import BackboneSpec
-from solo.backbones.store import load_backbone, read_spec
+from solo.backbones.store import load_backbone
 
-__all__ = ["BackboneSpec", "backbone_names", "build_backbone", "load_backbone", "read_spec"]
+__all__ = ["BackboneSpec", "backbone_names", "build_backbone", "load_backbone"]

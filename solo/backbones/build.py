@@ -6,7 +6,7 @@ from typing import Any
 
 import timm
 import torch
-from timm.models import ResNet, is_model_in_modules
+from timm.models import MetaFormer, ResNet, is_model_in_modules
 from torch import nn
 
 from solo.backbones.cnns import SmallCNN, WideResNet28
@@ -44,6 +44,7 @@ def is_resnet(name: str) -> bool:
 def timm_arguments(spec: BackboneSpec) -> tuple[str, dict[str, Any]]:
     """The name and the arguments with which timm builds `spec`, before any change of stem."""
     name, given = ALIASES.get(spec.architecture, spec.architecture), dict(spec.kwargs)
+    given.pop("norm_before_pool", None)
     arguments: dict[str, Any] = {"num_classes": 0}
     if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
         arguments["img_size"] = spec.input_size
@@ -74,21 +75,39 @@ def build_backbone(spec: BackboneSpec) -> nn.Module:
             f"backbone.kwargs: cannot build {spec.architecture} for {spec.input_size} px images "
             f"with {dict(spec.kwargs)}: {error}"
         ) from error
-    if spec.stem == "cifar":
-        _use_cifar_stem(net, spec.architecture)
+    if spec.stem != "standard":
+        _use_cifar_stem(net, spec.architecture, padding=1 if spec.stem == "cifar" else 2)
+    if spec.kwargs.get("norm_before_pool"):
+        _normalise_before_pooling(net)
     return net
 
 
-def _use_cifar_stem(net: nn.Module, name: str) -> None:
-    """Keep small images at full resolution: a 3×3 convolution of stride 1, and no pooling."""
+def _use_cifar_stem(net: nn.Module, name: str, padding: int) -> None:
+    """Keep small images at full resolution: a 3×3 convolution of stride 1, and no pooling.
+
+    solo-learn pads by 2. Its weights need that, but every later map is larger for it.
+    """
     if not isinstance(net, ResNet):
         raise ConfigError(f"backbone.stem: cifar is for ResNets, and {name} is not one.")
     if isinstance(net.conv1, nn.Sequential):  # a deep stem is made of 3×3 convolutions already
         vars(net.conv1[0])["stride"] = (1, 1)
     else:
         shape = net.conv1.in_channels, net.conv1.out_channels
-        net.conv1 = nn.Conv2d(*shape, kernel_size=3, padding=1, bias=False)
+        net.conv1 = nn.Conv2d(*shape, kernel_size=3, padding=padding, bias=False)
     net.add_module("maxpool", nn.Identity())
+
+
+class _NormThenPool(nn.GroupNorm):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return super().forward(input).mean((2, 3), keepdim=True)
+
+
+def _normalise_before_pooling(net: Any) -> None:
+    """PoolFormer's head as its authors and solo-learn have it. timm's pools first."""
+    if not isinstance(net, MetaFormer):
+        raise ConfigError("backbone.kwargs.norm_before_pool is for PoolFormers.")
+    net.head.add_module("global_pool", nn.Identity())
+    net.head.add_module("norm", _NormThenPool(1, net.num_features))
 
 
 @torch.no_grad()

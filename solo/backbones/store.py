@@ -9,10 +9,10 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from solo import files, rng
+from solo import checkpoints, files, rng
+from solo.backbones import solo_learn
 from solo.backbones.build import build_backbone
 from solo.backbones.spec import BackboneSpec
-from solo.checkpoints import read_checkpoint
 from solo.config.convert import convert, plain
 from solo.errors import ConfigError, DataError
 
@@ -43,6 +43,8 @@ def _locate(model: Model) -> Path:
             return folder
     if (path / "last.ckpt").is_file():
         return path / "last.ckpt"
+    if (path / "args.json").is_file() and (newest := solo_learn.newest_checkpoint(path)):
+        return newest
     raise DataError(f"{path} is not a run folder, a checkpoint or a saved backbone.")
 
 
@@ -53,27 +55,26 @@ def _spec(values: Any, path: Path) -> BackboneSpec:
         raise DataError(f"{path} does not describe a backbone: {error}") from error
 
 
-def read_spec(model: Model) -> BackboneSpec:
+def read_model(
+    model: Model, method: str | None = None, kwargs: dict[str, Any] | None = None
+) -> tuple[BackboneSpec, Weights]:
+    """`method` and `kwargs` settle what a checkpoint of solo-learn's leaves open."""
     path = _locate(model)
-    if path.is_file():
-        return _spec(read_checkpoint(path).get("backbone_spec"), path)
-    values = files.read_json(path / "config.json", FORMAT_VERSION)
-    del values["format_version"]
-    return _spec(values, path / "config.json")
-
-
-def under(prefix: str, weights: Weights) -> Weights:
-    return {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
-
-
-def read_weights(model: Model) -> Weights:
-    path = _locate(model)
-    if path.is_file():
-        return under("backbone.", read_checkpoint(path)["state_dict"])
-    try:
-        return safetensors.torch.load_file(path / "model.safetensors")
-    except (OSError, safetensors.SafetensorError) as error:
-        raise DataError(f"Cannot read {path / 'model.safetensors'}: {error}") from error
+    if path.is_dir():
+        values = files.read_json(path / "config.json", FORMAT_VERSION)
+        del values["format_version"]
+        try:
+            return _spec(values, path), safetensors.torch.load_file(path / "model.safetensors")
+        except (OSError, safetensors.SafetensorError) as error:
+            raise DataError(f"Cannot read {path / 'model.safetensors'}: {error}") from error
+    checkpoint = checkpoints.read_tensors(path)
+    if not (isinstance(checkpoint, dict) and "format_version" in checkpoint):
+        return solo_learn.imported(path, checkpoint, {"method": method, "kwargs": kwargs or {}})
+    files.check_version(checkpoint, path, checkpoints.FORMAT_VERSION)
+    spec, state = _spec(checkpoint.get("backbone_spec"), path), checkpoint["state_dict"]
+    return spec, {
+        k.removeprefix("backbone."): v for k, v in state.items() if k.startswith("backbone.")
+    }
 
 
 def load_weights(net: nn.Module, weights: Weights, origin: Model) -> None:
@@ -90,15 +91,16 @@ def load_weights(net: nn.Module, weights: Weights, origin: Model) -> None:
     net.load_state_dict(weights)
 
 
-def load_backbone(model: Model) -> nn.Module:
+def load_backbone(model: Model, method: str | None = None) -> nn.Module:
     """The backbone of a run folder, a checkpoint or a saved backbone, in float32 and eval mode.
 
     It maps normalised images (N, C, H, W) to features (N, D). Its `spec` holds the input size,
-    the mean and the standard deviation that it was trained with.
+    the mean and the standard deviation that it was trained with. `method` names what trained a
+    checkpoint of solo-learn's that has lost its args.json.
     """
-    spec = read_spec(model)
+    spec, weights = read_model(model, method)
     with rng.seeded("load"):
         net = build_backbone(spec)
-    load_weights(net, read_weights(model), model)
+    load_weights(net, weights, model)
     vars(net)["spec"] = spec
     return net.to(torch.float32).eval()

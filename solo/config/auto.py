@@ -4,6 +4,7 @@ import copy
 import math
 import re
 from dataclasses import dataclass
+from typing import Literal
 
 from solo.config.checks import check, global_batch_size
 from solo.config.fields import AUTO, known
@@ -44,13 +45,17 @@ UNSEEN = Facts(375, IMAGENET_MEAN, IMAGENET_STD, 0)
 def fit_to_images(cfg: Config, facts: Facts, input_size: int | None = None) -> Config:
     """A copy of `cfg` with its views, normalisation and number of classes filled in."""
     cfg = copy.deepcopy(cfg)
-    data, patch = cfg.data, _patch_size(cfg)
+    data = cfg.data
     data.mean = list(facts.mean) if data.mean == AUTO else data.mean
     data.std = list(facts.std) if data.std == AUTO else data.std
     if data.num_classes is None or data.no_labels:
         data.num_classes = 0 if data.no_labels else facts.num_classes
     given = (v.crop_size for v in cfg.augmentations if v.relative_size == 1 and v.crop_size != AUTO)
-    side = int(next(given, input_size or _rounded(min(facts.side, LARGE_SIDE), patch)))
+    built_for = cfg.backbone.kwargs.get("img_size")
+    asked = next(given, built_for if isinstance(built_for, int) else input_size)
+    _fit_patches(cfg, int(asked or facts.side))
+    patch = _patch_size(cfg)
+    side = int(asked or _rounded(min(facts.side, LARGE_SIDE), patch))
     for view in cfg.augmentations:
         if view.crop_size == AUTO:
             smaller = view.relative_size < 1
@@ -65,6 +70,14 @@ def fit_to_images(cfg: Config, facts: Facts, input_size: int | None = None) -> C
     return cfg
 
 
+def _fit_patches(cfg: Config, side: int) -> None:
+    """The counterpart of the CIFAR stem: patches of 16 px would cut a small image into four."""
+    backbone = cfg.backbone
+    unsized = backbone.name in ("vit_tiny", "vit_small", "vit_base", "vit_large")
+    if unsized and backbone.stem == AUTO and not backbone.weights and side <= SMALL_SIDE:
+        backbone.kwargs.setdefault("patch_size", 4 if side <= 40 else 8)
+
+
 def _patch_size(cfg: Config) -> int | None:
     size = cfg.backbone.kwargs.get("patch_size")
     if isinstance(size, int) and size > 0:
@@ -76,6 +89,11 @@ def _patch_size(cfg: Config) -> int | None:
 def _rounded(size: float, multiple: int | None) -> int:
     multiple = multiple or 1
     return max(1, math.floor(size / multiple + 0.5)) * multiple
+
+
+def default_executor(cfg: Config, on_gpu: bool) -> Literal["device", "workers"]:
+    in_pillow = any(view.rand_augment for view in cfg.augmentations)
+    return "device" if on_gpu and not in_pillow else "workers"
 
 
 @dataclass(frozen=True)
@@ -121,7 +139,7 @@ def fit_to_length(cfg: Config, length: Length, batch_norm: bool) -> Config:
     if optimizer.lr == AUTO:
         if adam:
             # Adam's best rate grows with the root of the batch, whichever scaling is chosen.
-            rate = 1e-2 if linear else 4e-3 if batch_norm else 7e-4
+            rate = 5e-4 if cfg.finetune else 1e-2 if linear else 4e-3 if batch_norm else 7e-4
             rate *= declaration(cfg.method).needs.rate * math.sqrt(batch / REFERENCE_BATCH)
         else:
             rate = {"sgd": 0.1, "lars": 1.0}[optimizer.name] * batch / REFERENCE_BATCH
@@ -130,7 +148,7 @@ def fit_to_length(cfg: Config, length: Length, batch_norm: bool) -> Config:
         optimizer.classifier_lr = 1e-2 if adam else 0.1
     if optimizer.weight_decay == AUTO:
         decay = {"adamw": 0.05, "adam": 1e-6, "sgd": 1e-4, "lars": 1e-6}[optimizer.name]
-        optimizer.weight_decay = 0.0 if linear else decay
+        optimizer.weight_decay = 0.0 if linear and not cfg.finetune else decay
     if optimizer.exclude_bias_n_norm_wd == AUTO:
         optimizer.exclude_bias_n_norm_wd = optimizer.name == "adamw"
     if cfg.momentum and cfg.momentum.base_tau == AUTO:

@@ -19,6 +19,11 @@ def check(cfg: Config, needs: Needs) -> None:
         value = getattr(cfg.data, key)
         if value != AUTO and len(value) != 3:
             raise ConfigError(f"data.{key} needs 3 numbers, one for each channel, not {value}.")
+    for key in ("finetune", "label_smoothing", "mixup", "cutmix", "auto_augment"):
+        if getattr(cfg, key) and cfg.method != LINEAR:
+            raise ConfigError(f"{key} is for `solo linear`, with pretrained_feature_extractor.")
+    if cfg.optimizer.layer_decay and cfg.method == LINEAR and not cfg.finetune:
+        raise ConfigError("optimizer.layer_decay needs finetune=true: the backbone is frozen.")
     if isinstance(cfg.devices, list) and not 0 < len(cfg.devices) == len(set(cfg.devices)):
         raise ConfigError(f"devices must list at least one device, each once, not {cfg.devices}.")
     if cfg.data.no_labels and (needs.labels or cfg.knn_eval.enabled):
@@ -41,15 +46,18 @@ def _check_views(cfg: Config, needs: Needs) -> None:
                     f"augmentations.{i}.{block}.{low} ({low_value}) must not be above "
                     f"{high} ({high_value})."
                 )
-    sizes = [view.crop_size for view in cfg.augmentations for _ in range(view.num_crops)]
-    count = len(sizes)
-    if sizes and AUTO not in sizes:
-        count = next((i for i, size in enumerate(sizes) if size != sizes[0]), count)
+    total, count = cfg.num_views, cfg.num_global_views
     if count < needs.views:
         raise ConfigError(
             f"augmentations: {cfg.method} needs {needs.views} views of one crop_size at "
             f"the start of the list, and there are {count}. Raise num_crops, or add an entry."
         )
+    if total > (needs.max_views or total):
+        raise ConfigError(
+            f"augmentations: {cfg.method} takes {needs.max_views} views, not {total}."
+        )
+    if cfg.data.executor == "device" and any(view.rand_augment for view in cfg.augmentations):
+        raise ConfigError("RandAugment runs in the workers: set data.executor to auto or workers.")
 
 
 def _check_optimizer(cfg: Config) -> None:

@@ -134,8 +134,11 @@ def read(path: Path) -> Any:
         raise ConfigError(f"{path} is not a usable config: {error}.") from error
 
 
-def read_layers(path: Path, chain: tuple[Path, ...] = ()) -> list[Tree]:
-    """A file's keys and those of the files in its `defaults` list. Later layers win."""
+def read_layers(path: Path, choices: Tree, chain: tuple[Path, ...] = ()) -> list[Tree]:
+    """A file's keys and those of the files in its `defaults` list. Later layers win.
+
+    As in Hydra, `choices` may pick another file for a `group: file` entry; it is then taken out.
+    """
     if path.resolve() in chain:
         raise ConfigError(f"{path} includes itself through its defaults list.")
     body = read(path)
@@ -151,9 +154,15 @@ def read_layers(path: Path, chain: tuple[Path, ...] = ()) -> list[Tree]:
             layers.append(body)
         elif isinstance(entry, dict) and len(entry) == 1:
             [(group, name)] = entry.items()
+            if str(group).startswith("override hydra/"):
+                continue
+            if isinstance(choices.get(group), str) and _existing(
+                path.parent / group / choices[group]
+            ):
+                name = choices.pop(group)
             layers.append({group: read(_included(path, f"{group}/{name}"))})
         else:
-            layers += read_layers(_included(path, str(entry)), (*chain, path.resolve()))
+            layers += read_layers(_included(path, str(entry)), choices, (*chain, path.resolve()))
         if len(layers) > MAX_FILES or len(chain) > MAX_DEPTH:
             raise ConfigError(f"{path} includes too many files through its defaults list.")
     return layers

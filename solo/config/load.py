@@ -7,7 +7,7 @@ from typing import Any
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from solo.config import files, merge
+from solo.config import dialect, files, merge
 from solo.config.checks import check
 from solo.config.convert import convert, leaves, plain
 from solo.config.fields import AUTO, Options
@@ -37,7 +37,8 @@ def load_config(
         linear: read it as a linear evaluation, even if it does not say so.
     """
     parsed = [parse_override(text) for text in _listed(overrides)]
-    layers, last = _layers(source), merge.as_layer(parsed)
+    last = merge.as_layer(parsed)
+    layers = _layers(source, last)
     linear = linear or any("pretrained_feature_extractor" in layer for layer in (*layers, last))
     tree: Tree = {}
     for layer in layers:
@@ -50,7 +51,10 @@ def load_config(
 
     imports = run_imports(convert(_resolved(tree, "imports") or [], list[str], "imports"))
     method = declaration(_resolved(tree, "method") or Config().method)
-    tree = merge.under_defaults(tree, merge.merge(_DEFAULTS, method.defaults))
+    defaults, theirs = merge.merge(_DEFAULTS, method.defaults), dialect.is_theirs(tree)
+    if theirs:
+        defaults = dialect.translate(tree, method.needs.teacher)
+    tree = merge.under_defaults(tree, defaults)
     merge.edit_lists(tree, parsed)
 
     values = merge.merge({}, _resolved(tree))
@@ -60,6 +64,8 @@ def load_config(
     options = OPTIMIZER_OPTIONS[cfg.optimizer.name]
     cfg.optimizer.kwargs = _options(cfg.optimizer.kwargs, options, "optimizer.kwargs")
     _complete(cfg, method.needs.teacher)
+    if theirs:
+        dialect.complete(cfg)
     cfg._templates = dict(source._templates) if isinstance(source, Config) else {}
     cfg._templates |= _templates(tree, cfg)
     check(cfg, method.needs)
@@ -70,11 +76,11 @@ def _listed(overrides: Iterable[str] | None) -> list[str]:
     return [overrides] if isinstance(overrides, str) else list(overrides or ())
 
 
-def _layers(source: Source) -> list[Tree]:
+def _layers(source: Source, choices: Tree) -> list[Tree]:
     if source is None:
         return []
     if isinstance(source, str | os.PathLike):
-        return files.read_layers(files.find(source))
+        return files.read_layers(files.find(source), choices)
     if not isinstance(source, Mapping | Config):
         raise ConfigError(f"A config is a name, a path or a dict, not a {type(source).__name__}.")
     return [_unwrapped(plain(source))]
@@ -127,7 +133,7 @@ def _options(given: Options, kind: type, key: str) -> Options:
 
 def _complete(cfg: Config, has_teacher: bool) -> None:
     """Defaults that depend on other keys."""
-    cfg.name = cfg.name or cfg.method
+    cfg.name = cfg.name or f"{cfg.method}-{cfg.data.dataset}".removesuffix("-custom")
     if cfg.backbone.name == AUTO and not cfg.backbone.weights:
         cfg.backbone.name = "resnet18"
     if cfg.max_steps is None:
@@ -135,6 +141,8 @@ def _complete(cfg: Config, has_teacher: bool) -> None:
     if has_teacher:
         cfg.momentum = cfg.momentum or Momentum()
     cfg.augmentations = [view for view in cfg.augmentations if view.num_crops]
+    for view in cfg.augmentations if cfg.auto_augment else ():
+        view.rand_augment = view.rand_augment or "rand-m9-mstd0.5-inc1"
 
 
 def _templates(tree: Tree, cfg: Config) -> dict[str, tuple[str, str]]:

@@ -58,7 +58,10 @@ def _normalised(layer: Tree) -> Tree:
         if layer.get(key) == -1:
             layer[key] = unset
     weights = layer.pop("pretrained_feature_extractor", None)
-    layer.pop("pretrain_method", None)  # our stored weights say all that it would
+    if block(layer, "data").get("fraction") == -1:
+        layer["data"]["fraction"] = None
+    if block(layer, "data").get("format") == "dali":  # our one input path is the fast one
+        layer["data"]["format"] = "image_folder"
     if weights not in (None, "None"):
         assign(layer, "backbone.weights", weights)
     return layer
@@ -70,6 +73,8 @@ def under_defaults(tree: Tree, defaults: Tree) -> Tree:
     ours, theirs = block(defaults, "optimizer"), block(tree, "optimizer")
     if theirs.get("name", ours["name"]) != ours["name"]:
         defaults["optimizer"] = {key: ours[key] for key in _BATCH_KEYS & ours.keys()}
+    if block(tree, "backbone").get("weights"):  # they say what the backbone is
+        defaults.pop("backbone", None)
     if "weight_decay" in theirs:  # the end of a schedule whose start is no longer ours
         defaults["optimizer"].pop("final_weight_decay", None)
     return merge(defaults, tree)

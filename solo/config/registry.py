@@ -27,6 +27,9 @@ class Needs:
     teacher: bool = False  # an EMA teacher, and so the `momentum` block
     labels: bool = False
     views: int = 1  # the fewest global views
+    max_views: int | None = None
+    small_views: bool = True  # whether views after the global ones are used
+    vit: bool = False
     compares_samples: bool = False  # the loss looks across the batch, so accumulation changes it
     rate: float = 1.0  # multiplies the rate that `optimizer.lr: auto` picks for Adam
 

@@ -38,7 +38,7 @@ Strategy = Literal[
 class Backbone:
     name: str = AUTO
     kwargs: Options = field(default_factory=Options)
-    stem: Literal["auto", "standard", "cifar"] = AUTO
+    stem: Literal["auto", "standard", "cifar", "cifar_padded"] = AUTO
     weights: PathText | None = None
     grad_checkpointing: bool = False
 
@@ -54,8 +54,9 @@ class Data:
     dataset: Dataset = "custom"
     train_path: PathText | None = None
     val_path: PathText | None = None
-    format: Literal["image_folder"] = "image_folder"
+    format: Literal["image_folder", "dali"] = "image_folder"
     no_labels: bool = False
+    fraction: Share | None = None
     num_classes: Count | None = None
     mean: list[float] | Auto = AUTO
     std: list[Positive] | Auto = AUTO
@@ -103,6 +104,7 @@ class View:
     solarization: Chance = field(default_factory=Chance)
     equalization: Chance = field(default_factory=Chance)
     horizontal_flip: Chance = field(default_factory=Chance)
+    rand_augment: str | None = None
     crop_size: PositiveInt | Auto = AUTO
     relative_size: Share = 1.0
     num_crops: Count = 1
@@ -120,6 +122,7 @@ class Optimizer:
     scale_classifier_lr: bool = False
     weight_decay: NonNegative | Auto = AUTO
     final_weight_decay: NonNegative | None = None
+    layer_decay: Probability | None = None
     exclude_bias_n_norm_wd: bool | Auto = AUTO
     kwargs: Options = field(default_factory=Options)
 
@@ -156,11 +159,12 @@ OPTIMIZER_OPTIONS: dict[str, type] = {
 
 @dataclass(slots=True)
 class Scheduler:
-    name: Literal["warmup_cosine", "step", "none"] = "warmup_cosine"
+    name: Literal["warmup_cosine", "step", "exponential", "reduce", "none"] = "warmup_cosine"
     warmup_epochs: NonNegative | Auto = AUTO
     warmup_start_lr: NonNegative = 3e-5
     min_lr: NonNegative = 0.0
     lr_decay_steps: list[NonNegative] | None = None
+    gamma: Share | Auto = AUTO
     interval: Literal["step", "epoch"] = "step"
 
 
@@ -170,6 +174,7 @@ class Checkpoint:
     dir: PathText = "trained_models"
     frequency: PositiveInt = 1
     every_n_steps: PositiveInt | None = None
+    keep_prev: bool = False
 
 
 @dataclass(slots=True)
@@ -222,6 +227,13 @@ class Config:
     sync_batchnorm: bool = True
     precision: Precision | Auto = AUTO
 
+    pretrain_method: str | None = None
+    finetune: bool = False
+    label_smoothing: Probability = 0.0
+    mixup: NonNegative = 0.0
+    cutmix: NonNegative = 0.0
+    auto_augment: bool = False
+
     accelerator: Literal["auto", "cpu", "gpu", "cuda"] = AUTO
     devices: PositiveInt | list[Count] | Auto = AUTO
     num_nodes: PositiveInt = 1
@@ -246,3 +258,13 @@ class Config:
     @property
     def num_views(self) -> int:
         return sum(view.num_crops for view in self.augmentations)
+
+    @property
+    def num_global_views(self) -> int:
+        """The leading views that are as large as the first. An `auto` size is taken to be."""
+        count, first = 0, self.augmentations[0].crop_size if self.augmentations else AUTO
+        for view in self.augmentations:
+            if AUTO not in (first, view.crop_size) and view.crop_size != first:
+                break
+            count += view.num_crops
+        return count

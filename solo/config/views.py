@@ -18,6 +18,7 @@ def _view(blur: float, solarize: float = 0.0, **changes: Any) -> dict[str, Any]:
     }
 
 
+_PLAIN = {"rrc": {"crop_min_scale": "auto"}, "horizontal_flip": {"prob": 0.5}}
 _GLOBAL = {"crop_min_scale": 0.4}
 _LOCAL = {"crop_min_scale": 0.05, "crop_max_scale": 0.4}
 
@@ -32,8 +33,10 @@ PRESETS: dict[str, list[dict[str, Any]]] = {
         _view(0.1, 0.2, rrc=_GLOBAL),
         _view(0.5, rrc=_LOCAL, relative_size=0.43, num_crops=6),
     ],
-    # For linear evaluation.
-    "crop_and_flip": [{"rrc": {"crop_min_scale": "auto"}, "horizontal_flip": {"prob": 0.5}}],
+    # ReSSL's: the teacher's view is only cropped and flipped.
+    "strong_and_weak": [_view(0.5), _PLAIN],
+    # For MAE and linear evaluation.
+    "crop_and_flip": [_PLAIN],
 }
 
 

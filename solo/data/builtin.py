@@ -40,7 +40,7 @@ def from_torchvision(name: str, root: str, train: bool, unlabelled: bool) -> Arr
                 found = kind(root, train, download=True)
                 images, labels = found.data, found.targets
     except (OSError, RuntimeError) as error:
-        key = "data.train_path" if train else "data.val_path"
+        key = "data.train_path"
         raise DataError(
             f"{key}: {name} is not in {root}, and downloading it failed ({error}). Point {key} at "
             "the folder that holds torchvision's files, or at a folder of images."

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from solo import distributed, rng
-from solo.backbones import read_spec
+from solo.backbones.configured import read_configured
 from solo.batch import NO_LABEL
 from solo.config import Config
 from solo.config.auto import PUBLISHED, UNSEEN, Facts, fit_to_images
@@ -14,7 +14,7 @@ from solo.config.fields import AUTO
 from solo.config.schema import LINEAR
 from solo.data import builtin
 from solo.data.folders import EXTENSIONS, FolderSource
-from solo.data.sources import Source
+from solo.data.sources import Source, Subset, share_of_each_class
 from solo.errors import ConfigError, DataError, log
 
 _DOWNLOADED = ("cifar10", "cifar100", "stl10")
@@ -68,7 +68,7 @@ def _open(cfg: Config) -> Dataset:
     elif _is_download(cfg):
         root = data.train_path or builtin.DEFAULT_ROOT
         train = builtin.from_torchvision(data.dataset, root, True, cfg.method != LINEAR)
-        val = builtin.from_torchvision(data.dataset, data.val_path or root, False, False)
+        val = builtin.from_torchvision(data.dataset, root, False, False)
     elif not data.train_path:
         raise ConfigError(
             "data.train_path is not set. Give a folder of images, or try data.dataset=sample."
@@ -81,6 +81,10 @@ def _open(cfg: Config) -> Dataset:
 
     if data.no_labels or len(train.classes) < 2:
         train.drop_labels()
+    if cfg.method == LINEAR and train.labelled and (train.labels == NO_LABEL).any():
+        train = Subset(train, np.flatnonzero(train.labels != NO_LABEL))
+    if data.fraction:
+        train = Subset(train, share_of_each_class(train, data.fraction))
     if val and not (train.labelled and val.labelled):
         log.warning("Validation is off, because it needs class folders in both data paths.")
         val = None
@@ -133,7 +137,9 @@ def is_at_hand(cfg: Config) -> bool:
 
 def assumed_facts(cfg: Config) -> Facts:
     """For building a method apart from a run: from the images, where they are at hand."""
-    return _open(cfg).facts if is_at_hand(cfg) else PUBLISHED.get(cfg.data.dataset, UNSEEN)
+    if cfg.data.num_classes is None and is_at_hand(cfg):
+        return _open(cfg).facts
+    return PUBLISHED.get(cfg.data.dataset, UNSEEN)
 
 
 def is_fitted(cfg: Config) -> bool:
@@ -148,5 +154,5 @@ def fit_to_data(cfg: Config, facts: Facts) -> Config:
     """Settle what depends on the images. Stored weights bring their size and normalisation."""
     if not cfg.backbone.weights:
         return fit_to_images(cfg, facts)
-    spec = read_spec(cfg.backbone.weights)
+    spec, _ = read_configured(cfg)
     return fit_to_images(cfg, replace(facts, mean=spec.mean, std=spec.std), spec.input_size)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from solo import rng
 from solo.batch import NO_LABEL
 from solo.data.decode import Picture, from_array
 
@@ -72,3 +73,28 @@ class ArraySource(Source):
 
     def name(self, index: int) -> str:
         return f"{self.title}/{index}"
+
+
+class Subset(Source):
+    def __init__(self, whole: Source, indexes: np.ndarray) -> None:
+        self.whole, self.indexes = whole, indexes
+        self.labels, self.classes = whole.labels[indexes], whole.classes
+
+    def open(self, index: int) -> Picture:
+        return self.whole.open(int(self.indexes[index]))
+
+    def name(self, index: int) -> str:
+        return self.whole.name(int(self.indexes[index]))
+
+    def _identity(self) -> bytes:
+        return self.whole._identity() + self.indexes.tobytes()
+
+
+def share_of_each_class(source: Source, share: float) -> np.ndarray:
+    """Positions of at least one image of each class. They do not depend on the seed, and a larger
+    share holds a smaller one."""
+    shuffled = rng.permutation(rng.key("share"), len(source))
+    by_class = shuffled[np.argsort(source.labels[shuffled], kind="stable")]
+    starts = np.flatnonzero(np.diff(source.labels[by_class])) + 1
+    chosen = [part[: max(1, round(share * len(part)))] for part in np.split(by_class, starts)]
+    return np.sort(np.concatenate(chosen))

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from solo import signals
+from solo import rng, signals
 from solo.config.fields import known
 from solo.config.schema import View
 from solo.data import draws, kernels
 from solo.data.order import Job
+from solo.data.randaugment import rand_augment
 from solo.data.sources import Source
 from solo.errors import SoloError
 
@@ -41,6 +42,12 @@ class Augmented:
         """(V, B, columns) for images of the (B, 2) `sizes`."""
         keys = draws.sample_keys(self.seed, job.epoch, job.indexes)
         return np.stack([draws.draw(view, i, keys, sizes) for i, view in enumerate(self.each)])
+
+    def rand_augment(self, job: Job, rendered: list[np.ndarray]) -> None:
+        for number, (view, pixels) in enumerate(zip(self.each, rendered, strict=True)):
+            if view.rand_augment:
+                keys = draws.sample_keys(self.seed, job.epoch, job.indexes)
+                rand_augment(pixels, view.rand_augment, rng.split(rng.key("rand", number), keys))
 
 
 @dataclass(frozen=True)
@@ -101,6 +108,8 @@ class Renderer(Dataset[RawBatch | SoloError]):
         else:
             for i in range(len(pictures)):
                 make_views(i)
+        if isinstance(self.recipe, Augmented):
+            self.recipe.rand_augment(job, [out for _, out in outputs])
         targets = torch.from_numpy(self.source.labels[job.indexes]).long()
         return RawBatch(torch.from_numpy(job.indexes), views, targets, torch.from_numpy(rows))
 

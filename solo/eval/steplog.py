@@ -71,7 +71,7 @@ class StepLog:
         if pieces["probe"][-1]:
             probe_names = "train_class_loss", "train_acc1", "train_acc5"
             metrics |= zip(probe_names, probe.summary(pieces["probe"]), strict=True)
-        if "z" in pieces:
+        if "z" in pieces and len(pieces["z"]) > 1:
             metrics["train_z_std"] = embedding_std(pieces["z"])
         if "feats" in pieces and len(pieces["feats"]) > 1:
             feats = pieces["feats"]

@@ -4,8 +4,40 @@ Each takes this rank's share of the batch and looks across ranks by itself. The 
 what it returns is the loss of the global batch, and DDP's mean of the gradients is its gradient.
 """
 
+from solo.losses.all4one import feature_loss_func
+from solo.losses.barlow import barlow_loss_func
 from solo.losses.byol import byol_loss_func
+from solo.losses.deepclusterv2 import deepclusterv2_loss_func
 from solo.losses.dino import DINOLoss
+from solo.losses.mae import mae_loss_func
+from solo.losses.mocov2plus import mocov2plus_loss_func
+from solo.losses.mocov3 import mocov3_loss_func
+from solo.losses.nnclr import nnclr_loss_func
+from solo.losses.ressl import ressl_loss_func
 from solo.losses.simclr import simclr_loss_func
+from solo.losses.simsiam import simsiam_loss_func
+from solo.losses.supcon import supcon_loss_func
+from solo.losses.swav import swav_loss_func
+from solo.losses.vibcreg import vibcreg_loss_func
+from solo.losses.vicreg import vicreg_loss_func
+from solo.losses.wmse import wmse_loss_func
 
-__all__ = ["DINOLoss", "byol_loss_func", "simclr_loss_func"]
+__all__ = [
+    "DINOLoss",
+    "barlow_loss_func",
+    "byol_loss_func",
+    "deepclusterv2_loss_func",
+    "feature_loss_func",
+    "mae_loss_func",
+    "mocov2plus_loss_func",
+    "mocov3_loss_func",
+    "nnclr_loss_func",
+    "ressl_loss_func",
+    "simclr_loss_func",
+    "simsiam_loss_func",
+    "supcon_loss_func",
+    "swav_loss_func",
+    "vibcreg_loss_func",
+    "vicreg_loss_func",
+    "wmse_loss_func",
+]

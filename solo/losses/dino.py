@@ -10,7 +10,7 @@ class DINOLoss(nn.Module):
     """Cross-entropy between a centred, sharpened teacher and a student (Caron et al., 2021).
 
     Called alone, it takes the teacher's temperature from `self.epoch` and moves the centre in each
-    call. With `defer_center`, the centre waits for `move_center`, so that all parts of an
+    call. With `defer_center`, the centre waits for `finish_step`, so that all parts of an
     accumulated batch see the same one.
     """
 
@@ -60,10 +60,10 @@ class DINOLoss(nn.Module):
         seen = F.pad(teacher_output.sum(0), (0, 1), value=len(teacher_output))
         self._seen = seen if self._seen is None else self._seen + seen
         if not self.defer_center:
-            self.move_center()
+            self.finish_step()
 
     @torch.no_grad()
-    def move_center(self) -> None:
+    def finish_step(self) -> None:
         if self._seen is not None:
             seen, self._seen = distributed.all_sum(self._seen), None
             mean = seen[:-1] / seen[-1]

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 
@@ -16,12 +17,13 @@ from solo.backbones.configured import backbone_for, spec_for
 from solo.batch import NO_LABEL, Batch, Output
 from solo.config import load_config, schema
 from solo.config.convert import convert, plain
+from solo.config.dialect import GUIDE
 from solo.config.experiment import stored
 from solo.config.fields import known
 from solo.config.load import Source
 from solo.config.registry import METHODS, Declaration
 from solo.data.dataset import assumed_facts, fit_to_data, is_fitted
-from solo.errors import ConfigError, log
+from solo.errors import ConfigError, SoloError, log
 from solo.eval.probe import Probe, tally
 from solo.eval.steplog import StepLog
 from solo.eval.validation import Validation
@@ -30,8 +32,15 @@ from solo.nn import sync_batchnorm
 from solo.nn.dropout import key_dropout
 from solo.nn.encoder import Encoder
 from solo.nn.precision import no_cast_cache
+from solo.nn.vit import is_vit
 
 Method = TypeVar("Method", bound=type["BaseMethod"])
+_SOLO_LEARN_HOOKS = (
+    "learnable_params",
+    "momentum_pairs",
+    "add_and_assert_specific_cfg",
+    "multicrop_forward",
+)
 
 
 def register(name: str) -> Callable[[Method], Method]:
@@ -53,36 +62,62 @@ class BaseMethod(Stepping, Declaration):
     method_name: str | None = None
     managed = False  # our trainer logs and fills the kNN bank itself
 
-    def __init__(self, cfg: Source) -> None:
+    unit_z = False  # whether `forward` gives `z` at unit length
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if hooks := [name for name in _SOLO_LEARN_HOOKS if hasattr(cls, name)]:
+            raise SoloError(
+                f"{cls.__name__} overrides {hooks[0]}, which only solo-learn calls. "
+                f"Porting a method takes a few lines: see {GUIDE}."
+            )
+
+    def __init__(self, cfg: Source, backbone: nn.Module | None = None) -> None:
         cfg = self._own_config(cfg)
         super().__init__(cfg)
         self.spec = spec_for(cfg)
         self.options = convert(dict(cfg.method_kwargs), self.Config, "method_kwargs")
         cfg.backbone.name, cfg.backbone.stem = self.spec.architecture, self.spec.stem
         with rng.seeded(cfg.seed, "weights"):  # the same on every rank and in every layout
-            self.backbone = backbone_for(cfg, self.spec)
+            self.backbone = backbone_for(cfg, self.spec) if backbone is None else backbone
+            if self.needs.vit and not is_vit(self.backbone):
+                raise ConfigError(
+                    f"backbone.name: {cfg.method} needs a vision transformer such as vit_small, "
+                    f"not {self.spec.architecture}."
+                )
             key_dropout(self.backbone)
             sizes = {known(view.crop_size) for view in cfg.augmentations}
             self.features_dim = feature_width(self.backbone, self.spec, sizes)
-            self.build(self.options)
+            self._build_all()
+        key_dropout(self)
         classes = cfg.data.num_classes
         self.classifier = Probe(self.features_dim, classes) if classes else None
         if cfg.sync_batchnorm:
             sync_batchnorm(self)
         self._settle_momentum()
+        self._stateful = [module for module in self.modules() if hasattr(module, "finish_step")]
+        if cfg.num_views > cfg.num_global_views and not self.needs.small_views:
+            log.warning(
+                "%s uses only the views as large as the first in augmentations.", cfg.method
+            )
         self.step_log, self.validation = StepLog(), Validation(cfg.knn_eval, self.features_dim)
         self._encoders: list[Encoder] = []
         self._indexes: Tensor | None = None
-        self._views_encoded = self._validated = 0
+        self._draws = self._validated = 0
         self._batch_checked = False
 
     @classmethod
     def _own_config(cls, source: Source) -> schema.Config:
         if isinstance(source, schema.Config):
             cfg = copy.deepcopy(source)
+        elif cls.method_name == schema.LINEAR:
+            cfg = load_config(source, linear=True)
         else:
             cfg = load_config(source, [f"method={cls.method_name}"] if cls.method_name else None)
         return cfg if is_fitted(cfg) else fit_to_data(cfg, assumed_facts(cfg))
+
+    def _build_all(self) -> None:
+        self.build(self.options)
 
     def _settle_momentum(self) -> None:
         held = list(self.modules())
@@ -98,11 +133,18 @@ class BaseMethod(Stepping, Declaration):
     def compute_loss(self, batch: Batch) -> Output:
         raise NotImplementedError(f"{type(self).__name__} must implement compute_loss")
 
-    def encode(self, views: Sequence[Tensor], net: nn.Module | None = None) -> list[Tensor]:
+    def encode(
+        self,
+        views: Sequence[Tensor],
+        net: nn.Module | None = None,
+        masks: Sequence[Tensor] | None = None,
+        tokens: bool = False,
+    ) -> list[Tensor]:
         """The (B, D) features of each view, from the backbone or from `net`.
 
         Every call of a backbone goes through here, for the sake of keyed drop-path, chunks and
-        activation checkpointing.
+        activation checkpointing. For a ViT, `masks` holds for each view the (B, K) positions of
+        the patches that it may see, and `tokens` asks for (B, L, D), class token first.
         """
         if isinstance(views, Tensor):
             raise TypeError("encode takes a list of views; for one, write encode([view])[0]")
@@ -113,16 +155,26 @@ class BaseMethod(Stepping, Declaration):
             self._encoders.append(encoder := Encoder(net, *how))
         if self.cfg.performance.disable_channel_last:
             views = [view.contiguous() for view in views]
-        numbers = range(self._views_encoded, self._views_encoded + len(views))
-        self._views_encoded += len(views)
+        numbers = range(self._draws, self._draws + len(views))
+        self._draws += len(views)
         keys = [rng.key(self.cfg.seed, "encode", self.step, n) for n in numbers]
-        return encoder(views, keys, self._indexes)
+        return encoder(views, keys, self._indexes, masks, tokens)
+
+    def uniform(self, images: Tensor, count: int) -> Tensor:
+        """(B, count) fresh random numbers in [0, 1) that follow the step's samples to any rank."""
+        if self._indexes is None:  # outside a training step
+            return torch.rand(len(images), count, device=images.device)
+        self._draws += 1
+        key = rng.key(self.cfg.seed, "uniform", self.step, self._draws)
+        return rng.uniform(rng.split(key, self._indexes), count)
 
     def project(self, feats: Tensor) -> dict[str, Tensor]:
         """What `forward` adds to the features: `z` from a projector, `p` from a predictor."""
         heads: Any = self
         out = {"z": heads.projector(feats)} if hasattr(self, "projector") else {}
-        return out | {"p": heads.predictor(out["z"])} if out and hasattr(self, "predictor") else out
+        if out and hasattr(self, "predictor"):
+            out["p"] = heads.predictor(out["z"])
+        return out | {"z": F.normalize(out["z"], dim=1)} if self.unit_z else out
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         """`feats`, the probe's `logits` where there are classes, and the heads' outputs."""
@@ -136,7 +188,7 @@ class BaseMethod(Stepping, Declaration):
         batch = Batch.of(batch)
         self._begin_part()
         self._check_batch_size(len(batch.indexes))
-        self._indexes, self._views_encoded = batch.indexes, 0
+        self._indexes, self._draws = batch.indexes, 0
         try:
             with no_cast_cache():
                 output = self.compute_loss(batch)
@@ -214,7 +266,10 @@ class BaseMethod(Stepping, Declaration):
     def validation_metrics(self) -> dict[str, float]:
         """The metrics of what `validation_step` has seen since the last call, over all ranks."""
         self._validated = 0
-        return self.validation.metrics(distributed.local(next(self.parameters())))
+        metrics = self.validation.metrics(distributed.local(next(self.parameters())))
+        if self.plateau and self.step and "val_loss" in metrics:
+            self.plateau.observe(metrics["val_loss"])
+        return metrics
 
     def on_validation_epoch_end(self) -> None:
         self._log_reduced(self.validation_metrics(), on_step=False)

@@ -6,18 +6,20 @@ from solo.batch import Batch, Output, cross_view_pairs
 from solo.config.fields import Positive, PositiveInt
 from solo.config.registry import Needs
 from solo.losses import byol_loss_func
-from solo.methods.base import BaseMethod, register
+from solo.methods.base import register
+from solo.methods.momentum import BaseMomentumMethod
 from solo.nn import mlp
 
 
 @register("byol")
-class BYOL(BaseMethod):
+class BYOL(BaseMomentumMethod):
     """Predict a slow teacher's projection of another view (Grill et al., 2020)."""
 
     @dataclass
     class Config:
         proj_hidden_dim: PositiveInt = 4096
         proj_output_dim: PositiveInt = 256
+        proj_last_batchnorm: bool = True  # not in the paper; short runs learn faster with it
         pred_hidden_dim: PositiveInt = 4096
         pred_lr_factor: Positive = 1.0
 
@@ -25,18 +27,15 @@ class BYOL(BaseMethod):
     needs = Needs(views=2, teacher=True)
 
     def build(self, cfg: Config) -> None:
-        self.projector = mlp(self.features_dim, cfg.proj_hidden_dim, cfg.proj_output_dim)
+        widths = self.features_dim, cfg.proj_hidden_dim, cfg.proj_output_dim
+        self.projector = mlp(*widths, last_norm="plain" if cfg.proj_last_batchnorm else None)
         self.predictor = mlp(cfg.proj_output_dim, cfg.pred_hidden_dim, cfg.proj_output_dim)
         self.scale_rate(self.predictor, cfg.pred_lr_factor)
-        self.momentum_backbone = self.add_teacher(self.backbone)
-        self.momentum_projector = self.add_teacher(self.projector)
 
     def compute_loss(self, batch: Batch) -> Output:
         feats = self.encode(batch.views)
         z = [self.projector(f) for f in feats]
         predictions = [self.predictor(view) for view in z]
-        teacher_feats = self.encode(batch.global_views, net=self.momentum_backbone)
-        targets = [self.momentum_projector(f) for f in teacher_feats]
-        pairs = cross_view_pairs(predictions, targets)
+        pairs = cross_view_pairs(predictions, self.teacher_projections(batch.global_views))
         loss = torch.stack([byol_loss_func(p, target) for p, target in pairs]).sum()
         return Output(loss, feats, metrics={"neg_cos_sim": loss}, z=z[0])

@@ -8,12 +8,13 @@ from solo.batch import Batch, Output
 from solo.config.fields import Auto, NonNegative, Positive, PositiveInt, Probability
 from solo.config.registry import Needs
 from solo.losses import DINOLoss
-from solo.methods.base import BaseMethod, register
+from solo.methods.base import register
+from solo.methods.momentum import BaseMomentumMethod
 from solo.nn import DINOHead
 
 
 @register("dino")
-class DINO(BaseMethod):
+class DINO(BaseMomentumMethod):
     """Match, from any crop, a slow teacher's prototypes for a large one (Caron et al., 2021)."""
 
     @dataclass
@@ -21,6 +22,7 @@ class DINO(BaseMethod):
         proj_hidden_dim: PositiveInt = 2048
         proj_output_dim: PositiveInt = 256
         num_prototypes: PositiveInt = 4096
+        num_layers: PositiveInt = 3
         use_bn_in_head: bool = False
         norm_last_layer: bool = True
         student_temperature: Positive = 0.1
@@ -40,9 +42,13 @@ class DINO(BaseMethod):
     def build(self, cfg: Config) -> None:
         widths = {"hidden_dim": cfg.proj_hidden_dim, "bottleneck_dim": cfg.proj_output_dim}
         self.head = DINOHead(
-            self.features_dim, cfg.num_prototypes, cfg.use_bn_in_head, cfg.norm_last_layer, **widths
+            self.features_dim,
+            cfg.num_prototypes,
+            cfg.use_bn_in_head,
+            cfg.norm_last_layer,
+            cfg.num_layers,
+            **widths,
         )
-        self.momentum_backbone = self.add_teacher(self.backbone)
         self.momentum_head = self.add_teacher(self.head)
         self.dino_loss_func = DINOLoss(
             cfg.num_prototypes,
@@ -50,12 +56,14 @@ class DINO(BaseMethod):
             center_momentum=cfg.center_momentum,
             defer_center=True,
         )
-        self.freeze(self.head.last_layer, *_span(cfg.freeze_last_layer, auto=(1, 0.1)))
+        self.freeze(self.head.last_layer, *schedules.span(cfg.freeze_last_layer, auto=(1, 0.1)))
         self.clip_each_gradient(cfg.clip_grad)
 
     def compute_loss(self, batch: Batch) -> Output:
         cfg = self.options
-        warmup = self.steps_in(*_span(cfg.warmup_teacher_temperature_epochs, auto=(30, 0.3)))
+        warmup = self.steps_in(
+            *schedules.span(cfg.warmup_teacher_temperature_epochs, auto=(30, 0.3))
+        )
         start, end = cfg.warmup_teacher_temperature, cfg.teacher_temperature
         temperature = schedules.linear(start, end, self.step, warmup)
         feats = self.encode(batch.views)
@@ -65,13 +73,8 @@ class DINO(BaseMethod):
         loss = self.dino_loss_func(student, teacher, temperature)
         return Output(loss, feats, metrics={"dino_loss": loss, "teacher_temp": temperature})
 
-    def step_finished(self) -> None:
-        self.dino_loss_func.move_center()
-
     def project(self, feats: Tensor) -> dict[str, Tensor]:
         return {"z": self.head(feats)}
 
-
-def _span(epochs: float | Auto, auto: tuple[float, float]) -> tuple[float, float]:
-    """(epochs, the largest share of the run)."""
-    return auto if epochs == "auto" else (epochs, 1.0)
+    def momentum_project(self, feats: Tensor) -> dict[str, Tensor]:
+        return {"z": self.momentum_head(feats)}

@@ -17,7 +17,8 @@ from solo.errors import SoloError, log
 from solo.nn import teacher
 from solo.nn.batchnorm import batch_norms
 from solo.optim.clipping import clip
-from solo.optim.setup import PROBE, build_optimizer, set_for_step
+from solo.optim.plateau import Plateau
+from solo.optim.setup import PROBE, build_optimizer, layer_factors, peak_rate, rate_at, set_for_step
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -59,7 +60,10 @@ class Stepping(LightningModule):
         self.length = Length(0, _UNKNOWN, cfg.max_steps or _UNKNOWN)
         self._teachers: list[tuple[nn.Module, nn.Module]] = []
         self._frozen: list[tuple[nn.Module, float, float]] = []
-        self._rate_factors: list[tuple[nn.Module, float]] = []
+        self._rate_factors: list[tuple[nn.Module, float, bool]] = []
+        self.plateau = Plateau() if cfg.scheduler.name == "reduce" else None
+        self.rate = 0.0  # of the last step, before any module's own factor
+        self._stateful: list[Any] = []  # modules with a `finish_step`, such as queues
         self._clip_each = 0.0
         self._optimizer: torch.optim.Optimizer | None = None
         self._length_given = self._ready = self._stepped = False
@@ -87,9 +91,9 @@ class Stepping(LightningModule):
             self._frozen.append((module, epochs, share))
         return self
 
-    def scale_rate(self, module: nn.Module, factor: float) -> None:
-        """Train `module` at `factor` times the rate of the rest."""
-        self._rate_factors.append((module, factor))
+    def scale_rate(self, module: nn.Module, factor: float = 1.0, scheduled: bool = True) -> None:
+        """Train `module` at `factor` times the rate of the rest, or of its peak throughout."""
+        self._rate_factors.append((module, factor, scheduled))
 
     def clip_each_gradient(self, max_norm: float) -> None:
         """Limit the norm of each parameter's gradient. 0 means no limit."""
@@ -130,8 +134,7 @@ class Stepping(LightningModule):
 
     def before_step(self) -> None:
         """After the last backward of a step; with a GradScaler, after its `unscale_`."""
-        if self._optimizer:
-            set_for_step(self._optimizer, self.step, self.cfg, self.length)
+        self._set_rates()
         for module, epochs, share in self._frozen:
             if self.step < self.steps_in(epochs, share):
                 # Without a gradient, weight decay and momentum leave a parameter alone too.
@@ -156,7 +159,6 @@ class Stepping(LightningModule):
             )
         if self._teachers and self._student_moved():
             teacher.follow(self._teachers, self.tau_at(self.step))
-        self.step_finished()
         self._advance()
 
     # The rest serves Lightning and our trainer.
@@ -176,13 +178,23 @@ class Stepping(LightningModule):
             # loader early, before a stateful one has been restored.
             self.set_length(replace(self.length, global_batch_size=batch), final=False)
         scaler = trainer is None or getattr(trainer.precision_plugin, "scaler", None) is not None
-        factors = {p: factor for module, factor in self._rate_factors for p in module.parameters()}
+        decay = self.cfg.optimizer.layer_decay
+        layers = layer_factors(self.backbone, decay) if decay else {}
+        rates = {p: (factor, True) for p, factor in layers.items()}
+        for module, factor, scheduled in self._rate_factors:
+            rates |= dict.fromkeys(module.parameters(), (factor, scheduled))
         named = self.named_parameters()
-        learnable = ((name, p, factors.get(p, 1.0)) for name, p in named if p.requires_grad)
+        learnable = ((name, p, *rates.get(p, (1.0, True))) for name, p in named if p.requires_grad)
         self._optimizer = build_optimizer(learnable, self.cfg, self.length, scaler)
-        set_for_step(self._optimizer, self.step, self.cfg, self.length)
+        self._set_rates()
         self._optimizer.register_step_post_hook(self._note_step)
         return self._optimizer
+
+    def _set_rates(self) -> None:
+        if self._optimizer:
+            cfg, length, factor = self.cfg, self.length, self.plateau.factor if self.plateau else 1
+            self.rate = factor * rate_at(self.step, peak_rate(cfg, length), cfg, length)
+            set_for_step(self._optimizer, self.step, cfg, length, factor)
 
     def _begin_part(self) -> None:
         """At the start of each `training_step`."""
@@ -212,6 +224,9 @@ class Stepping(LightningModule):
         )
 
     def _advance(self) -> None:
+        for part in self._stateful:
+            part.finish_step()
+        self.step_finished()
         self.clock.step += 1
         self._ready = self._stepped = False
         self._version_seen = None

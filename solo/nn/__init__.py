@@ -1,7 +1,21 @@
 """Layers and small parts that methods share."""
 
 from solo.nn.batchnorm import SyncBatchNorm, sync_batchnorm
-from solo.nn.heads import DINOHead, mlp
+from solo.nn.clustering import sinkhorn
+from solo.nn.heads import DINOHead, Prototypes, mlp
 from solo.nn.precision import full_precision
+from solo.nn.queue import Queue
+from solo.nn.whitening import IterNorm, whiten
 
-__all__ = ["DINOHead", "SyncBatchNorm", "full_precision", "mlp", "sync_batchnorm"]
+__all__ = [
+    "DINOHead",
+    "IterNorm",
+    "Prototypes",
+    "Queue",
+    "SyncBatchNorm",
+    "full_precision",
+    "mlp",
+    "sinkhorn",
+    "sync_batchnorm",
+    "whiten",
+]

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from solo import rng
 from solo.nn.batchnorm import batch_norms, statistics_kept
 from solo.nn.dropout import drop_layers, keyed
+from solo.nn.vit import pooled_of, tokens_of
 
 
 def blocks(net: nn.Module) -> list[nn.Module]:
@@ -38,11 +39,16 @@ class Encoder:
         self.learns = any(p.requires_grad for p in net.parameters())
 
     def __call__(
-        self, views: Sequence[Tensor], view_keys: Sequence[int], indexes: Tensor | None
+        self,
+        views: Sequence[Tensor],
+        view_keys: Sequence[int],
+        indexes: Tensor | None,
+        masks: Sequence[Tensor] | None = None,
+        tokens: bool = False,
     ) -> list[Tensor]:
         """Features for each view. Sample i of view v gets the key (view_keys[v], indexes[i])."""
         # Views of one size share a forward, unless BatchNorm would then mix their statistics.
-        apart = self.has_batch_norm and self.net.training
+        apart = (self.has_batch_norm and self.net.training) or masks is not None
         feats: list[Tensor] = []
         for _, group in groupby(range(len(views)), lambda v: v if apart else views[v].shape):
             members = list(group)
@@ -50,32 +56,40 @@ class Encoder:
             keys = None
             if self.drops and indexes is not None and len(indexes) == len(views[members[0]]):
                 keys = torch.cat([rng.split(view_keys[v], indexes) for v in members])
-            feats += self._in_chunks(images, keys).chunk(len(members))
+            keep = None if masks is None else masks[members[0]]
+            feats += self._in_chunks(images, keys, keep, tokens).chunk(len(members))
         return feats
 
-    def _in_chunks(self, images: Tensor, keys: Tensor | None) -> Tensor:
+    def _in_chunks(
+        self, images: Tensor, keys: Tensor | None, keep: Tensor | None, tokens: bool
+    ) -> Tensor:
         size = self.chunk_size
         # Evaluation sizes its own batches. Chunks of its uneven ones would put FSDP out of step.
         if not size or size >= len(images) or not (self.net.training or torch.is_grad_enabled()):
-            return self._forward(images, keys)
+            return self._forward(images, keys, keep, tokens)
         outputs = []
         for start in range(0, len(images), size):
-            chunk = images[start : start + size]
-            chunk_keys = None if keys is None else keys[start : start + size]
+            rows = slice(start, start + size)
+            chunk_keys, chunk_keep = (None if t is None else t[rows] for t in (keys, keep))
             # A chunk keeps only its input and output, and runs again in the backward pass.
-            run = partial(self._forward, keys=chunk_keys)
-            outputs.append(self._recomputed(self.net, run, chunk_keys, chunk))
+            run = partial(self._forward, keys=chunk_keys, keep=chunk_keep, tokens=tokens)
+            outputs.append(self._recomputed(self.net, run, chunk_keys, images[rows]))
         return torch.cat(outputs)
 
-    def _forward(self, images: Tensor, keys: Tensor | None) -> Tensor:
+    def _forward(
+        self, images: Tensor, keys: Tensor | None, keep: Tensor | None, tokens: bool
+    ) -> Tensor:
+        run: Callable[[Tensor], Tensor] = self.net
+        if tokens or keep is not None:
+            run = partial(tokens_of if tokens else pooled_of, self.net, keep=keep)
         with keyed(self.drops, keys):
             if not self.checkpointing:
-                return self.net(images)
+                return run(images)
             parts = blocks(self.net)
             if not parts:
-                return self._recomputed(self.net, self.net, keys, images)
+                return self._recomputed(self.net, run, keys, images)
             with self._each_recomputed(parts, keys):
-                return self.net(images)
+                return run(images)
 
     @contextlib.contextmanager
     def _each_recomputed(self, parts: list[nn.Module], keys: Tensor | None) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from itertools import pairwise
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -9,15 +10,24 @@ from torch import Tensor, nn
 
 
 def mlp(
-    *widths: int, batch_norm: bool = True, activation: Callable[[], nn.Module] = nn.ReLU
+    *widths: int,
+    batch_norm: bool = True,
+    activation: Callable[[], nn.Module] = nn.ReLU,
+    last_norm: Literal["plain", "affine"] | None = None,
 ) -> nn.Sequential:
-    """Linear layers through `widths`, with BatchNorm and an activation between them."""
+    """Linear layers through `widths`, with BatchNorm and an activation between them.
+
+    `last_norm` ends it with a BatchNorm too, without or with a learned scale and shift.
+    """
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(widths[:-1]):
         # BatchNorm cancels a bias, and Adam or LARS would then step on its rounding noise.
         layers.append(nn.Linear(inputs, outputs, bias=not batch_norm))
         layers += [nn.BatchNorm1d(outputs), activation()] if batch_norm else [activation()]
-    return nn.Sequential(*layers, nn.Linear(widths[-2], widths[-1]))
+    layers.append(nn.Linear(widths[-2], widths[-1], bias=not last_norm))
+    if last_norm:
+        layers.append(nn.BatchNorm1d(widths[-1], affine=last_norm == "affine"))
+    return nn.Sequential(*layers)
 
 
 class Prototypes(nn.Module):

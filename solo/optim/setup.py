@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from timm.optim import param_groups_layer_decay
+from torch import Tensor, nn
 
 from solo import distributed, schedules
 from solo.config import Config
@@ -48,13 +49,17 @@ def warmup_steps(cfg: Config, length: Length) -> int:
 
 def rate_at(step: int, peak: float, cfg: Config, length: Length) -> float:
     scheduler = cfg.scheduler
-    if scheduler.name == "none":
+    if scheduler.name in ("none", "reduce"):
         return peak
+    if scheduler.name == "exponential":
+        gamma = 0.01 ** (1 / length.epochs) if scheduler.gamma == AUTO else float(scheduler.gamma)
+        return peak * gamma ** (step // length.steps_per_epoch)
     if scheduler.interval == "epoch":
         step -= step % length.steps_per_epoch
     if scheduler.name == "step":
         epoch = step / length.steps_per_epoch
-        return schedules.staircase(peak, 0.1, epoch, known(scheduler.lr_decay_steps))
+        gamma = 0.1 if scheduler.gamma == AUTO else float(scheduler.gamma)
+        return schedules.staircase(peak, gamma, epoch, known(scheduler.lr_decay_steps))
     warmup = warmup_steps(cfg, length)
     if step < warmup:
         return schedules.linear(min(scheduler.warmup_start_lr, peak), peak, step, warmup)
@@ -63,19 +68,24 @@ def rate_at(step: int, peak: float, cfg: Config, length: Length) -> float:
 
 
 def build_optimizer(
-    named: Iterable[tuple[str, Tensor, float]], cfg: Config, length: Length, scaler: bool
+    named: Iterable[tuple[str, Tensor, float, bool]], cfg: Config, length: Length, scaler: bool
 ) -> torch.optim.Optimizer:
-    """From (name, parameter, factor on its rate). Each top-level module gets its own groups."""
+    """From (name, parameter, factor on its rate, whether that follows the schedule).
+
+    Each top-level module gets its own groups.
+    """
     settings = cfg.optimizer
-    groups: dict[tuple[str, bool, float], dict[str, Any]] = {}
-    for name, param, factor in named:
+    groups: dict[tuple[str, bool, float, bool], dict[str, Any]] = {}
+    for name, param, factor, scheduled in named:
         owner = name.partition(".")[0]
         exempt = settings.exclude_bias_n_norm_wd is True and _is_bias_like(name, param)
         decays = not exempt and (owner != PROBE or cfg.method == LINEAR)
         peak = factor * peak_rate(cfg, length, probe=owner == PROBE)
         title = owner if decays or owner == PROBE else f"{owner}_no_decay"
         group = {"name": title, "params": [], "initial_lr": peak, "lr": peak, "decays": decays}
-        groups.setdefault((owner, decays, factor), group)["params"].append(param)
+        groups.setdefault((owner, decays, factor, scheduled), group | {"scheduled": scheduled})[
+            "params"
+        ].append(param)
     options = dict(settings.kwargs)
     if "betas" in options:
         options["betas"] = tuple(options["betas"])
@@ -86,14 +96,23 @@ def build_optimizer(
     return _OPTIMIZERS[settings.name](list(groups.values()), peak_rate(cfg, length), **options)
 
 
+def layer_factors(backbone: nn.Module, decay: float) -> dict[Tensor, float]:
+    """Each layer's rate as a share of the head's: `decay` times that of the layer after it."""
+    groups = param_groups_layer_decay(backbone, layer_decay=decay)
+    return {param: group["lr_scale"] for group in groups for param in group["params"]}
+
+
 def _is_bias_like(name: str, param: Tensor) -> bool:
     return param.ndim <= 1 or name.endswith(("_token", "pos_embed", "weight_g", "bias_table"))
 
 
-def set_for_step(optimizer: torch.optim.Optimizer, step: int, cfg: Config, length: Length) -> None:
+def set_for_step(
+    optimizer: torch.optim.Optimizer, step: int, cfg: Config, length: Length, factor: float
+) -> None:
     decay, final = known(cfg.optimizer.weight_decay), cfg.optimizer.final_weight_decay
     if final is not None:
         decay = schedules.cosine(decay, final, step, length.total_steps)
     for group in optimizer.param_groups:
-        group["lr"] = rate_at(step, group["initial_lr"], cfg, length)
+        peak = group["initial_lr"]
+        group["lr"] = factor * rate_at(step, peak, cfg, length) if group["scheduled"] else peak
         group["weight_decay"] = decay if group["decays"] else 0.0

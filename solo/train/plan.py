@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 
 from solo import machine
-from solo.backbones.store import read_weights
+from solo.backbones.configured import read_configured
 from solo.config import Config
-from solo.config.auto import PUBLISHED, Facts, Length, run_length
+from solo.config.auto import PUBLISHED, Facts, Length, default_executor, run_length
 from solo.config.experiment import to_yaml
 from solo.config.fields import AUTO, known
 from solo.config.schema import LINEAR
@@ -64,7 +64,7 @@ def make_plan(cfg: Config, layout: Layout, facts: Facts) -> Plan:
     elif cfg.precision == "16-mixed" and not on_gpu:
         log.warning("precision=16-mixed is very slow on most CPUs. precision=auto is faster.")
     if cfg.data.executor == AUTO:
-        cfg.data.executor = "device" if on_gpu else "workers"
+        cfg.data.executor = default_executor(cfg, on_gpu)
     model = (LinearModel if cfg.method == LINEAR else METHODS[cfg.method])(cfg)
     model.set_length(length)
     model.managed = True
@@ -90,6 +90,8 @@ def check_labels(cfg: Config, dataset: Dataset) -> None:
         )
     if dataset.val is None and cfg.method == LINEAR:
         raise ConfigError("Linear evaluation needs data.val_path, with one folder for each class.")
+    if dataset.val is None and cfg.scheduler.name == "reduce":
+        raise ConfigError("scheduler.name: reduce follows the validation loss: give data.val_path.")
     if dataset.val is None and cfg.knn_eval.enabled:
         log.warning("kNN is off: it needs class folders in data.train_path and data.val_path.")
 
@@ -148,7 +150,7 @@ def inputs_of(cfg: Config, dataset: Dataset) -> dict[str, str]:
     inputs = {"data.train_path": dataset.train.fingerprint()}
     if cfg.backbone.weights:
         digest = hashlib.sha256()
-        for _, tensor in sorted(read_weights(cfg.backbone.weights).items()):
+        for _, tensor in sorted(read_configured(cfg)[1].items()):
             digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
         inputs["backbone.weights"] = digest.hexdigest()[:16]
     return inputs
@@ -166,7 +168,7 @@ def describe(plan: Plan, dataset: Dataset | None) -> str:
     shares = f"{layout.world_size} × {plan.local_batch_size}"
     if cfg.accumulate_grad_batches > 1:
         shares += f" × {cfg.accumulate_grad_batches} accumulated"
-    stem = " with the CIFAR stem" if spec.stem == "cifar" else ""
+    stem = " with the CIFAR stem" if spec.stem != "standard" else ""
     optimizer, processes = cfg.optimizer, "process" + "es" * (layout.world_size > 1)
     kind = "GPU" if layout.gpus else "CPU"
     lines = {

@@ -11,7 +11,7 @@ import torch
 
 import solo
 from solo import distributed, files, signals
-from solo.backbones.store import read_weights, save_backbone
+from solo.backbones.store import read_model, save_backbone
 from solo.checkpoints import read_checkpoint
 from solo.config import Config
 from solo.config.experiment import to_yaml
@@ -132,7 +132,7 @@ def _fit(
 
 
 def _finish(plan: Plan, folder: Path, latest: dict[str, float], warnings: list[str]) -> None:
-    save_backbone(folder / "backbone", plan.model.spec, read_weights(folder / LAST))
+    save_backbone(folder / "backbone", plan.model.spec, read_model(folder / LAST)[1])
     versions = {"solo": solo.__version__, "python": platform.python_version()}
     versions |= {name: metadata.version(name) for name in ("torch", "lightning", "timm")}
     summary: dict[str, Any] = {k: v if math.isfinite(v) else None for k, v in latest.items()}

@@ -1,5 +1,6 @@
 """A run's two checkpoints: the newest, and the one before in case the newest is damaged."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,14 @@ def _check_finite(checkpoint: dict[str, Any]) -> None:
                 f"{name} is not finite after step {checkpoint['global_step']}, so it was not saved "
                 "and the last checkpoint stands. Try a lower optimizer.lr."
             )
+
+
+def keep_copy(folder: Path, step: int) -> None:
+    with (
+        (folder / LAST).open("rb") as last,
+        files.atomic_write(folder / f"step-{step}.ckpt") as copy,
+    ):
+        shutil.copyfileobj(last, copy)
 
 
 def newest_whole(folder: Path) -> dict[str, Any] | None:

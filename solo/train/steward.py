@@ -10,14 +10,13 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from solo import distributed, rng, signals
 from solo.errors import Interrupted, TrainingError
-from solo.optim.setup import peak_rate, rate_at
 from solo.train.console import Progress, say
 from solo.train.feed import Feed
 from solo.train.folder import Manifest
 from solo.train.health import CollapseWatch
 from solo.train.metrics import MetricsFile
 from solo.train.plan import Plan
-from solo.train.saving import LAST, SafeCheckpointIO
+from solo.train.saving import LAST, SafeCheckpointIO, keep_copy
 from solo.train.tracking import Tracker
 from solo.train.trainer import restore
 
@@ -129,7 +128,7 @@ class Steward(Callback):
         images = (self.step - self.timed_from) * length.global_batch_size
         speed, self.timed_from, self.timer = images / (now - self.timer), self.step, now
         row = {"step": self.step, "epoch": epoch, "images_per_second": round(speed, 1)}
-        row["lr"] = rate_at(self.step - 1, peak_rate(cfg, length), cfg, length)
+        row["lr"] = self.plan.model.rate
         if cfg.momentum:
             row["tau"] = self.plan.model.tau_at(self.step - 1)
         own = {name: float(value) for name, value in trainer.callback_metrics.items()}  # self.log
@@ -156,6 +155,8 @@ class Steward(Callback):
                 self.metrics.flush()
             trainer.save_checkpoint(self.folder / LAST, weights_only=False)
             distributed.on_first_rank(self.io.check)
+            if save and self.plan.cfg.checkpoint.keep_prev:
+                distributed.on_first_rank(lambda: keep_copy(self.folder, self.step))
         if signum and (self.history.unvalidated or not last):
             raise Interrupted(
                 signum,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from solo.config import Config
+from solo.config.auto import default_executor
 from solo.config.checks import global_batch_size
 from solo.config.fields import Options
 from solo.config.load import Source
@@ -63,7 +64,7 @@ def verify(cfg: Source, overrides: Iterable[str] | None = None, steps: int = 3) 
     several.optimizer.batch_size, several.optimizer.global_batch_size = None, batch
     # `auto` would pick another executor where the two runs are on different kinds of device.
     if several.data.executor == "auto":
-        several.data.executor = "device" if layout.gpus else "workers"
+        several.data.executor = default_executor(several, bool(layout.gpus))
     one = copy.deepcopy(several)
     one.devices = list(layout.gpus[:1]) or 1
     if layout.world_size == 1:

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 import timm
@@ -92,7 +93,7 @@ def test_stored_backbones_load_whole_or_not_at_all(tmp_path):
 
 class Trap:
     def __reduce__(self):
-        return open, ("sprung", "w")
+        return os.mkdir, ("sprung",)
 
 
 def test_a_checkpoint_is_never_unpickled(tmp_path):

@@ -46,7 +46,10 @@ def test_dry_run(capsys):
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("recipe", [name for name in recipe_names() if "linear" not in name])
+@pytest.mark.parametrize(
+    "recipe",
+    [name for name in recipe_names() if not name.startswith(("linear", "finetune", "cifar100"))],
+)
 def test_every_recipe_builds(recipe, capsys):
     assert main(["pretrain", "--config", recipe, "--dry-run"]) == 0
     assert capsys.readouterr().err == ""

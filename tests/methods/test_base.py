@@ -33,11 +33,15 @@ def test_forward_and_pickling(method):
     torch.testing.assert_close(pickle.loads(pickle.dumps(model))(images), out)
 
 
-@cases
+@pytest.mark.parametrize(("method", "backbone"), [c for c in CASES if c[0] != "supcon"])
 def test_labels_never_reach_the_backbone(method, backbone):
     def without_probe(relabel=lambda t: t, **changes):
         state = trained(build(method, backbone, gradient_clip_val=0.01, **changes), relabel=relabel)
-        return {name: v for name, v in state.items() if not name.startswith("classifier")}
+        return {
+            name: v
+            for name, v in state.items()
+            if not name.startswith(("classifier", "queue.labels"))
+        }
 
     ours = without_probe()
     for other in (

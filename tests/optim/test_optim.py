@@ -81,6 +81,7 @@ def test_the_rate_is_scaled_once(scaling, expected):
         ({"warmup_epochs": 10}, {5: 1}),
         ({"warmup_epochs": 0, "interval": "epoch"}, {9: 1, 59: 0.5}),
         ({"name": "step", "lr_decay_steps": [6, 8]}, {0: 1, 59: 1, 60: 0.1, 80: 0.01}),
+        ({"name": "exponential", "gamma": 0.5}, {9: 1, 10: 0.5, 30: 0.125}),
         ({"name": "none"}, {0: 1, 99: 1}),
     ],
 )

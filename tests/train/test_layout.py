@@ -44,6 +44,8 @@ def train_all(images, root, workers, sabotage):
         solo.pretrain(config, [f"run_dir={root / name}", f"data.num_workers={count}"])
     solo.pretrain(one_validation_image(images, root))
     solo.linear(linear_evaluation(images, root))
+    tuning = "finetune=true", "mixup=0.8", "cutmix=1", "auto_augment=true", "label_smoothing=0.1"
+    solo.linear(linear_evaluation(images, root), [*tuning, f"run_dir={root / 'finetune'}"])
     if not sabotage:
         return
     config, gather = configs(images)["simclr-cnn"], distributed.gather_labelled
@@ -88,7 +90,7 @@ def runs(images, tmp_path_factory):
 
 
 @pytest.mark.parametrize("ranks", ["2", "4"])
-@pytest.mark.parametrize("name", [*configs(None), "one-image", "linear"])
+@pytest.mark.parametrize("name", [*configs(None), "one-image", "linear", "finetune"])
 def test_same_run_on_any_layout(runs, name, ranks):
     assert_same_run(runs / ranks / name, runs / "1" / name)
 

@@ -138,7 +138,7 @@ def test_one_process_then_ddp_then_fsdp_then_ddp(relayed, images, name):
 
 def interrupted_and_whole(images, root):
     for method in ALL_METHODS:
-        config = usual(images, method, "cnn", max_steps=4)
+        config = usual(images, method, None, max_steps=4)
         config["optimizer"]["global_batch_size"] = 30
         stop_after(2, config, f"run_dir={root / method}-a", rank=2)
         for which in "ab":

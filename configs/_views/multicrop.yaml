@@ -4,7 +4,6 @@ augmentations:
     color_jitter: {prob: 0.8, brightness: 0.4, contrast: 0.4, saturation: 0.2, hue: 0.1}
     grayscale: {prob: 0.2}
     gaussian_blur: {prob: 1.0}
-    solarization: {prob: 0.0}
     horizontal_flip: {prob: 0.5}
     crop_size: 224
     num_crops: 1
@@ -20,7 +19,6 @@ augmentations:
     color_jitter: {prob: 0.8, brightness: 0.4, contrast: 0.4, saturation: 0.2, hue: 0.1}
     grayscale: {prob: 0.2}
     gaussian_blur: {prob: 0.5}
-    solarization: {prob: 0.0}
     horizontal_flip: {prob: 0.5}
     crop_size: 96
     num_crops: 8

@@ -1,0 +1,3 @@
+method: vicreg
+method_kwargs: {proj_hidden_dim: 2048, proj_output_dim: 2048}
+optimizer: {lr: 0.3, weight_decay: 1e-4}

@@ -1,0 +1,8 @@
+# W-MSE's two views.
+augmentations:
+  - rrc: {crop_min_scale: 0.2, crop_max_scale: 1.0}
+    color_jitter: {prob: 0.8, brightness: 0.8, contrast: 0.8, saturation: 0.8, hue: 0.2}
+    grayscale: {prob: 0.2}
+    gaussian_blur: {prob: 0.2}
+    horizontal_flip: {prob: 0.5}
+    num_crops: 2

@@ -1,0 +1,1 @@
+defaults: [_base, ../_methods/deepclusterv2, ../_views/strong]

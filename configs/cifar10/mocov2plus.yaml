@@ -1,0 +1,1 @@
+defaults: [_base, ../_methods/mocov2plus, ../_views/weak]

@@ -1,0 +1,1 @@
+defaults: [_base, ../_methods/nnbyol, ../_views/asymmetric_small]

@@ -1,0 +1,1 @@
+defaults: [_base, ../_methods/nnclr, ../_views/asymmetric_small]

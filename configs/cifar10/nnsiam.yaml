@@ -1,0 +1,1 @@
+defaults: [_base, ../_methods/nnsiam, ../_views/asymmetric_small]

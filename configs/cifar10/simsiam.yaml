@@ -1,0 +1,1 @@
+defaults: [_base, ../_methods/simsiam, ../_views/weak]

@@ -1,0 +1,1 @@
+defaults: [_base, ../_methods/supcon, ../_views/strong]

@@ -1,0 +1,1 @@
+defaults: [_base, ../_methods/vibcreg, ../_views/vicreg_small]

@@ -1,0 +1,1 @@
+defaults: [_base, ../_methods/wmse, ../_views/wmse_small]

@@ -1,0 +1,2 @@
+defaults: [../cifar10/all4one]
+data: {dataset: cifar100}

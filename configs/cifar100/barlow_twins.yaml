@@ -1,0 +1,2 @@
+defaults: [../cifar10/barlow_twins]
+data: {dataset: cifar100}

@@ -1,0 +1,2 @@
+defaults: [../cifar10/byol]
+data: {dataset: cifar100}

@@ -1,0 +1,2 @@
+defaults: [../cifar10/deepclusterv2]
+data: {dataset: cifar100}

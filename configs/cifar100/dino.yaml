@@ -1,0 +1,2 @@
+defaults: [../cifar10/dino]
+data: {dataset: cifar100}

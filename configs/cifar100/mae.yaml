@@ -1,0 +1,2 @@
+defaults: [../cifar10/mae]
+data: {dataset: cifar100}

@@ -1,0 +1,2 @@
+defaults: [../cifar10/mocov2plus]
+data: {dataset: cifar100}

@@ -1,0 +1,2 @@
+defaults: [../cifar10/mocov3]
+data: {dataset: cifar100}

@@ -1,0 +1,2 @@
+defaults: [../cifar10/nnbyol]
+data: {dataset: cifar100}

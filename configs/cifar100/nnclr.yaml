@@ -1,0 +1,2 @@
+defaults: [../cifar10/nnclr]
+data: {dataset: cifar100}

@@ -1,0 +1,2 @@
+defaults: [../cifar10/nnsiam]
+data: {dataset: cifar100}

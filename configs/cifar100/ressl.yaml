@@ -1,0 +1,2 @@
+defaults: [../cifar10/ressl]
+data: {dataset: cifar100}

@@ -1,0 +1,2 @@
+defaults: [../cifar10/simclr]
+data: {dataset: cifar100}

@@ -1,0 +1,2 @@
+defaults: [../cifar10/simsiam]
+data: {dataset: cifar100}

@@ -1,0 +1,2 @@
+defaults: [../cifar10/supcon]
+data: {dataset: cifar100}

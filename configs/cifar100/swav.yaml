@@ -1,0 +1,2 @@
+defaults: [../cifar10/swav]
+data: {dataset: cifar100}

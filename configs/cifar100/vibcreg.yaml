@@ -1,0 +1,2 @@
+defaults: [../cifar10/vibcreg]
+data: {dataset: cifar100}

@@ -1,0 +1,2 @@
+defaults: [../cifar10/vicreg]
+data: {dataset: cifar100}

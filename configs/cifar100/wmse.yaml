@@ -1,0 +1,2 @@
+defaults: [../cifar10/wmse]
+data: {dataset: cifar100}

@@ -1,0 +1,2 @@
+defaults: [_base, ../_data/imagenet]
+name: finetune-imagenet

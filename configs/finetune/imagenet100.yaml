@@ -1,0 +1,2 @@
+defaults: [_base, ../_data/imagenet100]
+name: finetune-imagenet100

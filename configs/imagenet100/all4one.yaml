@@ -1,0 +1,1 @@
+defaults: [_base, ../_methods/all4one, ../_views/asymmetric]

@@ -1,0 +1,1 @@
+defaults: [_base, ../_methods/barlow_twins, ../_views/asymmetric]

@@ -1,0 +1,1 @@
+defaults: [_base, ../_methods/mocov3, ../_views/asymmetric]

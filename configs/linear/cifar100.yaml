@@ -1,0 +1,2 @@
+defaults: [_base]
+data: {dataset: cifar100}

@@ -1,0 +1,28 @@
+"""timm's RandAugment, with keyed draws."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+from PIL import Image
+from timm.data import rand_augment_transform
+
+from solo import rng
+from solo.errors import ConfigError
+
+
+@functools.cache
+def _transform(policy: str, size: int) -> Callable[[Image.Image], Image.Image]:
+    options = {"translate_const": int(0.45 * size), "interpolation": Image.Resampling.BICUBIC}
+    try:
+        return rand_augment_transform(policy, options)
+    except (AssertionError, ValueError) as error:
+        raise ConfigError(f"rand_augment: {policy!r} is not like rand-m9-mstd0.5-inc1.") from error
+
+
+def rand_augment(views: np.ndarray, policy: str, keys: np.ndarray) -> None:
+    """Change (B, S, S, 3) 8-bit views in place, each by its own key."""
+    transform = _transform(policy, views.shape[1])
+    for view, key in zip(views, keys.tolist(), strict=True):
+        with rng.seeded_libraries(key):
+            view[:] = transform(Image.fromarray(view))

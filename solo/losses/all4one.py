@@ -1,0 +1,18 @@
+import torch.nn.functional as F
+from torch import Tensor
+
+from solo.losses.barlow import gather_pair, off_diagonal_squares
+from solo.nn import full_precision
+
+
+@full_precision
+def feature_loss_func(z1: Tensor, z2: Tensor, k1: Tensor, k2: Tensor) -> Tensor:
+    """All4One's term on dimensions (Estepa et al., 2023): the cosines between those of the
+    student's (B, D) `z` and of the teacher's `k` for the other view should be the identity."""
+    on = off = z1.new_zeros(())
+    dim = z1.shape[1]
+    for pair in ((k1, z2), (k2, z1)):
+        a, b = (F.normalize(rows, dim=0, eps=1e-6) for rows in gather_pair(*pair))
+        on = on + ((a * b).sum(0) - 1).square().mean() / 2
+        off = off + off_diagonal_squares(a, b) / (2 * dim * max(dim - 1, 1))
+    return 5 * (on.clamp(min=1e-12).sqrt() + off.clamp(min=1e-12).sqrt())

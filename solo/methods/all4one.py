@@ -1,0 +1,81 @@
+from dataclasses import dataclass
+from typing import Annotated
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from solo.batch import Batch, Output
+from solo.config.fields import Positive, PositiveInt, Range
+from solo.config.registry import Needs
+from solo.losses import feature_loss_func, nnclr_loss_func
+from solo.methods.base import register
+from solo.methods.momentum import BaseMomentumMethod
+from solo.nn import Queue, mlp
+from solo.nn.queue import label_agreement
+
+NEIGHBOURS = 5
+
+
+class Centroid(nn.Module):
+    """Sums up (B, NEIGHBOURS, D) neighbours as a small transformer's output for the first."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        heads = next(count for count in (8, 4, 2, 1) if dim % count == 0)
+        layers = [
+            nn.TransformerEncoderLayer(dim, heads, 2 * dim, batch_first=True) for _ in range(3)
+        ]
+        for layer in layers:
+            layer.self_attn.dropout = 0.0  # it is drawn inside the kernel, where we cannot key it
+        self.layers = nn.Sequential(*layers)
+        # As in the authors' code, a wave runs along D and has one frequency for two neighbours.
+        places = torch.arange(NEIGHBOURS)[:, None]
+        angles = torch.arange(dim) * 10000 ** (-(places // 2) / 3)
+        self.register_buffer("waves", torch.where(places % 2 == 0, angles.sin(), angles.cos()))
+
+    def forward(self, neighbours: Tensor) -> Tensor:
+        return self.layers(neighbours + self.get_buffer("waves"))[:, 0]
+
+
+@register("all4one")
+class All4One(BaseMomentumMethod):
+    """Contrast neighbours, their centroid and the dimensions at once (Estepa et al., 2023)."""
+
+    @dataclass
+    class Config:
+        proj_hidden_dim: PositiveInt = 2048
+        proj_output_dim: PositiveInt = 256
+        pred_hidden_dim: PositiveInt = 4096
+        queue_size: Annotated[int, Range(5)] = 8192
+        temperature: Positive = 0.2
+
+    defaults = {"augmentations": "asymmetric"}
+    needs = Needs(views=2, max_views=2, teacher=True, compares_samples=True)
+
+    def build(self, cfg: Config) -> None:
+        hidden, out = cfg.proj_hidden_dim, cfg.proj_output_dim
+        self.projector = mlp(self.features_dim, hidden, hidden, out, last_norm="affine")
+        self.predictor, self.predictor2 = (mlp(out, cfg.pred_hidden_dim, out) for _ in range(2))
+        self.centroid, self.queue = Centroid(out), Queue(cfg.queue_size, out)
+
+    def compute_loss(self, batch: Batch) -> Output:
+        feats, t = self.encode(batch.views), self.options.temperature
+        z1, z2 = map(self.projector, feats)
+        k1, k2 = (F.normalize(k, dim=1) for k in self.teacher_projections(batch.views))
+        (near1, labels), (near2, _) = (self.queue.nearest(k, NEIGHBOURS) for k in (k1, k2))
+        self.queue.push(k1, batch.targets)
+        p1, p2 = self.predictor(z1), self.predictor(z2)
+        nnclr = (nnclr_loss_func(near1[:, 0], p2, t) + nnclr_loss_func(near2[:, 0], p1, t)) / 2
+        # The student's sequences are the teacher's, shifted to put its own prediction first.
+        own = [
+            torch.cat([self.predictor2(z)[:, None], n[:, :-1]], 1)
+            for z, n in ((z1, near1), (z2, near2))
+        ]
+        c1, c2, s1, s2 = self.encode([near1, near2, *own], net=self.centroid)
+        centroid = (nnclr_loss_func(c1, s2) + nnclr_loss_func(c2, s1)) / 2
+        feature = feature_loss_func(z1, z2, k1, k2)
+        loss = (nnclr + centroid + feature) / 2
+        terms = {"nnclr_loss": nnclr, "att_nnclr_loss": centroid, "feature_loss": feature}
+        accuracy = label_agreement(labels, batch.targets)
+        return Output(loss, feats, metrics={"comb_loss": loss, "nn_acc": accuracy, **terms}, z=z1)

@@ -1,0 +1,66 @@
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from solo import distributed, rng
+from solo.batch import Batch, Output
+from solo.config.auto import Length
+from solo.config.fields import Count, Positive, PositiveInt
+from solo.config.registry import Needs
+from solo.errors import ConfigError
+from solo.losses import deepclusterv2_loss_func
+from solo.methods.base import BaseMethod, register
+from solo.nn import mlp
+from solo.nn.clustering import Clusterings
+
+
+@register("deepclusterv2")
+class DeepClusterV2(BaseMethod):
+    """Predict each image's k-means cluster from the epoch before (Caron et al., 2020)."""
+
+    @dataclass
+    class Config:
+        proj_hidden_dim: PositiveInt = 2048
+        proj_output_dim: PositiveInt = 128
+        num_prototypes: list[PositiveInt] = field(default_factory=lambda: [3000, 3000, 3000])
+        temperature: Positive = 0.1
+        kmeans_iters: Count = 10
+        bootstrap: bool = True  # the first epoch has no clusters: spread it over the random ones
+
+    needs = Needs(views=2)
+
+    def build(self, cfg: Config) -> None:
+        if not cfg.num_prototypes:
+            raise ConfigError("method_kwargs.num_prototypes must list at least one number.")
+        self.projector = mlp(self.features_dim, cfg.proj_hidden_dim, cfg.proj_output_dim)
+        views = self.cfg.num_global_views
+        self.prototypes = Clusterings(cfg.num_prototypes, views, cfg.proj_output_dim)
+
+    def compute_loss(self, batch: Batch) -> Output:
+        feats = self.encode(batch.views)
+        z = torch.stack([F.normalize(self.projector(f), dim=1) for f in feats])
+        scores = self.prototypes(z)  # (H, V, B, K)
+        seen = self.prototypes.memory.push(
+            z[: len(batch.global_views)].transpose(0, 1), batch.indexes
+        )
+        clusters = self.prototypes.lookup(batch.indexes)
+        if self.options.bootstrap and self.step < self.length.steps_per_epoch:
+            clusters = distributed.own_rows(self.prototypes.spread(seen[:, 0]).T).T
+        loss = deepclusterv2_loss_func(scores, clusters, self.options.temperature)
+        return Output(loss, feats, metrics={"deepcluster_loss": loss})
+
+    def set_length(self, length: Length, final: bool = True) -> None:
+        super().set_length(length, final)
+        if final:
+            self.prototypes.reserve(length.steps_per_epoch * length.global_batch_size)
+
+    def step_finished(self) -> None:
+        if (self.step + 1) % self.length.steps_per_epoch == 0:
+            key = rng.key(self.cfg.seed, "k-means", self.step)
+            self.prototypes.cluster(self.options.kmeans_iters, key)
+
+    def project(self, feats: Tensor) -> dict[str, Tensor]:
+        z = F.normalize(self.projector(feats), dim=1)
+        return {"z": z, "p": self.prototypes(z)}

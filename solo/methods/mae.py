@@ -1,0 +1,71 @@
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import torch
+from torch import Tensor
+
+from solo.batch import Batch, Output
+from solo.config.fields import PositiveInt, Range
+from solo.config.registry import Needs
+from solo.errors import ConfigError
+from solo.losses import mae_loss_func
+from solo.methods.base import BaseMethod, register
+from solo.nn.vit import PatchDecoder, use_fixed_positions
+
+
+@register("mae")
+class MAE(BaseMethod):
+    """Rebuild the pixels of hidden patches from the few that are seen (He et al., 2022)."""
+
+    @dataclass
+    class Config:
+        decoder_embed_dim: PositiveInt = 512
+        decoder_depth: PositiveInt = 8
+        decoder_num_heads: PositiveInt = 16
+        mask_ratio: Annotated[float, Range(0, 0.99, open_low=True)] = 0.75
+        norm_pix_loss: bool = True
+
+    defaults = {
+        "backbone": {"name": "vit_small"},
+        "augmentations": "crop_and_flip",
+        "optimizer": {"kwargs": {"betas": [0.9, 0.95]}},
+    }
+    needs = Needs(vit=True, small_views=False)
+
+    def build(self, cfg: Config) -> None:
+        vit: Any = self.backbone
+        if cfg.decoder_embed_dim % cfg.decoder_num_heads:
+            raise ConfigError("method_kwargs.decoder_num_heads must divide decoder_embed_dim.")
+        if not self.cfg.backbone.weights:
+            use_fixed_positions(vit)
+        self.patch_size = vit.patch_embed.patch_size[0]
+        shape = cfg.decoder_embed_dim, cfg.decoder_depth, cfg.decoder_num_heads
+        self.decoder = PatchDecoder(vit.embed_dim, self.patch_size**2 * len(self.spec.mean), *shape)
+
+    def reconstruct(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """(features, predicted patches, a mask that is 1 where they were hidden)."""
+        vit: Any = self.backbone
+        side = images.shape[-1] // self.patch_size
+        order = self.uniform(images, side**2).argsort(dim=1, stable=True)
+        keep = order[:, : max(1, int(side**2 * (1 - self.options.mask_ratio)))]
+        [tokens] = self.encode([images], masks=[keep], tokens=True)
+        mask = torch.ones_like(order).scatter(1, keep, 0)
+        return vit.forward_head(tokens), self.decoder(tokens, keep, side), mask
+
+    def compute_loss(self, batch: Batch) -> Output:
+        feats, terms = [], []
+        for view in batch.global_views:
+            pooled, pred, mask = self.reconstruct(view)
+            feats.append(pooled)
+            terms.append(
+                mae_loss_func(view, pred, mask, self.patch_size, self.options.norm_pix_loss)
+            )
+        loss = torch.stack(terms).mean()
+        return Output(loss, feats, metrics={"reconstruction_loss": loss})
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        """In training mode it adds `pred` and `mask`. The features are the whole image's."""
+        out = super().forward(images)
+        if self.training:
+            _, out["pred"], out["mask"] = self.reconstruct(images)
+        return out

@@ -1,0 +1,41 @@
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from solo.batch import Batch, Output
+from solo.config.fields import Positive, PositiveInt
+from solo.config.registry import Needs
+from solo.losses import mocov2plus_loss_func
+from solo.methods.base import register
+from solo.methods.momentum import BaseMomentumMethod
+from solo.nn import Queue, mlp
+
+
+@register("mocov2plus")
+class MoCoV2Plus(BaseMomentumMethod):
+    """Tell the teacher's key from a queue of earlier ones, both ways (Chen et al., 2020)."""
+
+    @dataclass
+    class Config:
+        proj_hidden_dim: PositiveInt = 2048
+        proj_output_dim: PositiveInt = 256
+        queue_size: PositiveInt = 8192
+        temperature: Positive = 0.2
+
+    needs = Needs(views=2, max_views=2, teacher=True)
+    unit_z = True
+
+    def build(self, cfg: Config) -> None:
+        widths = self.features_dim, cfg.proj_hidden_dim, cfg.proj_output_dim
+        self.projector = mlp(*widths, batch_norm=False)
+        self.queue = Queue(cfg.queue_size, 2, cfg.proj_output_dim)
+
+    def compute_loss(self, batch: Batch) -> Output:
+        feats, t = self.encode(batch.views), self.options.temperature
+        q1, q2 = (F.normalize(self.projector(f), dim=1) for f in feats)
+        k1, k2 = (F.normalize(k, dim=1) for k in self.teacher_projections(batch.views))
+        old1, old2 = self.queue.rows.permute(1, 2, 0)
+        self.queue.push(torch.stack([k1, k2], dim=1))
+        loss = (mocov2plus_loss_func(q1, k2, old2, t) + mocov2plus_loss_func(q2, k1, old1, t)) / 2
+        return Output(loss, feats, metrics={"nce_loss": loss})

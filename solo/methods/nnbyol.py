@@ -1,0 +1,41 @@
+from dataclasses import dataclass
+
+from solo.batch import Batch, Output
+from solo.config.fields import PositiveInt
+from solo.config.registry import Needs
+from solo.losses import byol_loss_func
+from solo.methods.base import register
+from solo.methods.momentum import BaseMomentumMethod
+from solo.nn import Queue, mlp
+from solo.nn.queue import label_agreement
+
+
+@register("nnbyol")
+class NNBYOL(BaseMomentumMethod):
+    """BYOL whose target is the nearest neighbour of the teacher's (Dwibedi et al., 2021)."""
+
+    @dataclass
+    class Config:
+        proj_hidden_dim: PositiveInt = 4096
+        proj_output_dim: PositiveInt = 256
+        pred_hidden_dim: PositiveInt = 4096
+        queue_size: PositiveInt = 8192
+
+    defaults = {"augmentations": "asymmetric"}
+    needs = Needs(views=2, max_views=2, teacher=True)
+
+    def build(self, cfg: Config) -> None:
+        self.projector = mlp(self.features_dim, cfg.proj_hidden_dim, cfg.proj_output_dim)
+        self.predictor = mlp(cfg.proj_output_dim, cfg.pred_hidden_dim, cfg.proj_output_dim)
+        self.queue = Queue(cfg.queue_size, cfg.proj_output_dim)
+
+    def compute_loss(self, batch: Batch) -> Output:
+        feats = self.encode(batch.views)
+        z1, z2 = map(self.projector, feats)
+        p1, p2 = self.predictor(z1), self.predictor(z2)
+        k1, k2 = self.teacher_projections(batch.views)
+        (near1, labels), (near2, _) = self.queue.nearest(k1), self.queue.nearest(k2)
+        self.queue.push(k1, batch.targets)
+        loss = byol_loss_func(p1, near2[:, 0]) + byol_loss_func(p2, near1[:, 0])
+        accuracy = label_agreement(labels, batch.targets)
+        return Output(loss, feats, metrics={"neg_cos_sim": loss, "nn_acc": accuracy}, z=z1)

@@ -1,0 +1,42 @@
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+
+from solo.batch import Batch, Output
+from solo.config.fields import Positive, PositiveInt
+from solo.config.registry import Needs
+from solo.losses import ressl_loss_func
+from solo.methods.base import register
+from solo.methods.momentum import BaseMomentumMethod
+from solo.nn import Queue, mlp
+
+
+@register("ressl")
+class ReSSL(BaseMomentumMethod):
+    """Relate a strong view to earlier images as the teacher a weak one (Zheng et al., 2021)."""
+
+    @dataclass
+    class Config:
+        proj_hidden_dim: PositiveInt = 4096
+        proj_output_dim: PositiveInt = 256
+        queue_size: PositiveInt = 8192
+        temperature_q: Positive = 0.1
+        temperature_k: Positive = 0.04
+
+    defaults = {"augmentations": "strong_and_weak"}
+    needs = Needs(views=2, max_views=2, teacher=True)
+    unit_z = True
+
+    def build(self, cfg: Config) -> None:
+        widths = self.features_dim, cfg.proj_hidden_dim, cfg.proj_output_dim
+        self.projector = mlp(*widths, batch_norm=False)
+        self.queue = Queue(cfg.queue_size, cfg.proj_output_dim)
+
+    def compute_loss(self, batch: Batch) -> Output:
+        cfg, (strong, weak) = self.options, batch.views
+        feats = self.encode([strong])
+        q = F.normalize(self.projector(feats[0]), dim=1)
+        k = F.normalize(self.teacher_projections([weak])[0], dim=1)
+        self.queue.push(k)
+        loss = ressl_loss_func(q, k, self.queue.rows, cfg.temperature_q, cfg.temperature_k)
+        return Output(loss, feats, metrics={"ressl_loss": loss})

@@ -1,0 +1,34 @@
+from dataclasses import dataclass
+
+from solo.batch import Batch, Output
+from solo.config.fields import PositiveInt
+from solo.config.registry import Needs
+from solo.losses import simsiam_loss_func
+from solo.methods.base import BaseMethod, register
+from solo.nn import mlp
+
+
+@register("simsiam")
+class SimSiam(BaseMethod):
+    """Predict the other view's projection, with a stop-gradient alone (Chen and He, 2021)."""
+
+    @dataclass
+    class Config:
+        proj_hidden_dim: PositiveInt = 2048
+        proj_output_dim: PositiveInt = 2048
+        pred_hidden_dim: PositiveInt = 512
+
+    needs = Needs(views=2, max_views=2)
+
+    def build(self, cfg: Config) -> None:
+        hidden, out = cfg.proj_hidden_dim, cfg.proj_output_dim
+        self.projector = mlp(self.features_dim, hidden, hidden, out, last_norm="plain")
+        self.predictor = mlp(out, cfg.pred_hidden_dim, out)
+        self.scale_rate(self.predictor, scheduled=False)
+
+    def compute_loss(self, batch: Batch) -> Output:
+        feats = self.encode(batch.views)
+        z1, z2 = map(self.projector, feats)
+        p1, p2 = self.predictor(z1), self.predictor(z2)
+        loss = (simsiam_loss_func(p1, z2) + simsiam_loss_func(p2, z1)) / 2
+        return Output(loss, feats, metrics={"neg_cos_sim": loss}, z=z1)

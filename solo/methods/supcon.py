@@ -1,0 +1,35 @@
+from dataclasses import dataclass
+
+import torch
+
+from solo.batch import NO_LABEL, Batch, Output
+from solo.config.fields import Positive, PositiveInt
+from solo.config.registry import Needs
+from solo.losses import supcon_loss_func
+from solo.methods.base import BaseMethod, register
+from solo.nn import mlp
+
+
+@register("supcon")
+class SupCon(BaseMethod):
+    """SimCLR in which all images of a class are positives (Khosla et al., 2020)."""
+
+    @dataclass
+    class Config:
+        proj_hidden_dim: PositiveInt = 2048
+        proj_output_dim: PositiveInt = 256
+        temperature: Positive = 0.1
+
+    needs = Needs(views=2, labels=True, compares_samples=True)
+
+    def build(self, cfg: Config) -> None:
+        widths = self.features_dim, cfg.proj_hidden_dim, cfg.proj_output_dim
+        self.projector = mlp(*widths, batch_norm=False)
+
+    def compute_loss(self, batch: Batch) -> Output:
+        feats = self.encode(batch.views)
+        # An image without a label is a class of its own.
+        classes = torch.where(batch.targets == NO_LABEL, -1 - batch.indexes, batch.targets)
+        z = self.projector(torch.cat(feats))
+        loss = supcon_loss_func(z, classes.repeat(len(feats)), self.options.temperature)
+        return Output(loss, feats, metrics={"nce_loss": loss})

@@ -1,0 +1,34 @@
+from dataclasses import dataclass
+
+from solo.batch import Batch, Output
+from solo.config.fields import NonNegative, PositiveInt
+from solo.config.registry import Needs
+from solo.losses import vicreg_loss_func
+from solo.methods.base import BaseMethod, register
+from solo.nn import mlp
+
+
+@register("vicreg")
+class VICReg(BaseMethod):
+    """Keep two views close, and the dimensions varied and uncorrelated (Bardes et al., 2022)."""
+
+    @dataclass
+    class Config:
+        proj_hidden_dim: PositiveInt = 2048
+        proj_output_dim: PositiveInt = 2048
+        sim_loss_weight: NonNegative = 25.0
+        var_loss_weight: NonNegative = 25.0
+        cov_loss_weight: NonNegative = 1.0
+
+    defaults = {"augmentations": "asymmetric"}
+    needs = Needs(views=2, max_views=2, compares_samples=True)
+
+    def build(self, cfg: Config) -> None:
+        self.projector = mlp(self.features_dim, *[cfg.proj_hidden_dim] * 2, cfg.proj_output_dim)
+        self.weights = cfg.sim_loss_weight, cfg.var_loss_weight, cfg.cov_loss_weight
+
+    def compute_loss(self, batch: Batch) -> Output:
+        feats = self.encode(batch.views)
+        z1, z2 = map(self.projector, feats)
+        loss = vicreg_loss_func(z1, z2, *self.weights)
+        return Output(loss, feats, metrics={"vicreg_loss": loss})
