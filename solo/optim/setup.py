@@ -97,7 +97,7 @@ def build_optimizer(
 
 
 def layer_factors(backbone: nn.Module, decay: float) -> dict[Tensor, float]:
-    """Each layer's rate as a share of the head's: `decay` times that of the layer after it."""
+    """By timm's layers: the last has the full rate, and each other `decay` times the next's."""
     groups = param_groups_layer_decay(backbone, layer_decay=decay)
     return {param: group["lr_scale"] for group in groups for param in group["params"]}
 

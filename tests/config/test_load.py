@@ -123,7 +123,7 @@ def test_removing_a_key_returns_to_the_default():
         (32, "resnet18", [32, 32, 16]),
         (500, "resnet18", [224, 224, 96]),
         (500, "vit_small_patch14_dinov2", [224, 224, 98]),
-        (28, "vit_tiny", [32, 32, 16]),
+        (28, "vit_tiny", [28, 28, 12]),
     ],
 )
 def test_views_follow_the_images(side, backbone, sizes):

@@ -37,7 +37,7 @@ def test_barlow(shape):
     z1, z2 = randn(*shape), randn(*shape, seed=1)
     a, b = (F.batch_norm(z, None, None, training=True).T for z in (z1, z2))
     pairs = itertools.product(range(shape[1]), repeat=2)
-    terms = [((a[i] * b[j]).mean() - (i == j)) ** 2 * (1 if i == j else 0.3) for i, j in pairs]
+    terms = [((a[i] * b[j]).mean() - int(i == j)) ** 2 * (1 if i == j else 0.3) for i, j in pairs]
     assert_same(losses.barlow_loss_func(z1, z2, 0.3, 0.7), 0.7 * sum(terms), z1, z2)
 
 
@@ -61,7 +61,7 @@ def test_all4ones_feature_loss(shape):
     on, off = [], []
     for k, z in ((k1, z2), (k2, z1)):
         for i, j in itertools.product(range(shape[1]), repeat=2):
-            (on if i == j else off).append((cosine(k[:, i], z[:, j]) - (i == j)) ** 2)
+            (on if i == j else off).append((cosine(k[:, i], z[:, j]) - int(i == j)) ** 2)
     naive = 5 * mean(on).sqrt() + 5 * mean(off).sqrt()
     assert_same(losses.feature_loss_func(z1, z2, k1, k2), naive, z1, z2)
 

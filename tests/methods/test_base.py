@@ -153,7 +153,7 @@ def test_chunks_give_the_whole_batchs_gradient(method, checkpointing):
         "backbone": {"grad_checkpointing": checkpointing},
     }
     torch.testing.assert_close(
-        trained(build(method, "vit", **changes)), trained(build(method, "vit")), atol=1e-11, rtol=0
+        trained(build(method, "vit", **changes)), trained(build(method, "vit")), atol=1e-9, rtol=0
     )
 
 

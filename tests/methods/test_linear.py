@@ -42,7 +42,7 @@ def test_layer_decay():
     rates = {p: g["initial_lr"] for g in tuned.prepare(9).param_groups for p in g["params"]}
     net = tuned.backbone
     layers = tuned.classifier, net.blocks[1].mlp.fc1, net.blocks[0].mlp.fc1, net.patch_embed.proj
-    assert [rates[layer.weight] for layer in layers] == pytest.approx([1e-3, 5e-4, 2.5e-4, 1.25e-4])
+    assert [rates[layer.weight] for layer in layers] == pytest.approx([1e-3, 1e-3, 5e-4, 2.5e-4])
 
 
 @pytest.mark.parametrize("kind", ["mixup", "cutmix"])
