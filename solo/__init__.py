@@ -9,6 +9,7 @@ from solo.errors import ConfigError, DataError, Interrupted, SoloError, Training
 if TYPE_CHECKING:
     from solo.backbones import load_backbone
     from solo.config import load_config
+    from solo.tools import check, pack
     from solo.train import linear, pretrain, verify
 
 __version__ = "0.1.0"
@@ -18,9 +19,11 @@ __all__ = [
     "Interrupted",
     "SoloError",
     "TrainingError",
+    "check",
     "linear",
     "load_backbone",
     "load_config",
+    "pack",
     "pretrain",
     "verify",
 ]
@@ -32,6 +35,8 @@ _HOMES = {
     "pretrain": "train",
     "linear": "train",
     "verify": "train",
+    "check": "tools",
+    "pack": "tools",
 }
 _PACKAGES = {"backbones", "config", "data", "distributed", "eval", "losses", "methods", "nn"}
 

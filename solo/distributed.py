@@ -107,6 +107,13 @@ def gather_uneven(rows: Tensor) -> Tensor:
     return torch.cat([share[:count] for share, count in zip(shares, counts, strict=True)])
 
 
+def gather_objects(value: T) -> list[T]:
+    values: list[Any] = [value] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
 def copy_from_first_rank(tensors: Sequence[Tensor]) -> None:
     if world_size() > 1:
         for tensor in tensors:

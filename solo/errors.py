@@ -19,6 +19,10 @@ class SoloError(Exception):
 class ConfigError(SoloError):
     """A config is wrong."""
 
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key  # where it is known, so that the file's line can be found
+
 
 class DataError(SoloError):
     """Images or stored weights cannot be used."""

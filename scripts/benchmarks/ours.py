@@ -12,11 +12,13 @@ import solo
 from benchmarks.race import StepTimer, Task, report, take_turns
 from solo import machine
 from solo.data.dataset import open_dataset
-from solo.data.decode import Picture, from_file, read_image
+from solo.data.decode import Decoder, read_image
+from solo.data.folders import Files
 from solo.data.loader import Pipeline
 from solo.data.order import Job, TrainOrder
+from solo.data.recipes import Augmented
+from solo.data.render import Renderer
 from solo.data.sources import ArraySource, Source
-from solo.data.workers import Augmented, Renderer
 from solo.methods import METHODS
 from solo.nn import teacher
 from solo.train.layout import find_layout
@@ -26,26 +28,15 @@ from solo.train.speed import tuned
 _CPU = torch.device("cpu")
 
 
-class _Files(Source):
-    def __init__(self, paths: list[str]) -> None:
-        self.paths, self.labels, self.classes = paths, np.zeros(len(paths), np.int32), []
-
-    def open(self, index: int) -> Picture:
-        return from_file(self.paths[index])
-
-    def name(self, index: int) -> str:
-        return self.paths[index]
-
-
 def views(task: Task) -> None:
     """Batches of normalised float32 views or, for `crop_only`, what a worker hands to a GPU."""
     machine.keep_freed_memory()
     cfg, files = solo.load_config(task["config"]), task["files"]
-    source: Source = _Files(files)
+    source: Source = Files("", files, [""] * len(files))
     if task["in_memory"]:
         source = ArraySource("", np.stack([read_image(f) for f in files]), source.labels, [])
     recipe, epochs = Augmented(cfg.augmentations, cfg.seed), iter(range(10**6))
-    renderer, pipeline = Renderer(source, recipe, crop_only=True), Pipeline.of(cfg, _CPU, 0)
+    renderer, pipeline = Renderer(source, recipe, Decoder(3), True), Pipeline.of(cfg, _CPU, 0)
 
     def work() -> int:
         epoch, cuts = next(epochs), range(task["batch"], len(files), task["batch"])

@@ -19,7 +19,7 @@ from solo import load_config
 from solo.config.auto import UNSEEN, fit_to_images
 from solo.config.experiment import stored
 from solo.data.dataset import open_dataset
-from solo.data.folders import FolderSource
+from solo.data.locate import open_images
 from solo.machine import usable_cores
 from solo.train.layout import find_layout
 from solo.train.plan import make_plan
@@ -38,7 +38,7 @@ def synthetic(folder: Path, count: int, size: tuple[int, int]) -> str:
 
 
 def _files(folder: str, count: int) -> list[str]:
-    source = FolderSource(os.path.abspath(folder), "--images")
+    source = open_images(folder, "--images")
     return [source.name(i) for i in np.linspace(0, len(source) - 1, count).astype(int)]
 
 

@@ -46,6 +46,8 @@ def timm_arguments(spec: BackboneSpec) -> tuple[str, dict[str, Any]]:
     name, given = ALIASES.get(spec.architecture, spec.architecture), dict(spec.kwargs)
     given.pop("norm_before_pool", None)
     arguments: dict[str, Any] = {"num_classes": 0}
+    if len(spec.mean) != 3:
+        arguments["in_chans"] = len(spec.mean)
     if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
         arguments["img_size"] = spec.input_size
     # Small crops come at another size than the large ones.
@@ -66,7 +68,7 @@ def build_backbone(spec: BackboneSpec) -> nn.Module:
             raise ConfigError(f"backbone.kwargs.{key} is not supported: use backbone.weights.")
     try:
         if spec.architecture in OWN:
-            net = OWN[spec.architecture](**spec.kwargs)
+            net = OWN[spec.architecture](in_chans=len(spec.mean), **spec.kwargs)
         else:
             name, arguments = timm_arguments(spec)
             net = timm.create_model(name, **arguments)

@@ -70,8 +70,8 @@ def _next_steps(cfg: Config, folder: Path) -> str:
         tips["Evaluate it"] = [*evaluate, "--config", "linear/quickstart"]
         tips["Try another method"] = ["pretrain", "--config", "quickstart", "method=byol"]
         tips["Train on your own images"] = ["pretrain", "method=dino", "data.train_path=FOLDER"]
-    elif data.val_path or data.dataset != "custom":
-        keys = ("dataset", "train_path", "val_path")
+    elif data.val_path or data.val_fraction or data.dataset != "custom":
+        keys = ("dataset", "train_path", "val_path", "val_fraction")
         tips["Evaluate it"] = evaluate + [
             f"data.{k}={getattr(data, k)}" for k in keys if getattr(data, k)
         ]

@@ -3,7 +3,7 @@
 import copy
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from solo.config.checks import check, global_batch_size
@@ -13,6 +13,7 @@ from solo.config.schema import LINEAR, Config
 from solo.errors import ConfigError
 
 LARGE_SIDE = 224
+SMALLEST_VIEW = 16
 SMALL_SIDE = 64  # up to here, images get the CIFAR stem and milder crops
 REFERENCE_BATCH = 256
 WARMUP_SHARE = 0.05
@@ -46,6 +47,9 @@ def fit_to_images(cfg: Config, facts: Facts, input_size: int | None = None) -> C
     """A copy of `cfg` with its views, normalisation and number of classes filled in."""
     cfg = copy.deepcopy(cfg)
     data = cfg.data
+    channels = data.channels = len(facts.mean) if data.channels == AUTO else int(data.channels)
+    if channels != len(facts.mean):  # of images that were not looked at
+        facts = replace(facts, mean=[0.5] * channels, std=[0.25] * channels)
     data.mean = list(facts.mean) if data.mean == AUTO else data.mean
     data.std = list(facts.std) if data.std == AUTO else data.std
     if data.num_classes is None or data.no_labels:
@@ -55,7 +59,7 @@ def fit_to_images(cfg: Config, facts: Facts, input_size: int | None = None) -> C
     asked = next(given, built_for if isinstance(built_for, int) else input_size)
     _fit_patches(cfg, int(asked or facts.side))
     patch = _patch_size(cfg)
-    side = int(asked or _rounded(min(facts.side, LARGE_SIDE), patch))
+    side = int(asked or _rounded(min(max(facts.side, SMALLEST_VIEW), LARGE_SIDE), patch))
     for view in cfg.augmentations:
         if view.crop_size == AUTO:
             smaller = view.relative_size < 1
@@ -153,6 +157,7 @@ def fit_to_length(cfg: Config, length: Length, batch_norm: bool) -> Config:
         optimizer.exclude_bias_n_norm_wd = optimizer.name == "adamw"
     if cfg.momentum and cfg.momentum.base_tau == AUTO:
         # The teacher looks back over about 1 / (1 - tau) steps.
-        tau = min(max(1 - 20 / length.total_steps, 0.9), 0.996)
+        turnovers = declaration(cfg.method).needs.teacher_turnovers
+        tau = min(max(1 - turnovers / length.total_steps, 0.7), 0.996)
         cfg.momentum.base_tau = min(round(tau, 4), cfg.momentum.final_tau)
     return cfg

@@ -14,11 +14,21 @@ def check(cfg: Config, needs: Needs) -> None:
     _check_optimizer(cfg)
     for key, value in leaves(cfg.backbone.kwargs, "backbone.kwargs."):
         if isinstance(value, float) and not math.isfinite(value):
-            raise ConfigError(f"{key} must be a finite number, not {value}.")
+            raise ConfigError(f"{key} must be a finite number, not {value}.", key)
+    channels = cfg.data.channels
     for key in ("mean", "std"):
         value = getattr(cfg.data, key)
-        if value != AUTO and len(value) != 3:
-            raise ConfigError(f"data.{key} needs 3 numbers, one for each channel, not {value}.")
+        if value != AUTO and (not value or channels not in (AUTO, len(value))):
+            raise ConfigError(
+                f"data.{key} needs a number for each of the {channels} data.channels, not {value}.",
+                f"data.{key}",
+            )
+    if "in_chans" in cfg.backbone.kwargs:
+        raise ConfigError("backbone.kwargs.in_chans follows from data.channels: set that instead.")
+    if cfg.data.val_fraction and (cfg.data.val_path or cfg.data.dataset != "custom"):
+        raise ConfigError(
+            "data.val_fraction splits off a validation set, but there is one already."
+        )
     for key in ("finetune", "label_smoothing", "mixup", "cutmix", "auto_augment"):
         if getattr(cfg, key) and cfg.method != LINEAR:
             raise ConfigError(f"{key} is for `solo linear`, with pretrained_feature_extractor.")
@@ -65,7 +75,10 @@ def _check_optimizer(cfg: Config) -> None:
     if cfg.optimizer.batch_size is None and cfg.optimizer.global_batch_size is None:
         raise ConfigError("optimizer.global_batch_size must be a whole number, not null.")
     if len(options.get("betas", "..")) != 2:
-        raise ConfigError(f"optimizer.kwargs.betas needs two numbers, not {options.betas}.")
+        raise ConfigError(
+            f"optimizer.kwargs.betas needs two numbers, not {options.betas}.",
+            "optimizer.kwargs.betas",
+        )
     if options.get("nesterov") and (options.dampening or not options.momentum):
         raise ConfigError("optimizer.kwargs.nesterov needs a momentum above 0 and no dampening.")
     if cfg.scheduler.name == "step" and not cfg.scheduler.lr_decay_steps:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import os
+import re
 import types
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -35,7 +36,11 @@ def convert(value: Any, kind: Any, key: str = "") -> Any:
         hint = ""
         if isinstance(value, str) and len(words) > 1:
             hint = f" Did you mean {nearest(value, words)}?"
-        raise ConfigError(f"{key} must be {describe(kind)}, not {_show(value)}.{hint}") from None
+        if isinstance(value, str) and re.fullmatch(r"[-+]?\d+,\d+([eE][-+]?\d+)?", value):
+            hint = " Write numbers with a decimal point, and no comma."
+        raise ConfigError(
+            f"{key} must be {describe(kind)}, not {_show(value)}.{hint}", key
+        ) from None
 
 
 def _show(value: Any) -> str:
@@ -118,7 +123,9 @@ def _build(values: dict[Any, Any], cls: type, key: str) -> Any:
     prefix, kinds = f"{key}." if key else "", keys_of(cls)
     for name in values:
         if name not in kinds:
-            raise ConfigError(f"Unknown key {prefix}{name}. {_advice(str(name), cls, prefix)}")
+            raise ConfigError(
+                f"Unknown key {prefix}{name}. {_advice(str(name), cls, prefix)}", f"{prefix}{name}"
+            )
     for f in dataclasses.fields(cls):
         if f.name not in values and f.default is f.default_factory is dataclasses.MISSING:
             raise ConfigError(f"{prefix}{f.name} has no default: give {describe(kinds[f.name])}.")
@@ -128,6 +135,8 @@ def _build(values: dict[Any, Any], cls: type, key: str) -> Any:
 def _advice(name: str, cls: type, prefix: str) -> str:
     from solo.config.schema import Config
 
+    if name[:1].isdecimal():  # as in {lr: 0,1}
+        return "If a number has a comma in it, write it with a decimal point."
     if not keys_of(cls):
         return f"{prefix[:-1]} takes no keys here."
     here = prefix + nearest(name, keys_of(cls))

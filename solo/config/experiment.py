@@ -24,6 +24,7 @@ INCIDENTAL = (
     "performance",
     "imports",
     "data.num_workers",
+    "data.max_skipped",
     "data.worker_start_method",
     "backbone.grad_checkpointing",
     "run_dir",

@@ -134,10 +134,13 @@ def read(path: Path) -> Any:
         raise ConfigError(f"{path} is not a usable config: {error}.") from error
 
 
-def read_layers(path: Path, choices: Tree, chain: tuple[Path, ...] = ()) -> list[Tree]:
+def read_layers(
+    path: Path, choices: Tree, origins: list[tuple[Path, str]], chain: tuple[Path, ...] = ()
+) -> list[Tree]:
     """A file's keys and those of the files in its `defaults` list. Later layers win.
 
     As in Hydra, `choices` may pick another file for a `group: file` entry; it is then taken out.
+    `origins` gains each layer's file, with the key that its content stands under.
     """
     if path.resolve() in chain:
         raise ConfigError(f"{path} includes itself through its defaults list.")
@@ -152,6 +155,7 @@ def read_layers(path: Path, choices: Tree, chain: tuple[Path, ...] = ()) -> list
     for entry in entries if "_self_" in entries else [*entries, "_self_"]:
         if entry == "_self_":
             layers.append(body)
+            origins.append((path, ""))
         elif isinstance(entry, dict) and len(entry) == 1:
             [(group, name)] = entry.items()
             if str(group).startswith("override hydra/"):
@@ -160,9 +164,12 @@ def read_layers(path: Path, choices: Tree, chain: tuple[Path, ...] = ()) -> list
                 path.parent / group / choices[group]
             ):
                 name = choices.pop(group)
-            layers.append({group: read(_included(path, f"{group}/{name}"))})
+            origins.append((_included(path, f"{group}/{name}"), f"{group}."))
+            layers.append({group: read(origins[-1][0])})
         else:
-            layers += read_layers(_included(path, str(entry)), choices, (*chain, path.resolve()))
+            layers += read_layers(
+                _included(path, str(entry)), choices, origins, (*chain, path.resolve())
+            )
         if len(layers) > MAX_FILES or len(chain) > MAX_DEPTH:
             raise ConfigError(f"{path} includes too many files through its defaults list.")
     return layers
@@ -175,3 +182,21 @@ def _included(parent: Path, name: str) -> Path:
     if not found:
         raise ConfigError(f"{parent}: defaults names {name}, which is no file or recipe.")
     return found
+
+
+def place_of(key: str, origins: list[tuple[Path, str]]) -> str | None:
+    """ "FILE, line N" for the last of the files that sets the dotted `key`."""
+    for path, prefix in reversed(origins):
+        if not (key.startswith(prefix) and path.is_file()):
+            continue
+        node, mark = Loader(path.read_bytes()).get_single_node(), None
+        for part in key.removeprefix(prefix).split("."):
+            members = {}
+            if isinstance(node, yaml.MappingNode):
+                members = {str(name.value): (value, name.start_mark) for name, value in node.value}
+            elif isinstance(node, yaml.SequenceNode):
+                members = {str(i): (item, item.start_mark) for i, item in enumerate(node.value)}
+            node, mark = members.get(part, (None, None))
+        if mark:
+            return f"{path}, line {mark.line + 1}"
+    return None

@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from solo.config import dialect, files, merge
 from solo.config.checks import check
 from solo.config.convert import convert, leaves, plain
 from solo.config.fields import AUTO, Options
 from solo.config.files import Tree
-from solo.config.overrides import parse_override
+from solo.config.interpolation import resolved
+from solo.config.overrides import Override, parse_override
 from solo.config.registry import declaration, run_imports
 from solo.config.schema import DEFAULT_EPOCHS, LINEAR, OPTIMIZER_OPTIONS, Config, Momentum
 from solo.errors import ConfigError, log
@@ -37,8 +38,21 @@ def load_config(
         linear: read it as a linear evaluation, even if it does not say so.
     """
     parsed = [parse_override(text) for text in _listed(overrides)]
+    origins: list[tuple[Path, str]] = []
+    try:
+        return _load(source, parsed, linear, origins)
+    except ConfigError as error:
+        typed = any(f"{error.key}.".startswith(f"{override.key}.") for override in parsed)
+        if error.key and not typed and (place := files.place_of(error.key, origins)):
+            raise ConfigError(f"{place}: {error}", error.key) from None
+        raise
+
+
+def _load(
+    source: Source, parsed: list[Override], linear: bool, origins: list[tuple[Path, str]]
+) -> Config:
     last = merge.as_layer(parsed)
-    layers = _layers(source, last)
+    layers = _layers(source, last, origins)
     linear = linear or any("pretrained_feature_extractor" in layer for layer in (*layers, last))
     tree: Tree = {}
     for layer in layers:
@@ -49,15 +63,15 @@ def load_config(
     merge.remove_keys(tree, parsed)
     tree = merge.merge(tree, last)
 
-    imports = run_imports(convert(_resolved(tree, "imports") or [], list[str], "imports"))
-    method = declaration(_resolved(tree, "method") or Config().method)
+    imports = run_imports(convert(resolved(tree, "imports") or [], list[str], "imports"))
+    method = declaration(resolved(tree, "method") or Config().method)
     defaults, theirs = merge.merge(_DEFAULTS, method.defaults), dialect.is_theirs(tree)
     if theirs:
         defaults = dialect.translate(tree, method.needs.teacher)
     tree = merge.under_defaults(tree, defaults)
     merge.edit_lists(tree, parsed)
 
-    values = merge.merge({}, _resolved(tree))
+    values = merge.merge({}, resolved(tree))
     cfg: Config = convert(values, Config)
     cfg.imports = imports
     cfg.method_kwargs = _options(cfg.method_kwargs, method.Config, "method_kwargs")
@@ -76,11 +90,11 @@ def _listed(overrides: Iterable[str] | None) -> list[str]:
     return [overrides] if isinstance(overrides, str) else list(overrides or ())
 
 
-def _layers(source: Source, choices: Tree) -> list[Tree]:
+def _layers(source: Source, choices: Tree, origins: list[tuple[Path, str]]) -> list[Tree]:
     if source is None:
         return []
     if isinstance(source, str | os.PathLike):
-        return files.read_layers(files.find(source), choices)
+        return files.read_layers(files.find(source), choices, origins)
     if not isinstance(source, Mapping | Config):
         raise ConfigError(f"A config is a name, a path or a dict, not a {type(source).__name__}.")
     return [_unwrapped(plain(source))]
@@ -106,25 +120,6 @@ def _for_linear(tree: Tree) -> Tree:
     batch = {k: v for k, v in merge.block(tree, "optimizer").items() if k.endswith("batch_size")}
     kept = {key: value for key, value in tree.items() if key not in (*_PRETRAINING_ONLY, "run_dir")}
     return kept | {"optimizer": batch}
-
-
-def _resolved(tree: Tree, key: str | None = None) -> Any:
-    """`tree`, or one of its keys, with `${...}` replaced."""
-    wanted = tree.get(key) if key else tree
-    for name, value in leaves(wanted, f"{key}." if key else ""):
-        if value == "???":
-            raise ConfigError(f"{name} is ???, which stands for a value that you must give.")
-    if not any("${" in str(value) for _, value in leaves(wanted)):
-        return wanted
-    try:
-        node = OmegaConf.create(tree)
-        return _unwrapped_resolved(node[key] if key else node)
-    except OmegaConfBaseException as error:
-        raise ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
-
-
-def _unwrapped_resolved(node: Any) -> Any:
-    return OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
 
 
 def _options(given: Options, kind: type, key: str) -> Options:

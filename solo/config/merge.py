@@ -60,7 +60,7 @@ def _normalised(layer: Tree) -> Tree:
     weights = layer.pop("pretrained_feature_extractor", None)
     if block(layer, "data").get("fraction") == -1:
         layer["data"]["fraction"] = None
-    if block(layer, "data").get("format") == "dali":  # our one input path is the fast one
+    if block(layer, "data").get("format") in ("dali", "h5"):  # a path shows its own kind
         layer["data"]["format"] = "image_folder"
     if weights not in (None, "None"):
         assign(layer, "backbone.weights", weights)

@@ -1,5 +1,6 @@
 """`KEY=VALUE` from the command line."""
 
+import os
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -34,7 +35,10 @@ def _value(key: str, text: str) -> Any:
     if _TEXT_KEYS.fullmatch(key):  # a path or a name means what it says, whatever it holds
         if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
             return text[1:-1]
-        return None if text in ("", "null") else text
+        if not (
+            key.endswith("_path") and text[:1] + text[-1:] == "[]" and not os.path.exists(text)
+        ):
+            return None if text in ("", "null") else text
     try:
         value = parse(text)
     except yaml.YAMLError:

@@ -32,6 +32,7 @@ class Needs:
     vit: bool = False
     compares_samples: bool = False  # the loss looks across the batch, so accumulation changes it
     rate: float = 1.0  # multiplies the rate that `optimizer.lr: auto` picks for Adam
+    teacher_turnovers: float = 20  # in a short run, for `momentum.base_tau: auto`
 
 
 @dataclass

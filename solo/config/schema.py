@@ -19,6 +19,7 @@ from solo.config.fields import (
 
 LINEAR = "linear"  # the `method` of a linear evaluation
 DEFAULT_EPOCHS = 100
+MAX_PIXELS = 150_000_000
 
 Precision = Literal["32-true", "64-true", "bf16-mixed", "16-mixed"]
 Dataset = Literal["custom", "sample", "cifar10", "cifar100", "stl10", "imagenet100", "imagenet"]
@@ -52,14 +53,18 @@ class Momentum:
 @dataclass(slots=True)
 class Data:
     dataset: Dataset = "custom"
-    train_path: PathText | None = None
-    val_path: PathText | None = None
-    format: Literal["image_folder", "dali"] = "image_folder"
+    train_path: PathText | list[PathText] | None = None
+    val_path: PathText | list[PathText] | None = None
+    val_fraction: Annotated[float, Range(0, 0.9)] = 0.0
+    format: Literal["image_folder", "dali", "h5"] = "image_folder"
     no_labels: bool = False
     fraction: Share | None = None
     num_classes: Count | None = None
+    channels: PositiveInt | Auto = AUTO
     mean: list[float] | Auto = AUTO
     std: list[Positive] | Auto = AUTO
+    max_pixels: PositiveInt = MAX_PIXELS
+    max_skipped: Probability = 0.1
     executor: Literal["auto", "workers", "device"] = AUTO
     num_workers: Count | Auto = AUTO
     worker_start_method: Literal["auto", "fork", "spawn", "forkserver"] = AUTO
@@ -104,6 +109,8 @@ class View:
     solarization: Chance = field(default_factory=Chance)
     equalization: Chance = field(default_factory=Chance)
     horizontal_flip: Chance = field(default_factory=Chance)
+    vertical_flip: Chance = field(default_factory=Chance)
+    rotate90: Chance = field(default_factory=Chance)
     rand_augment: str | None = None
     crop_size: PositiveInt | Auto = AUTO
     relative_size: Share = 1.0

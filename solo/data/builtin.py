@@ -3,11 +3,15 @@
 import contextlib
 import io
 import lzma
+import os
 import sys
 from pathlib import Path
 
 import numpy as np
 
+from solo.config.schema import Data
+from solo.data import packs
+from solo.data.folders import is_image
 from solo.data.sources import ArraySource
 from solo.errors import DataError
 
@@ -24,11 +28,29 @@ def sample(train: bool) -> ArraySource:
     return ArraySource(f"sample/{split}", images, labels, _FASHION.split(","))
 
 
-def from_torchvision(name: str, root: str, train: bool, unlabelled: bool) -> ArraySource:
-    """Downloads into `root` unless it is there. torchvision checks each file's published MD5
+def is_download(data: Data) -> bool:
+    """`dataset: cifar10` means torchvision's files, unless `train_path` holds something else."""
+    root = data.train_path
+    if data.dataset not in ("cifar10", "cifar100", "stl10") or isinstance(root, list):
+        return False
+    if not root or not os.path.isdir(root):
+        return not (root and os.path.isfile(root))
+    if any(name.startswith(("cifar-10", "stl10_binary")) for name in os.listdir(root)):
+        return True
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        if any(is_image(name) or name == packs.MANIFEST for name in names):
+            return False
+        if folder != root:  # deeper down lie other data sets
+            subfolders.clear()
+    return True
+
+
+def from_torchvision(data: Data, train: bool, unlabelled: bool) -> ArraySource:
+    """Downloads into `train_path` unless it is there. torchvision checks each file's published MD5
     before it unpickles one."""
     from torchvision import datasets
 
+    name, root = data.dataset, str(data.train_path or DEFAULT_ROOT)
     try:
         with contextlib.redirect_stdout(sys.stderr):
             if name == "stl10":

@@ -2,10 +2,11 @@
 
 import os
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from solo import distributed, rng
+from solo import distributed
 from solo.backbones.configured import read_configured
 from solo.batch import NO_LABEL
 from solo.config import Config
@@ -13,12 +14,14 @@ from solo.config.auto import PUBLISHED, UNSEEN, Facts, fit_to_images
 from solo.config.fields import AUTO
 from solo.config.schema import LINEAR
 from solo.data import builtin
-from solo.data.folders import EXTENSIONS, FolderSource
+from solo.data.decode import Decoder
+from solo.data.locate import holds_splits, open_images
 from solo.data.sources import Source, Subset, share_of_each_class
+from solo.data.survey import survey
+from solo.data.tables import TorchImages
 from solo.errors import ConfigError, DataError, log
 
-_DOWNLOADED = ("cifar10", "cifar100", "stl10")
-_SURVEYED = 256
+Given = tuple[Any, Any]  # a caller's own training and validation Datasets, or None for each
 
 
 @dataclass
@@ -28,65 +31,73 @@ class Dataset:
     facts: Facts
 
 
-def open_dataset(cfg: Config) -> Dataset:
-    """Every rank gets the same sources: rank 0 lists the folders, and downloads first."""
-    if cfg.data.dataset == "sample" or _is_download(cfg):
+def decoder_for(cfg: Config) -> Decoder:
+    return Decoder(
+        None if cfg.data.channels == AUTO else int(cfg.data.channels), cfg.data.max_pixels
+    )
+
+
+def open_dataset(cfg: Config, given: Given = (None, None)) -> Dataset:
+    """Every rank gets the same sources: rank 0 lists the files, and downloads first."""
+    in_memory = any(own is not None for own in given) or cfg.data.dataset == "sample"
+    if in_memory or builtin.is_download(cfg.data):
         first: list[Dataset] = []
-        distributed.on_first_rank(lambda: first.append(_open(cfg)))
-        return first[0] if first else _open(cfg)
-    return distributed.on_first_rank(lambda: _open(cfg))
+        distributed.on_first_rank(lambda: first.append(_open(cfg, given)))
+        return first[0] if first else _open(cfg, given)
+    return distributed.on_first_rank(lambda: _open(cfg, given))
 
 
-def _is_download(cfg: Config) -> bool:
-    """`dataset: cifar10` means torchvision's files, unless `train_path` holds images."""
-    if cfg.data.dataset not in _DOWNLOADED:
-        return False
-    root = cfg.data.train_path or builtin.DEFAULT_ROOT
-    if not cfg.data.train_path or not os.path.isdir(root):
-        return True
-    if any(name.startswith(("cifar-10", "stl10_binary")) for name in os.listdir(root)):
-        return True
-    for folder, subfolders, names in os.walk(root, followlinks=True):
-        if any(name.lower().endswith(EXTENSIONS) for name in names):
-            return False
-        if folder != root:
-            subfolders.clear()
-    return True
-
-
-def _open(cfg: Config) -> Dataset:
+def _sources(cfg: Config, given: Given) -> tuple[Source, Source | None]:
     data = cfg.data
-    train: Source
-    val: Source | None
+    for own, key in zip(given, ("train_path", "val_path"), strict=True):
+        if own is not None and (getattr(data, key) or data.dataset != "custom"):
+            raise ConfigError(f"A Dataset was given, so leave out data.{key} and data.dataset.")
     if data.dataset == "sample":
         if data.train_path or data.val_path:
             raise ConfigError(
                 "data.dataset is sample, the images that ship with solo, but data.train_path or "
                 "data.val_path is given. To train on that folder, add data.dataset=custom."
             )
-        train, val = builtin.sample(train=True), builtin.sample(train=False)
-    elif _is_download(cfg):
-        root = data.train_path or builtin.DEFAULT_ROOT
-        train = builtin.from_torchvision(data.dataset, root, True, cfg.method != LINEAR)
-        val = builtin.from_torchvision(data.dataset, root, False, False)
-    elif not data.train_path:
+        return builtin.sample(train=True), builtin.sample(train=False)
+    if builtin.is_download(data):
+        return builtin.from_torchvision(data, True, cfg.method != LINEAR), builtin.from_torchvision(
+            data, False, False
+        )
+    train, val = (
+        TorchImages(own) if own is not None else open_images(path, key) if path else None
+        for own, path, key in zip(
+            given,
+            (data.train_path, data.val_path),
+            ("data.train_path", "data.val_path"),
+            strict=True,
+        )
+    )
+    if train is None:
         raise ConfigError(
             "data.train_path is not set. Give a folder of images, or try data.dataset=sample."
         )
-    else:
-        train = FolderSource(os.path.abspath(data.train_path), "data.train_path")
-        val = None
-        if data.val_path:
-            val = FolderSource(os.path.abspath(data.val_path), "data.val_path")
+    if holds_splits(train) and not data.no_labels:
+        raise ConfigError(
+            f"data.train_path holds {', '.join(train.classes)}, which look like splits. "
+            "Point data.train_path at train/ and data.val_path at val/, or set data.no_labels=true "
+            "to train on all of them."
+        )
+    return train, val
 
+
+def _open(cfg: Config, given: Given = (None, None)) -> Dataset:
+    data = cfg.data
+    train, val = _sources(cfg, given)
     if data.no_labels or len(train.classes) < 2:
         train.drop_labels()
+    if data.val_fraction:
+        train, val = _split(train, data.val_fraction)
     if cfg.method == LINEAR and train.labelled and (train.labels == NO_LABEL).any():
         train = Subset(train, np.flatnonzero(train.labels != NO_LABEL))
     if data.fraction:
-        train = Subset(train, share_of_each_class(train, data.fraction))
+        train = Subset(train, share_of_each_class(train, data.fraction, "fraction"))
     if val and not (train.labelled and val.labelled):
-        log.warning("Validation is off, because it needs class folders in both data paths.")
+        log.warning("Validation is off, because it needs labels on both sets of images.")
         val = None
     if val:
         _match_classes(val, train)
@@ -95,44 +106,40 @@ def _open(cfg: Config) -> Dataset:
             f"data.num_classes is {data.num_classes}, but there are {len(train.classes)} classes. "
             "Leave the key out: it is found from the data."
         )
-    facts = PUBLISHED.get(data.dataset) or _survey(train)
+    facts = PUBLISHED.get(data.dataset) if data.channels in (AUTO, 3) else None
+    facts = facts or survey(train, decoder_for(cfg))
     return Dataset(
         train, val, replace(facts, num_classes=len(train.classes), num_images=len(train))
     )
 
 
+def _split(whole: Source, share: float) -> tuple[Source, Source | None]:
+    """Hold out `share` of each class that has two images or more. The rest stays for training."""
+    held = share_of_each_class(whole, share, "validation")
+    labels = whole.labels[held]
+    spare = np.bincount(whole.labels + 1)[labels + 1] > np.bincount(labels + 1)[labels + 1]
+    held = held[(labels != NO_LABEL) & spare]
+    if not len(held):
+        log.warning("data.val_fraction is ignored, because validation needs labelled images.")
+        return whole, None
+    return Subset(whole, np.setdiff1d(np.arange(len(whole)), held)), Subset(whole, held)
+
+
 def _match_classes(val: Source, train: Source) -> None:
     """Number the validation classes as the training classes of the same name are."""
-    numbers = {name: number for number, name in enumerate(train.classes)}
-    unknown = [name for name in val.classes if name not in numbers]
-    if unknown:
+    if unknown := sorted(set(val.classes) - set(train.classes)):
         raise DataError(
             f"data.val_path has classes that data.train_path lacks: {', '.join(unknown[:5])}. "
             "Classes are matched by name."
         )
-    table = np.array([*(numbers[name] for name in val.classes), NO_LABEL], np.int32)
-    val.labels, val.classes = table[val.labels], train.classes
-
-
-def _survey(source: Source) -> Facts:
-    """Sizes and colours of a fixed sample of the images."""
-    sides, moments = [], []
-    for index in rng.permutation(rng.key("survey"), len(source))[:_SURVEYED]:
-        picture = source.open(index)
-        sides.append(min(picture.height, picture.width))
-        pixels, _ = picture.decode(sides[-1] / 64)
-        stride = max(1, min(pixels.shape[:2]) // 64)
-        values = pixels[::stride, ::stride].reshape(-1, pixels.shape[2]) / 255
-        moments.append((values.mean(0), np.square(values).mean(0)))
-    mean, square = np.mean(moments, axis=0)
-    std = np.sqrt(np.maximum(square - mean**2, 1e-4))
-    return Facts(int(np.median(sides)), mean.round(3).tolist(), std.round(3).tolist(), 0)
+    val.labels, val.classes = val.labels_in(train.classes), train.classes
 
 
 def is_at_hand(cfg: Config) -> bool:
-    """Whether `open_dataset` would find folders of images, with nothing to download."""
+    """Whether `open_dataset` would find the user's own images, with nothing to download."""
     path = cfg.data.train_path
-    return bool(path and os.path.isdir(path) and not _is_download(cfg))
+    there = isinstance(path, list) or bool(path and (os.path.exists(path) or set(path) & set("*{")))
+    return there and not builtin.is_download(cfg.data)
 
 
 def assumed_facts(cfg: Config) -> Facts:
@@ -147,7 +154,12 @@ def is_fitted(cfg: Config) -> bool:
     views = [
         (v.crop_size, v.rrc.crop_min_scale, v.gaussian_blur.max_sigma) for v in cfg.augmentations
     ]
-    return data.num_classes is not None and AUTO not in (data.mean, data.std, *sum(views, ()))
+    return data.num_classes is not None and AUTO not in (
+        data.channels,
+        data.mean,
+        data.std,
+        *sum(views, ()),
+    )
 
 
 def fit_to_data(cfg: Config, facts: Facts) -> Config:
@@ -155,4 +167,6 @@ def fit_to_data(cfg: Config, facts: Facts) -> Config:
     if not cfg.backbone.weights:
         return fit_to_images(cfg, facts)
     spec, _ = read_configured(cfg)
+    if cfg.data.channels not in (AUTO, len(spec.mean)):
+        raise ConfigError(f"data.channels must be {len(spec.mean)} for {cfg.backbone.weights}.")
     return fit_to_images(cfg, replace(facts, mean=spec.mean, std=spec.std), spec.input_size)

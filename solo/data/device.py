@@ -14,11 +14,13 @@ from solo.data import draws
 
 
 def crop(images: Tensor, rows: Tensor, size: int) -> Tensor:
-    """Crop, resize and flip: one matrix product for each axis."""
+    """Crop, resize and turn 8-bit images: one matrix product for each axis."""
     down = _bicubic(rows[:, draws.TOP], rows[:, draws.HEIGHT], images.shape[2], size)
     across = _bicubic(rows[:, draws.LEFT], rows[:, draws.WIDTH], images.shape[3], size)
     across = torch.where(rows[:, draws.FLIP, None, None] > 0, across.flip(1), across)
-    return (down[:, None] @ images @ across[:, None].mT).clamp_(0, 255)
+    down = torch.where(rows[:, draws.FLIP_DOWN, None, None] > 0, down.flip(1), down)
+    views = (down[:, None] @ images @ across[:, None].mT).clamp_(0, 255)
+    return torch.where(rows[:, draws.TRANSPOSE, None, None, None] > 0, views.mT, views)
 
 
 def _bicubic(start: Tensor, extent: Tensor, length: int, size: int) -> Tensor:
@@ -50,6 +52,8 @@ def recolour(images: Tensor, rows: Tensor, view: View) -> Tensor:
 
 
 def _luma(images: Tensor) -> Tensor:
+    if images.shape[1] != 3:  # bands are no colours: each is its own grey
+        return images
     red, green, blue = images.split(1, dim=1)
     return (red * draws.LUMA[0]).add_(green, alpha=draws.LUMA[1]).add_(blue, alpha=draws.LUMA[2])
 
@@ -69,7 +73,8 @@ def _jitter(images: Tensor, column: tuple[Tensor, ...]) -> Tensor:
             before.append(operation * ~hue_done)
     for operation in before:
         images = _blend(images, operation, column)
-    images = _shift_hue(images, column[draws.HUE])
+    if images.shape[1] == 3:
+        images = _shift_hue(images, column[draws.HUE])
     for operation in after:
         images = _blend(images, operation, column)
     return images
@@ -82,7 +87,10 @@ def _blend(images: Tensor, operation: Tensor, column: tuple[Tensor, ...]) -> Ten
     )
     luma = _luma(images)
     rest = torch.addcmul(contrast * luma.mean((2, 3), keepdim=True), saturation, luma)
-    return torch.addcmul(rest, 1 - bright - contrast - saturation, images).clamp_(0, 255)
+    slack = column[draws.SLACK]
+    return torch.addcmul(rest, 1 - bright - contrast - saturation, images).clamp_(
+        -slack, 255 + slack
+    )
 
 
 def _shift_hue(images: Tensor, shift: Tensor) -> Tensor:
@@ -112,7 +120,7 @@ def _blur(images: Tensor, sigma: Tensor, max_sigma: float) -> Tensor:
 
 
 def _equalize(images: Tensor) -> Tensor:
-    levels = (images + 0.5).long().flatten(2)
+    levels = (images + 0.5).clamp_(0, 255).long().flatten(2)
     counts = levels.new_zeros((*levels.shape[:2], 256))
     counts.scatter_add_(2, levels, torch.ones_like(levels))
     step = (levels.shape[2] - counts.gather(2, levels.amax(2, keepdim=True))) // 255

@@ -17,7 +17,9 @@ TOP, LEFT, HEIGHT, WIDTH = 0, 1, 2, 3
 BRIGHTNESS, CONTRAST, SATURATION, HUE = 4, 5, 6, 7
 ORDER = 8  # four columns: the four columns above, in the order in which they apply
 GRAY, SIGMA, SOLARIZE, EQUALIZE, FLIP = 12, 13, 14, 15, 16
-COLUMNS = 17
+FLIP_DOWN, TRANSPOSE = 17, 18  # with FLIP, and in this order, any flip or quarter turn
+SLACK = 19  # how far values may stray outside 0 to 255
+COLUMNS = 20
 
 LUMA = (0.2989, 0.587, 0.114)  # the grey of a colour
 
@@ -31,8 +33,8 @@ def sample_keys(seed: int, epoch: int, indexes: np.ndarray) -> np.ndarray:
 
 def draw(view: View, number: int, keys: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Rows for the `number`-th view of images with (B,) `keys` and (B, 2) heights and widths."""
-    random = rng.uniform(rng.split(rng.key("view", number), keys), 37).astype(np.float64)
-    crop, factors, order, chances, sigma = np.split(random, [22, 26, 30, 36], axis=1)
+    random = rng.uniform(rng.split(rng.key("view", number), keys), 40).astype(np.float64)
+    crop, factors, order, chances, sigma, turns = np.split(random, [22, 26, 30, 36, 37], axis=1)
     rows = plain_rows(sizes)
     if view.rrc.enabled:
         scales = known(view.rrc.crop_min_scale), view.rrc.crop_max_scale
@@ -48,7 +50,17 @@ def draw(view: View, number: int, keys: np.ndarray, sizes: np.ndarray) -> np.nda
     rows[:, ORDER:GRAY] = BRIGHTNESS + np.argsort(order, axis=1, kind="stable")
     rows[:, GRAY : FLIP + 1] = chosen[:, 1:]
     rows[:, SIGMA] *= blur.min_sigma + sigma[:, 0] * (known(blur.max_sigma) - blur.min_sigma)
+    rows[:, FLIP_DOWN] = turns[:, 0] < view.vertical_flip.prob
+    quarters = np.where(turns[:, 1] < view.rotate90.prob, 1 + np.floor(3 * turns[:, 2]), 0)
+    rows[:, FLIP] = np.logical_xor(rows[:, FLIP], (quarters == 1) | (quarters == 2))
+    rows[:, FLIP_DOWN] = np.logical_xor(rows[:, FLIP_DOWN], quarters >= 2)
+    rows[:, TRANSPOSE] = quarters % 2
     return rows
+
+
+def lift_bounds(rows: np.ndarray) -> None:
+    """Floats have no black and white: never clip them, and leave out what needs those."""
+    rows[:, SLACK], rows[:, [SOLARIZE, EQUALIZE]] = 1e30, 0
 
 
 def plain_rows(sizes: np.ndarray, share: float = 1.0) -> np.ndarray:

@@ -1,58 +1,81 @@
-"""Folders of image files: flat, nested, or one subfolder for each class."""
+"""Image files on disk, and finding them in folders."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-import numpy as np
-
-from solo.batch import NO_LABEL
-from solo.data.decode import Picture, from_file
-from solo.data.sources import Names, Source
+from solo.data.decode import EXTENSIONS, read_file
+from solo.data.sources import Names, Source, composed
 from solo.errors import DataError
 
-EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".pgm", ".bmp", ".tif", ".tiff", ".webp", ".gif")
+_LITTER = {"__MACOSX", "$RECYCLE.BIN", "@eaDir", "System Volume Information", "Thumbs.db"}
+_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*", b"\x93NUMPY")
 
 
-class FolderSource(Source):
-    """Every image below `root`, in the order of their paths.
+class Files(Source):
+    """`paths` are absolute, or relative to `root`."""
 
-    An image's class is the subfolder of `root` that it lies in. One directly in `root` has none.
-    """
+    def __init__(self, root: str, paths: Sequence[str], classes: Sequence[str]) -> None:
+        self.root, self.paths = root, Names(paths)
+        self.label_by(classes)
 
-    def __init__(self, root: str, key: str) -> None:
-        if not os.path.isdir(root):
-            raise DataError(f"{key}: there is no folder {root}.")
-        self.root = root
-        paths = sorted(_walk(root, "", ()))
-        if not paths:
-            raise DataError(f"{key}: {root} holds no images ({' '.join(EXTENSIONS)}).")
-        self.paths = Names(paths)
-        folders = [path.partition("/")[0] if "/" in path else "" for path in paths]
-        self.classes = sorted(set(folders) - {""})
-        numbers = {name: number for number, name in enumerate(self.classes)}
-        self.labels = np.array([numbers.get(name, NO_LABEL) for name in folders], np.int32)
-
-    def open(self, index: int) -> Picture:
-        return from_file(self.name(index))
+    def stored(self, index: int) -> bytes:
+        return read_file(self.name(index))
 
     def name(self, index: int) -> str:
-        return f"{self.root}/{self.paths[index]}"
+        return os.path.join(self.root, self.paths[index])
 
     def _identity(self) -> bytes:
         return self.paths.text
 
 
+def is_litter(name: str) -> bool:
+    """What systems and tools leave in folders: neither an image nor a class."""
+    return (name.startswith(".") and name not in (".", "..")) or name in _LITTER
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(EXTENSIONS)
+
+
+def top_folders(paths: Sequence[str]) -> list[str]:
+    """An image's class is the first folder in its path. One without a folder has none."""
+    return [path.partition("/")[0] if "/" in path else "" for path in paths]
+
+
+def files_below(root: str) -> list[str]:
+    """Paths relative to `root`, in an order that does not depend on the file system."""
+    return sorted(_walk(root, "", ()), key=composed)
+
+
+def images_among(root: str, paths: Sequence[str]) -> list[str]:
+    return [p for p in paths if is_image(p) or _is_unnamed_image(os.path.join(root, p))]
+
+
+def _is_unnamed_image(path: str) -> bool:
+    """Scanners name their files IM0001 or 1.2.840.17, and downloads lose their extension."""
+    extension = os.path.splitext(path)[1][1:]
+    if extension and not extension.isdecimal():
+        return False
+    try:
+        with open(path, "rb") as file:
+            start = file.read(132)
+    except OSError:
+        return False
+    dicom = start.endswith(b"DICM") and not path.endswith("DICOMDIR")
+    return dicom or start.startswith(_SIGNATURES) or start[8:12] == b"WEBP"
+
+
 def _walk(folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
-    real = os.path.realpath(folder)
-    if real in above:  # a link back to a folder that we are in
+    real = os.path.join(os.path.realpath(folder), "")
+    if any(ancestor.startswith(real) for ancestor in above):  # a link that leads back up
         return
     try:
         with os.scandir(folder) as listing:
-            entries = [e for e in listing if not e.name.startswith(".") and e.name != "__MACOSX"]
+            entries = [entry for entry in listing if not is_litter(entry.name)]
     except OSError as error:
         raise DataError(f"Cannot list the folder {folder}: {error.strerror}.") from error
     for entry in entries:
-        if entry.is_dir():
+        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
             yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, real))
-        elif entry.name.lower().endswith(EXTENSIONS):
+        elif entry.is_symlink() or entry.is_file():  # a broken link is reported as unreadable
             yield prefix + entry.name

@@ -1,4 +1,4 @@
-"""The executor in the workers: one compiled pass from a decoded image to a finished 8-bit view.
+"""The executor in the workers: one compiled pass from a decoded image to a finished view.
 
 Between the resize and the store, a view is float32 planes (C, x, y) on a scale of 0 to 255. They
 are transposed because both passes of the resize then run along rows, which the compiler turns into
@@ -19,6 +19,7 @@ from solo.data.draws import (
     CONTRAST,
     EQUALIZE,
     FLIP,
+    FLIP_DOWN,
     GRAY,
     HEIGHT,
     HUE,
@@ -26,8 +27,10 @@ from solo.data.draws import (
     LUMA,
     ORDER,
     SIGMA,
+    SLACK,
     SOLARIZE,
     TOP,
+    TRANSPOSE,
     WIDTH,
 )
 
@@ -43,8 +46,8 @@ def _compiled(function: Callable[..., Any], **options: Any) -> Any:
 
 
 @_compiled
-def _clip(value: Any) -> Any:
-    return min(max(value, f32(0)), f32(255))
+def _clip(value: Any, slack: Any) -> Any:
+    return min(max(value, -slack), f32(255) + slack)
 
 
 @_compiled
@@ -101,7 +104,7 @@ def _mix(source: Any, start: int, stride: int, weights: Any, target: Any) -> Non
 
 
 @_compiled
-def _resize(image: Any, box: Any, planes: Any) -> None:
+def _resize(image: Any, box: Any, gain: Any, slack: Any, planes: Any) -> None:
     height, width, channels = image.shape
     size = planes.shape[1]
     rows, row_weights, _, _ = _bicubic_taps(box[0], box[2], size, height)
@@ -124,7 +127,7 @@ def _resize(image: Any, box: Any, planes: Any) -> None:
             _mix(flat, start, channels * size, column_weights[x], planes[c, x])
     values = planes.reshape(-1)
     for i in range(len(values)):
-        values[i] = _clip(values[i])
+        values[i] = _clip(gain * values[i], slack)
 
 
 @_compiled
@@ -133,12 +136,12 @@ def _luma(r: Any, g: Any, b: Any) -> Any:
 
 
 @_compiled
-def _blend(r: Any, g: Any, b: Any, factor: Any, to_luma: Any, constant: Any) -> None:
+def _blend(r: Any, g: Any, b: Any, factor: Any, to_luma: Any, constant: Any, slack: Any) -> None:
     for i in range(len(r)):
         rest = to_luma * _luma(r[i], g[i], b[i]) + constant
-        r[i] = _clip(factor * r[i] + rest)
-        g[i] = _clip(factor * g[i] + rest)
-        b[i] = _clip(factor * b[i] + rest)
+        r[i] = _clip(factor * r[i] + rest, slack)
+        g[i] = _clip(factor * g[i] + rest, slack)
+        b[i] = _clip(factor * b[i] + rest, slack)
 
 
 @_compiled
@@ -179,9 +182,25 @@ def _colour(planes: Any, row: Any) -> None:
                 constant *= (f32(1) - factor) / f32(len(r))
             elif operation != BRIGHTNESS:
                 to_luma = f32(1) - factor
-            _blend(r, g, b, factor, to_luma, constant)
+            _blend(r, g, b, factor, to_luma, constant, f32(row[SLACK]))
     if row[GRAY]:
-        _blend(r, g, b, f32(0), f32(1), f32(0))
+        _blend(r, g, b, f32(0), f32(1), f32(0), f32(row[SLACK]))
+
+
+@_compiled
+def _tone(values: Any, row: Any) -> None:
+    """Brightness and contrast, which is all of colour that has a meaning for one band."""
+    slack = f32(row[SLACK])
+    for slot in range(4):
+        operation = int(row[ORDER + slot])
+        factor, constant = f32(row[operation]), f32(0)
+        if operation <= CONTRAST and factor != 1:
+            if operation == CONTRAST:
+                for i in range(len(values)):
+                    constant += values[i]
+                constant *= (f32(1) - factor) / f32(len(values))
+            for i in range(len(values)):
+                values[i] = _clip(factor * values[i] + constant, slack)
 
 
 @_compiled
@@ -232,28 +251,44 @@ def _equalize(values: Any) -> None:
 
 
 @_compiled
-def _store(planes: Any, flip: bool, out: Any) -> None:
-    size = planes.shape[1]
-    for x in range(size):
-        column = size - 1 - x if flip else x
-        for y in range(size):
-            for c in range(3):
-                out[y, x, c] = np.int32(planes[c, np.uint64(column), y] + f32(0.5))
+def _store(planes: Any, row: Any, out: Any) -> None:
+    channels, size, _ = planes.shape
+    if channels == 3 and out.itemsize == 1 and not (row[FLIP_DOWN] or row[TRANSPOSE]):
+        for x in range(size):
+            column = size - 1 - x if row[FLIP] else x
+            for y in range(size):
+                for c in range(3):
+                    out[y, x, c] = np.int32(planes[c, np.uint64(column), y] + f32(0.5))
+        return
+    half = f32(0.5 if out.itemsize == 1 else 0)
+    for y in range(size):
+        for x in range(size):
+            down, across = (x, y) if row[TRANSPOSE] else (y, x)
+            down = size - 1 - down if row[FLIP_DOWN] else down
+            across = size - 1 - across if row[FLIP] else across
+            for c in range(channels):
+                out[y, x, c] = planes[c, across, down] + half
 
 
 @_compiled
-def render(image: Any, reduction: int, row: Any, crop_only: bool, out: Any) -> None:
+def render(image: Any, reduction: int, row: Any, crop_only: bool, out: Any, gain: float) -> None:
     """Write into `out` (S, S, C) the view of `image` (H, W, C) that `row` describes.
 
     `image` was decoded `reduction` times smaller than the size for which `row` was drawn.
-    `crop_only` stops after the crop and the flip, and leaves the rest to the device.
+    `gain` brings its values to the scale of 0 to 255.
+    `crop_only` stops after the crop and the flips, and leaves the rest to the device.
     """
     size, _, channels = out.shape
     planes = np.empty((channels, size, size), f32)
     r = reduction
-    _resize(image, (row[TOP] / r, row[LEFT] / r, row[HEIGHT] / r, row[WIDTH] / r), planes)
+    box = row[TOP] / r, row[LEFT] / r, row[HEIGHT] / r, row[WIDTH] / r
+    _resize(image, box, f32(gain), f32(row[SLACK]), planes)
     if not crop_only:
-        _colour(planes, row)
+        if channels == 3:
+            _colour(planes, row)
+        else:
+            for c in range(channels):
+                _tone(planes[c].reshape(-1), row)
         _blur(planes, row[SIGMA])
         if row[SOLARIZE]:
             values = planes.reshape(-1)
@@ -262,4 +297,4 @@ def render(image: Any, reduction: int, row: Any, crop_only: bool, out: Any) -> N
         if row[EQUALIZE]:
             for c in range(channels):
                 _equalize(planes[c].reshape(-1))
-    _store(planes, row[FLIP] != 0, out)
+    _store(planes, row, out)

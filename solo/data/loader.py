@@ -2,7 +2,8 @@
 
 import contextlib
 from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,10 +16,15 @@ from solo.config.auto import run_length
 from solo.config.fields import AUTO, known
 from solo.config.load import Source as ConfigSource
 from solo.data import device as on_device
-from solo.data.dataset import fit_to_data, open_dataset
+from solo.data.dataset import decoder_for, fit_to_data, open_dataset
+from solo.data.decode import Decoder, UnreadableImage
 from solo.data.order import Job, TrainOrder, eval_jobs
+from solo.data.recipes import Augmented, Centred
+from solo.data.render import RawBatch, Renderer
+from solo.data.skipping import Skipped, check_share
 from solo.data.sources import Source
-from solo.data.workers import Augmented, Centred, RawBatch, Renderer, raw_batches
+from solo.data.workers import raw_batches
+from solo.errors import log
 from solo.machine import usable_cores
 
 RESIDENT_BYTES = 1 << 30  # a data set of one image size, up to this large, lives on the device
@@ -33,21 +39,23 @@ class Pipeline:
 
     mean: list[float]
     std: list[float]
+    decoder: Decoder
     executor: str = "workers"
     workers: int = 0
     start_method: str = AUTO
     device: torch.device = _CPU
     dtype: torch.dtype = torch.float32
+    skipped: Skipped = field(default_factory=dict)  # what this rank has met
 
     @classmethod
-    def of(cls, cfg: Config, device: torch.device, workers: int) -> "Pipeline":
+    def of(cls, cfg: Config, device: torch.device = _CPU, workers: int = 0) -> "Pipeline":
         data = cfg.data
         dtype = torch.float64 if cfg.precision == "64-true" else torch.float32
         how = data.executor, workers, data.worker_start_method
-        return cls(known(data.mean), known(data.std), *how, device, dtype)
+        return cls(known(data.mean), known(data.std), decoder_for(cfg), *how, device, dtype)
 
     def training(self, source: Source, recipe: Augmented, jobs: Iterable[Job]) -> Batches:
-        images = _resident(source) if self.executor == "device" else None
+        images = _resident(source, self.decoder) if self.executor == "device" else None
         if images is None:
             return self._ahead(self._streamed(source, recipe, jobs))
         return self._from_resident(images.to(self.device), source, recipe, jobs)
@@ -65,11 +73,12 @@ class Pipeline:
         self, source: Source, recipe: Augmented | Centred, jobs: Iterable[Job]
     ) -> Batches:
         split = self.executor == "device" and isinstance(recipe, Augmented)
-        renderer, pin = Renderer(source, recipe, crop_only=split), self.device.type == "cuda"
+        renderer, pin = Renderer(source, recipe, self.decoder, split), self.device.type == "cuda"
         normalise = self._normaliser()
         raws = raw_batches(renderer, jobs, self.workers, self.start_method, pin)
         with contextlib.closing(raws):
             for raw in raws:
+                self.skipped |= raw.skipped
                 views = [self._send(view).permute(0, 3, 1, 2) for view in raw.views]
                 if split and isinstance(recipe, Augmented):
                     views = self._recoloured([v.to(self.dtype) for v in views], raw, recipe)
@@ -142,17 +151,20 @@ class _Normaliser:
         return lines.view(batch, height, width, channels).permute(0, 3, 1, 2)
 
 
-def _resident(source: Source) -> Tensor | None:
-    """All the images as (N, C, H, W), if they are few enough and of one size."""
-    shape = source.read(0).shape
-    if len(source) * np.prod(shape) > RESIDENT_BYTES or max(shape[:2]) > 128:
-        return None
-    images = np.empty((len(source), *shape), np.uint8)
-    for index in range(len(source)):
-        image = source.read(index)
-        if image.shape != shape:
+def _resident(source: Source, decoder: Decoder) -> Tensor | None:
+    """All the images as (N, C, H, W), if they are few, small, alike, 8-bit and readable."""
+    try:
+        shape = source.read(0, decoder).shape
+        if len(source) * np.prod(shape) > RESIDENT_BYTES or max(shape[:2]) > 128:
             return None
-        images[index] = image
+        images = np.empty((len(source), *shape), np.uint8)
+        for index in range(len(source)):
+            image = source.read(index, decoder)
+            if image.shape != shape or image.dtype != np.uint8:
+                return None
+            images[index] = image
+    except UnreadableImage:
+        return None
     return torch.from_numpy(images).permute(0, 3, 1, 2)
 
 
@@ -164,18 +176,27 @@ def worker_count(cfg: Config, device: torch.device, local_ranks: int) -> int:
     return min(max(cores - 1, 1), 16) if device.type == "cuda" else 0
 
 
-def pretrain_batches(cfg: ConfigSource, epoch: int = 0) -> Iterator[Batch]:
+def pretrain_batches(cfg: ConfigSource, epoch: int = 0, dataset: Any = None) -> Iterator[Batch]:
     """One epoch of `(indexes, views, targets)` on the CPU, as training would see them.
 
-    Inside a process group, each rank gets its own share.
+    Inside a process group, each rank gets its own share. `dataset` is a torch Dataset to use in
+    place of `data.train_path`.
     """
     cfg = load_config(cfg)
-    dataset = open_dataset(cfg)
-    cfg = fit_to_data(cfg, dataset.facts)
-    rank, ranks, size = distributed.rank(), distributed.world_size(), len(dataset.train)
+    opened = open_dataset(cfg, (dataset, None))
+    cfg = fit_to_data(cfg, opened.facts)
+    rank, ranks, size = distributed.rank(), distributed.world_size(), len(opened.train)
     length = run_length(cfg, size, ranks)
     steps = range(epoch * length.steps_per_epoch, (epoch + 1) * length.steps_per_epoch)
     parts = cfg.accumulate_grad_batches
     order = TrainOrder(cfg.seed, size, length.global_batch_size, steps, parts, rank, ranks)
     pipeline = Pipeline.of(cfg, _CPU, worker_count(cfg, _CPU, ranks))
-    return pipeline.training(dataset.train, Augmented(cfg.augmentations, cfg.seed), order)
+
+    def batches() -> Iterator[Batch]:
+        for batch in pipeline.training(opened.train, Augmented(cfg.augmentations, cfg.seed), order):
+            check_share(pipeline.skipped, size, cfg.data.max_skipped)
+            yield batch
+        for name, reason in pipeline.skipped.items():
+            log.warning("Skipped %s: %s.", name, reason)
+
+    return batches()

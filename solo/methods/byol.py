@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 
 from solo.batch import Batch, Output, cross_view_pairs
-from solo.config.fields import Positive, PositiveInt
+from solo.config.fields import PositiveInt
 from solo.config.registry import Needs
 from solo.losses import byol_loss_func
 from solo.methods.base import register
@@ -21,16 +21,14 @@ class BYOL(BaseMomentumMethod):
         proj_output_dim: PositiveInt = 256
         proj_last_batchnorm: bool = True  # not in the paper; short runs learn faster with it
         pred_hidden_dim: PositiveInt = 4096
-        pred_lr_factor: Positive = 1.0
 
     defaults = {"augmentations": "asymmetric"}
-    needs = Needs(views=2, teacher=True)
+    needs = Needs(views=2, teacher=True, rate=0.55, teacher_turnovers=150)
 
     def build(self, cfg: Config) -> None:
         widths = self.features_dim, cfg.proj_hidden_dim, cfg.proj_output_dim
         self.projector = mlp(*widths, last_norm="plain" if cfg.proj_last_batchnorm else None)
         self.predictor = mlp(cfg.proj_output_dim, cfg.pred_hidden_dim, cfg.proj_output_dim)
-        self.scale_rate(self.predictor, cfg.pred_lr_factor)
 
     def compute_loss(self, batch: Batch) -> Output:
         feats = self.encode(batch.views)

@@ -5,12 +5,14 @@ from torch import Tensor
 
 from solo import schedules
 from solo.batch import Batch, Output
+from solo.config.auto import SMALL_SIDE
 from solo.config.fields import Auto, NonNegative, Positive, PositiveInt, Probability
 from solo.config.registry import Needs
 from solo.losses import DINOLoss
 from solo.methods.base import register
 from solo.methods.momentum import BaseMomentumMethod
 from solo.nn import DINOHead
+from solo.nn.batchnorm import batch_norms
 
 
 @register("dino")
@@ -22,11 +24,11 @@ class DINO(BaseMomentumMethod):
         proj_hidden_dim: PositiveInt = 2048
         proj_output_dim: PositiveInt = 256
         num_prototypes: PositiveInt = 4096
-        num_layers: PositiveInt = 3
-        use_bn_in_head: bool = False
+        num_layers: PositiveInt | Auto = "auto"  # 3, or 2 for small images
+        use_bn_in_head: bool | Auto = "auto"  # if the backbone has BatchNorm
         norm_last_layer: bool = True
         student_temperature: Positive = 0.1
-        teacher_temperature: Positive = 0.07
+        teacher_temperature: Positive = 0.04
         warmup_teacher_temperature: Positive = 0.04
         warmup_teacher_temperature_epochs: NonNegative | Auto = "auto"  # 30, or 30% of the run
         freeze_last_layer: NonNegative | Auto = "auto"  # in epochs: 1, or 10% of the run
@@ -37,16 +39,19 @@ class DINO(BaseMomentumMethod):
         "augmentations": "multicrop",
         "optimizer": {"weight_decay": 0.04, "final_weight_decay": 0.4},
     }
-    needs = Needs(views=2, teacher=True, rate=0.35)
+    needs = Needs(views=2, teacher=True, rate=0.6, teacher_turnovers=12)
 
     def build(self, cfg: Config) -> None:
+        small, normalised = self.spec.input_size <= SMALL_SIDE, bool(batch_norms(self.backbone))
+        layers = (2 if small else 3) if cfg.num_layers == "auto" else cfg.num_layers
+        use_bn = normalised if cfg.use_bn_in_head == "auto" else cfg.use_bn_in_head
         widths = {"hidden_dim": cfg.proj_hidden_dim, "bottleneck_dim": cfg.proj_output_dim}
         self.head = DINOHead(
             self.features_dim,
             cfg.num_prototypes,
-            cfg.use_bn_in_head,
+            use_bn,
             cfg.norm_last_layer,
-            cfg.num_layers,
+            layers,
             **widths,
         )
         self.momentum_head = self.add_teacher(self.head)

@@ -6,6 +6,7 @@ import io
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from solo.config import Config, load_config
 from solo.config.checks import global_batch_size
@@ -16,14 +17,29 @@ from solo.train.launch import run_ranks
 from solo.train.layout import Layout, find_layout
 
 
-def pretrain(cfg: Source, overrides: Iterable[str] | None = None) -> Path:
-    """Train, or continue the same experiment where it stopped. Returns the run folder."""
-    return launch(pretraining_config(cfg, overrides))
+def pretrain(
+    cfg: Source,
+    overrides: Iterable[str] | None = None,
+    *,
+    dataset: Any = None,
+    val_dataset: Any = None,
+) -> Path:
+    """Train, or continue the same experiment where it stopped. Returns the run folder.
+
+    `dataset` and `val_dataset` are torch Datasets to use in place of the config's paths.
+    """
+    return launch(pretraining_config(cfg, overrides), given=(dataset, val_dataset))
 
 
-def linear(cfg: Source, overrides: Iterable[str] | None = None) -> Path:
+def linear(
+    cfg: Source,
+    overrides: Iterable[str] | None = None,
+    *,
+    dataset: Any = None,
+    val_dataset: Any = None,
+) -> Path:
     """Train a linear classifier on the frozen `backbone.weights`. Returns the run folder."""
-    return launch(linear_config(cfg, overrides))
+    return launch(linear_config(cfg, overrides), given=(dataset, val_dataset))
 
 
 def pretraining_config(source: Source, overrides: Iterable[str] | None) -> Config:
@@ -46,11 +62,11 @@ def linear_config(source: Source, overrides: Iterable[str] | None) -> Config:
     return cfg
 
 
-def launch(cfg: Config, quiet: bool = False) -> Path:
+def launch(cfg: Config, quiet: bool = False, given: tuple[Any, Any] = (None, None)) -> Path:
     _check_paths(cfg)
     layout = find_layout(cfg)
     global_batch_size(cfg, layout.world_size)
-    work = functools.partial(_train, cfg, quiet)
+    work = functools.partial(_train, cfg, quiet, given)
     return work(layout) if layout.started else run_ranks(work, layout, cfg)
 
 
@@ -58,12 +74,12 @@ def _check_paths(cfg: Config) -> None:
     """The commonest mistake, found before seconds go into imports and processes."""
     for key in ("train_path", "val_path") if cfg.data.dataset == "custom" else ():
         path = getattr(cfg.data, key)
-        if path and not os.path.exists(path):
-            raise ConfigError(f"data.{key}: there is no folder {os.path.abspath(path)}.")
+        if isinstance(path, str) and not (os.path.exists(path) or set(path) & set("*?[{")):
+            raise ConfigError(f"data.{key}: there is no file or folder {os.path.abspath(path)}.")
 
 
-def _train(cfg: Config, quiet: bool, layout: Layout) -> Path:
+def _train(cfg: Config, quiet: bool, given: tuple[Any, Any], layout: Layout) -> Path:
     from solo.train.run import train
 
     with contextlib.redirect_stdout(io.StringIO()) if quiet else contextlib.nullcontext():
-        return train(cfg, layout)
+        return train(cfg, layout, given)

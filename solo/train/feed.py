@@ -12,7 +12,7 @@ from solo.batch import NO_LABEL, Batch
 from solo.data.dataset import Dataset
 from solo.data.loader import Pipeline, worker_count
 from solo.data.order import TrainOrder
-from solo.data.workers import Augmented, Centred
+from solo.data.recipes import Augmented, Centred
 from solo.train.plan import Plan
 
 _BATCHES_BETWEEN_CHECKS = 16

@@ -77,8 +77,9 @@ def _with_absolute_paths(cfg: Config) -> Config:
     """So that the stored config means the same from any working directory."""
     cfg = copy.deepcopy(cfg)
     for block, key in ((cfg.data, "train_path"), (cfg.data, "val_path"), (cfg.backbone, "weights")):
-        if getattr(block, key):
-            setattr(block, key, os.path.abspath(getattr(block, key)))
+        if path := getattr(block, key):
+            whole = os.path.abspath
+            setattr(block, key, [*map(whole, path)] if isinstance(path, list) else whole(path))
     return cfg
 
 
@@ -89,11 +90,13 @@ def check_labels(cfg: Config, dataset: Dataset) -> None:
             f"{cfg.method} needs labels: data.train_path must hold one folder for each class."
         )
     if dataset.val is None and cfg.method == LINEAR:
-        raise ConfigError("Linear evaluation needs data.val_path, with one folder for each class.")
+        raise ConfigError(
+            "Linear evaluation needs labelled images in data.val_path, or data.val_fraction."
+        )
     if dataset.val is None and cfg.scheduler.name == "reduce":
         raise ConfigError("scheduler.name: reduce follows the validation loss: give data.val_path.")
     if dataset.val is None and cfg.knn_eval.enabled:
-        log.warning("kNN is off: it needs class folders in data.train_path and data.val_path.")
+        log.warning("kNN is off: it needs labels, and data.val_path or data.val_fraction.")
 
 
 def _warn_of_surprises(plan: Plan) -> None:

@@ -15,7 +15,7 @@ from solo.backbones.store import read_model, save_backbone
 from solo.checkpoints import read_checkpoint
 from solo.config import Config
 from solo.config.experiment import to_yaml
-from solo.data.dataset import Dataset, open_dataset
+from solo.data.dataset import Dataset, Given, open_dataset
 from solo.errors import ConfigError, Interrupted, log
 from solo.train.console import say, warnings_once
 from solo.train.feed import Feed
@@ -24,13 +24,13 @@ from solo.train.layout import Layout
 from solo.train.plan import Plan, check_labels, describe, inputs_of, make_plan
 from solo.train.saving import LAST, newest_whole
 from solo.train.speed import tuned
-from solo.train.steward import Steward
+from solo.train.steward import History, Steward
 from solo.train.trainer import make_trainer, quiet_lightning
 
 SUMMARY = "summary.json"
 
 
-def train(cfg: Config, layout: Layout) -> Path:
+def train(cfg: Config, layout: Layout, given: Given) -> Path:
     device, first = torch.device(layout.device), layout.rank == 0
     if layout.gpus:
         torch.cuda.set_device(device)
@@ -40,7 +40,7 @@ def train(cfg: Config, layout: Layout) -> Path:
         )
         stack.enter_context(group)
         warnings = stack.enter_context(warnings_once(first))
-        dataset = open_dataset(cfg)
+        dataset = open_dataset(cfg, given)
         check_labels(cfg, dataset)
         plan = make_plan(cfg, layout, dataset.facts)
 
@@ -64,8 +64,8 @@ def train(cfg: Config, layout: Layout) -> Path:
             if resumed:
                 say(f"Resuming from step {resumed['global_step']}.")
         with signals.listening():
-            latest = _fit(plan, dataset, folder, manifest, resumed, warnings)
-            distributed.on_first_rank(lambda: _finish(plan, folder, latest, warnings))
+            history = _fit(plan, dataset, folder, manifest, resumed, warnings)
+            distributed.on_first_rank(lambda: _finish(plan, folder, history))
         return folder
 
 
@@ -107,7 +107,7 @@ def _fit(
     manifest: Manifest,
     resumed: dict[str, Any] | None,
     warnings: list[str],
-) -> dict[str, float]:
+) -> History:
     model = plan.model
     if plan.cfg.precision == "64-true":
         model.double()  # before loading, which would round to float32
@@ -128,15 +128,20 @@ def _fit(
     finally:
         feed.close()
         steward.close(failed)
-    return steward.history.latest
+    return steward.history
 
 
-def _finish(plan: Plan, folder: Path, latest: dict[str, float], warnings: list[str]) -> None:
+def _finish(plan: Plan, folder: Path, history: History) -> None:
+    latest = history.latest
     save_backbone(folder / "backbone", plan.model.spec, read_model(folder / LAST)[1])
     versions = {"solo": solo.__version__, "python": platform.python_version()}
     versions |= {name: metadata.version(name) for name in ("torch", "lightning", "timm")}
     summary: dict[str, Any] = {k: v if math.isfinite(v) else None for k, v in latest.items()}
-    summary |= {"skipped_images": 0, "warnings": warnings, "versions": versions}
+    summary |= {
+        "skipped_images": len(history.skipped),
+        "warnings": history.warnings,
+        "versions": versions,
+    }
     files.write_json(folder / SUMMARY, {"format_version": FORMAT_VERSION, **summary})
     if "val_knn_acc1" in latest:
         before = latest.get("initial_val_knn_acc1")
@@ -144,4 +149,6 @@ def _finish(plan: Plan, folder: Path, latest: dict[str, float], warnings: list[s
         say(f"kNN accuracy: {start}{latest['val_knn_acc1']:.1f}% after.")
     if "val_acc1" in latest:
         say(f"Linear accuracy: {latest['val_acc1']:.1f}% top-1, {latest['val_acc5']:.1f}% top-5.")
+    if history.skipped:
+        say(f"Images that could not be read: {len(history.skipped)}, in skipped_images.csv.")
     say(f"Finished: {folder}")

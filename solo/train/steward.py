@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from solo import distributed, rng, signals
-from solo.errors import Interrupted, TrainingError
+from solo import distributed, files, rng, signals
+from solo.data import skipping
+from solo.errors import Interrupted, TrainingError, log
 from solo.train.console import Progress, say
 from solo.train.feed import Feed
 from solo.train.folder import Manifest
@@ -29,6 +30,7 @@ class History:
 
     latest: dict[str, float] = field(default_factory=dict)
     unvalidated: dict[str, float] | None = None  # this step's row, if a stop cut validation short
+    skipped: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
 
@@ -101,23 +103,27 @@ class Steward(Callback):
             return every(epochs * length.steps_per_epoch)
 
         validate = self.validates and every_epochs(cfg.check_val_every_n_epoch)
-        log = validate or every(cfg.log_every_n_steps)
+        logs = validate or every(cfg.log_every_n_steps)
         saving = cfg.checkpoint
         save = saving.enabled and (every_epochs(saving.frequency) or every(saving.every_n_steps))
         check = step >= self.next_check if distributed.world_size() > 1 else signals.received()
-        if not (log or save or check):
+        if not (logs or save or check):
             return
 
         pace = (time.perf_counter() - self.pace_timer) / (step - self.paced_from)
-        reduced = model.step_log.reduce([signals.received(), pace], collapse=log)
-        signum, pace = (max(values) for values in zip(*reduced.notes, strict=True))
+        reduced = model.step_log.reduce(
+            [signals.received(), pace, len(self._newly_skipped())], collapse=logs
+        )
+        signum, pace, skipped = (max(values) for values in zip(*reduced.notes, strict=True))
         self.next_check, self.paced_from = step + max(1, int(STOP_WITHIN / pace)), step
         if reduced.first_bad_step:
             raise TrainingError(
                 f"The loss is not finite at step {reduced.first_bad_step}, so the run has stopped. "
                 "No checkpoint was replaced. Try a lower optimizer.lr, or precision=32-true."
             )
-        row = self._row(trainer, epoch, reduced.metrics) if log else None
+        if skipped:
+            self._note_skipped()
+        row = self._row(trainer, epoch, reduced.metrics) if logs else None
         paused = time.perf_counter()
         self._finish_step(trainer, row, validate, save or last, int(signum))
         self.pace_timer = time.perf_counter()
@@ -147,6 +153,7 @@ class Steward(Callback):
         if row and validate:
             found = None if signum else self.feed.validate(trainer, self._agreed_signal)
             self.history.unvalidated, row = (row, None) if found is None else (None, row | found)
+            self._note_skipped()
             signum = signum or self._agreed_signal()
         if row:
             self._record(row, last)
@@ -171,6 +178,32 @@ class Steward(Callback):
         if self.metrics and self.tracker:
             self.metrics.append(row)
             self.tracker.log(row)
+
+    def _newly_skipped(self) -> dict[str, str]:
+        met = self.feed.pipeline.skipped
+        return {name: met[name] for name in met.keys() - self.history.skipped.keys()}
+
+    def _note_skipped(self) -> None:
+        """Pool the unreadable images that the ranks have met, and list them in the folder."""
+        new = {
+            k: v
+            for met in distributed.gather_objects(self._newly_skipped())
+            for k, v in met.items()
+        }
+        if not new:
+            return
+        skipped, path, dataset = (
+            self.history.skipped,
+            self.folder / "skipped_images.csv",
+            self.feed.dataset,
+        )
+        if not skipped:
+            name = min(new)
+            log.warning("Skipping %s: %s. All such images are listed in %s.", name, new[name], path)
+        skipped |= new
+        distributed.on_first_rank(lambda: files.write_text(path, skipping.as_csv(skipped)))
+        total = len(dataset.train) + len(dataset.val or ())
+        skipping.check_share(skipped, total, self.plan.cfg.data.max_skipped)
 
     def _agreed_signal(self) -> int:
         own = torch.tensor([signals.received()], device=self.plan.layout.device)

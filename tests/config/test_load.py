@@ -137,7 +137,7 @@ def test_the_teacher_follows_the_length_of_the_run():
     short, long = (
         fit_to_length(cfg, Length(256, 100, n), True).momentum.base_tau for n in (600, 10**6)
     )
-    assert 0.9 <= short < 0.98
+    assert 0.7 <= short < 0.98
     assert long == 0.996
 
 
@@ -186,6 +186,11 @@ def test_files_as_people_save_them(tmp_path, encoding):
     [
         ("seed: 1\nseed: 2", "line 2: the key seed is given twice"),
         ("data:\n\tdataset: sample", "line 2: .* tab"),
+        ("seed: 1\noptimizer:\n  lr: 0,1", "line 3: optimizer.lr.*decimal point"),
+        ("seed: 1\noptimizer: {lr: 0,1}", "line 2: .*decimal point"),
+        ("augmentations:\n- grayscale:\n    prob: .nan", "line 3: augmentations.0.grayscale.prob"),
+        ("name: ${run_dir}\nrun_dir: ${name}", "circular"),
+        ("a0: x\n" + "".join(f"a{i + 1}: {f'${{a{i}}}' * 9}\n" for i in range(9)), "expands"),
         ("- 1", "keys and values"),
         ("defaults: [a]", "includes itself"),
         ("seed: !!python/object/apply:os.getpid []", "line 1"),
@@ -197,7 +202,7 @@ def test_files_as_people_save_them(tmp_path, encoding):
         ),
         ("#" * (2 << 20), "larger"),
     ],
-    ids=range(9),
+    ids=range(14),
 )
 def test_a_bad_file_is_named(tmp_path, text, message):
     (tmp_path / "a.yaml").write_text(text)
@@ -205,7 +210,13 @@ def test_a_bad_file_is_named(tmp_path, text, message):
         load_config("a.yaml")
 
 
-@given(st.text(min_size=1).filter(lambda t: t != "null" and t[0] not in "'\""))
+@pytest.mark.parametrize("text", ["~/x", "$HOME/x", "${HOME}/x", "${oc.env:HOME}/x"])
+def test_variables_in_paths(text, monkeypatch):
+    monkeypatch.setenv("HOME", "/é (a=b)")
+    assert load_config(None, [f"data.train_path={text}"]).data.train_path == "/é (a=b)/x"
+
+
+@given(st.text(min_size=1).filter(lambda t: t != "null" and t[0] not in "'\"["))
 def test_a_path_in_an_override_stays_as_typed(text):
     assert parse_override(f"data.train_path={text}").value == text
 

@@ -17,7 +17,10 @@ from tests.support import photo
 
 BICUBIC = transforms.InterpolationMode.BICUBIC
 OPERATIONS = "color_jitter", "grayscale", "gaussian_blur", "solarization", "equalization"
-EVERYTHING = convert({name: {"prob": 0.5} for name in (*OPERATIONS, "horizontal_flip")}, View)
+EVERYTHING = convert(
+    {name: {"prob": 0.5} for name in (*OPERATIONS, "horizontal_flip", "vertical_flip", "rotate90")},
+    View,
+)
 JITTER = {
     draws.BRIGHTNESS: TF.adjust_brightness,
     draws.CONTRAST: TF.adjust_contrast,
@@ -27,8 +30,8 @@ JITTER = {
 
 
 def in_workers(image, row, size):
-    out = np.empty((size, size, 3), np.uint8)
-    kernels.render(image, 1, row, False, out)
+    out = np.empty((size, size, image.shape[2]), np.uint8)
+    kernels.render(image, 1, row, False, out, 1.0)
     return torch.from_numpy(out).permute(2, 0, 1).float()
 
 
@@ -106,6 +109,7 @@ def test_blur(execute, sigma):
         (draws.SOLARIZE, lambda x: TF.solarize(x, 128)),
         (draws.EQUALIZE, TF.equalize),
         (draws.FLIP, TF.hflip),
+        (draws.FLIP_DOWN, TF.vflip),
     ],
 )
 def test_switches(execute, column, reference):
@@ -119,12 +123,31 @@ def drawn(view, count, size, number=0, epoch=0):
     return draws.draw(view, number, keys, np.tile(size, (count, 1)))
 
 
-def test_the_executors_agree_on_whole_views():
-    image = photo(50, 70)
+@pytest.mark.parametrize("bands", [[0, 1, 2], [0], [0, 1, 2, 1, 0]], ids=len)
+def test_the_executors_agree_on_whole_views(bands):
+    image = np.ascontiguousarray(photo(50, 70)[..., bands])
     for row in drawn(EVERYTHING, 100, (50, 70)):
         gap = (in_workers(image, row, 24) - on_device(image, row, 24)).abs()
         # Equalising can widen a rounding difference in a rare pixel.
         assert gap.mean() < 0.3 and (row[draws.EQUALIZE] or gap.max() <= ROUNDING)
+
+
+@executors
+def test_quarter_turns(execute):
+    rows = drawn(
+        convert({"rrc": {"enabled": False}, "rotate90": {"prob": 0.75}}, View), 400, (40, 40)
+    )
+    turned = torch.stack([tensor(IMAGE).rot90(k, (1, 2)) for k in range(4)])
+    found = sum((turned - execute(IMAGE, row, 40)).abs().amax((1, 2, 3)) < 0.1 for row in rows)
+    assert found.sum() == 400 and found.min() > 70
+
+
+@executors
+@pytest.mark.parametrize("column", JITTER)
+def test_bands_get_brightness_and_contrast_only(execute, column):
+    bands = np.ascontiguousarray(IMAGE[..., :2])
+    expected = torch.cat([JITTER[column](band[None] / 255, 0.4) for band in tensor(bands)]) * 255
+    assert_within(execute(bands, row_with({column: 0.4, draws.GRAY: 1}), 40), expected, ROUNDING)
 
 
 def same_distribution(ours, theirs):

@@ -100,9 +100,13 @@ def test_views_are_normalised_images_with_their_labels(images):
 
 
 def test_a_workers_error_arrives_as_one_line(photographs, tmp_path):
-    (tmp_path / "train" / "03.jpg").write_bytes(b"")
-    with pytest.raises(solo.DataError, match=r"^\S*03\.jpg[^\n]*$"):
-        by_sample(photographs, "data.num_workers=1")
+    with pytest.raises(solo.ConfigError, match=r"^rand_augment[^\n]*$"):
+        by_sample(
+            photographs,
+            "data.num_workers=1",
+            "data.channels=1",
+            "augmentations.0.rand_augment=rand-m9",
+        )
 
 
 def test_too_few_images(images):

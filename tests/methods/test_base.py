@@ -103,7 +103,14 @@ def test_dino_freezes_its_last_layer_for_whole_epochs():
 
 
 def test_dino_warms_up_clips_centres_and_learns_from_small_crops():
-    model = build("dino", method_kwargs={"warmup_teacher_temperature_epochs": 2, "clip_grad": 1e-4})
+    model = build(
+        "dino",
+        method_kwargs={
+            "warmup_teacher_temperature_epochs": 2,
+            "teacher_temperature": 0.07,
+            "clip_grad": 1e-4,
+        },
+    )
     trained(model, 2)
     assert model.step_log.reduce().metrics["train_teacher_temp"] == pytest.approx(0.04 + 0.03 / 4)
     assert model.dino_loss_func.center.abs().min() > 0

@@ -99,7 +99,11 @@ def collectives_by_step(images, root):
             )
         stack.enter_context(mock.patch.object(BaseMethod, "training_step", training_step))
         stack.enter_context(mock.patch("solo.train.steward.STOP_WITHIN", 1e6))
-        for method, options in (("simclr", {"proj_batchnorm": False}), ("byol", {}), ("dino", {})):
+        for method, options in (
+            ("simclr", {"proj_batchnorm": False}),
+            ("byol", {"proj_last_batchnorm": False}),
+            ("dino", {}),
+        ):
             calls.clear()
             solo.pretrain(
                 tiny(

@@ -1,0 +1,42 @@
+"""Going on without images that cannot be read, the same way on any layout."""
+
+import csv
+import io
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from solo import rng
+from solo.errors import DataError
+
+Skipped = dict[str, str]  # an image's name -> why it cannot be read
+
+_TRIES = 64
+
+
+def stand_ins(index: int, size: int, seed: int, epoch: int) -> Iterator[int]:
+    """The images to try in turn in place of the one at `index`."""
+    draws = rng.split(rng.key(seed, "stand-in", epoch, index), np.arange(_TRIES))
+    return iter((draws % size).tolist())
+
+
+def too_many(skipped: Skipped, what: str) -> DataError:
+    examples = "".join(f"\n  {name}: {why}" for name, why in itertools.islice(skipped.items(), 3))
+    return DataError(f"{what} Among them:{examples}\n`solo check` lists them all.")
+
+
+def check_share(skipped: Skipped, total: int, limit: float) -> None:
+    if len(skipped) > limit * total:
+        raise too_many(
+            skipped,
+            f"{len(skipped)} of {total} images are unreadable, over data.max_skipped ({limit:g}).",
+        )
+
+
+def as_csv(skipped: Skipped) -> str:
+    out = io.StringIO()
+    rows = [("image", "reason"), *sorted(skipped.items())]
+    # A spreadsheet would run a cell that starts like a formula.
+    csv.writer(out).writerows([f"'{c}" if c[:1] in "=+-@\t\r" else c for c in row] for row in rows)
+    return out.getvalue()
