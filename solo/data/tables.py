@@ -143,7 +143,8 @@ class TorchImages(Source):
         item = self.dataset[index]
         if isinstance(item, dict):
             return item.get("image", item.get("img")), item.get("label")
-        return (*item, None)[:2] if isinstance(item, tuple | list) else (item, None)
+        image, label, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
+        return image, label
 
     def stored(self, index: int) -> bytes | Samples:
         try:

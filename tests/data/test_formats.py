@@ -73,7 +73,7 @@ def test_what_is_fully_transparent_is_white():
 
 
 def write_png(path, pixels):
-    Path(path).write_bytes(imagecodecs.png_encode(np.ascontiguousarray(pixels)))
+    Path(path).write_bytes(imagecodecs.png_encode(np.squeeze(pixels).copy()))
 
 
 def write_npy(path, pixels):
@@ -240,4 +240,5 @@ def test_other_channels_train_with_their_own_statistics(channels, method):
         solo.pretrain(tiny(Path(), method, data=data, optimizer={"global_batch_size": 4}))
     )
     assert net(torch.zeros(1, channels, 16, 16)).shape == (1, 12)
-    assert net.spec.std == pytest.approx((DEEP[..., :channels] // 16).std((0, 1)) / 65535, rel=0.01)
+    pixels = np.concatenate([np.load(f"train/{i}.npy") for i in range(8)]) / 65535
+    assert net.spec.std == pytest.approx(pixels.std((0, 1)).tolist(), rel=0.01)
