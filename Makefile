@@ -20,7 +20,7 @@ test: $(VENV)/.test
 	$(PYTEST) -m "not matrix"
 
 test-all: $(VENV)/.test
-	$(PYTEST)
+	SOLO_TEST_ALL=1 $(PYTEST)
 
 test-gpu: $(VENV)/.test
 	$(BIN)/python -m pytest -m gpu -rs

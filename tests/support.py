@@ -48,7 +48,11 @@ def backbones_of(method):
     return ["vit"] if declaration(method).needs.vit else list(BACKBONES)
 
 
-CASES = [(method, backbone) for method in ALL_METHODS for backbone in backbones_of(method)]
+# `make test` tries every method on one backbone, and these three in every way. `make test-all`
+# tries every method in every way.
+WIDE = bool(os.environ.get("SOLO_TEST_ALL"))
+THOROUGH = ALL_METHODS if WIDE else ["byol", "dino", "simclr"]
+CASES = [(m, b) for m in ALL_METHODS for b in backbones_of(m)[: 2 if m in THOROUGH else 1]]
 
 
 def make_folders(root, train=130, val=11, classes=("ant", "bee", "cat"), size=(20, 24)):

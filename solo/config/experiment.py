@@ -33,6 +33,7 @@ INCIDENTAL = (
     "wandb",
     "log_every_n_steps",
     "check_val_every_n_epoch",
+    "val_check_interval",
     "enable_progress_bar",
 )
 

@@ -145,9 +145,8 @@ def read_layers(
     if path.resolve() in chain:
         raise ConfigError(f"{path} includes itself through its defaults list.")
     body = read(path)
-    if not isinstance(body, dict | None):
+    if not isinstance(body, dict):
         raise ConfigError(f"{path} must hold keys and values, such as `method: simclr`.")
-    body = body or {}
     entries = body.pop("defaults", None) or []
     if not isinstance(entries, list):
         raise ConfigError(f"{path}: defaults must be a list of files.")

@@ -31,6 +31,8 @@ def merge(base: Tree, layer: Tree) -> Tree:
         old.pop((_BATCH_KEYS - batch_keys).pop(), None)
     if layer.get("max_epochs") is not None:
         base.pop("max_steps", None)
+    if block(layer, "data").get("train_path") and block(base, "data").get("dataset") == "sample":
+        del base["data"]["dataset"]
     if "name" in old and new.get("name", old["name"]) != old["name"]:
         old.pop("kwargs", None)
     return _overlay(base, layer)
@@ -57,6 +59,10 @@ def _normalised(layer: Tree) -> Tree:
     for key, unset in (("max_steps", None), ("max_epochs", None), ("devices", "auto")):
         if layer.get(key) == -1:
             layer[key] = unset
+    for key in ("num_sanity_val_steps", "enable_model_summary", "limit_val_batches"):
+        if layer.get(key) == 0:  # Trainer keys that switch something off
+            del layer[key]
+            layer |= {"check_val_every_n_epoch": 0} if key == "limit_val_batches" else {}
     weights = layer.pop("pretrained_feature_extractor", None)
     if block(layer, "data").get("fraction") == -1:
         layer["data"]["fraction"] = None

@@ -256,6 +256,7 @@ class Config:
     wandb: Wandb = field(default_factory=Wandb)
     log_every_n_steps: PositiveInt = 10
     check_val_every_n_epoch: Count = 1
+    val_check_interval: PositiveInt | None = None
     enable_progress_bar: bool = True
 
     # Key -> (text as written, value) for `${...}` texts. What solo stores holds the former,

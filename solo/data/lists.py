@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -40,7 +41,20 @@ def read_list(path: str) -> Files:
             )
     labels = _label_column(header if _cell(header, column) else [], rows, column, path)
     paths = [_native(root, cells[column]) for _, cells in rows]
-    return Files(root, paths, ["" if labels is None else _label(_cell(c, labels)) for _, c in rows])
+    source = Files(
+        root, paths, ["" if labels is None else _label(_cell(c, labels)) for _, c in rows]
+    )
+    _warn_of_near_twins(source.classes, path)
+    return source
+
+
+def _warn_of_near_twins(classes: list[str], path: str) -> None:
+    """`Cat` beside `cat` is mostly a slip, but `A` beside `a` may not be."""
+    seen: dict[str, str] = {}
+    for name in classes:
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".\0")
+        if seen.setdefault(plain, name) != name:
+            log.warning("%s: the labels %r and %r are two classes.", path, seen[plain], name)
 
 
 def _cell(cells: list[str], column: int) -> str:

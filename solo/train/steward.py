@@ -99,13 +99,13 @@ class Steward(Callback):
         def every(steps: int | None) -> bool:
             return last or (steps is not None and step % steps == 0)
 
-        def every_epochs(epochs: int) -> bool:
-            return every(epochs * length.steps_per_epoch)
-
-        validate = self.validates and every_epochs(cfg.check_val_every_n_epoch)
+        interval = cfg.val_check_interval or cfg.check_val_every_n_epoch * length.steps_per_epoch
+        validate = self.validates and every(interval)
         logs = validate or every(cfg.log_every_n_steps)
         saving = cfg.checkpoint
-        save = saving.enabled and (every_epochs(saving.frequency) or every(saving.every_n_steps))
+        save = saving.enabled and (
+            every(saving.frequency * length.steps_per_epoch) or every(saving.every_n_steps)
+        )
         check = step >= self.next_check if distributed.world_size() > 1 else signals.received()
         if not (logs or save or check):
             return

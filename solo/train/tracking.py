@@ -11,8 +11,13 @@ from solo.errors import log
 class Tracker:
     def __init__(self, cfg: Config, folder: Path, run_id: str) -> None:
         self.run: Any = None
-        if not cfg.wandb.enabled:
-            return
+        if cfg.wandb.enabled:
+            try:
+                self._start(cfg, folder, run_id)
+            except Exception as error:
+                log.warning("wandb could not start (%s). Training goes on without it.", error)
+
+    def _start(self, cfg: Config, folder: Path, run_id: str) -> None:
         import wandb
 
         arguments: dict[str, Any] = {

@@ -18,7 +18,10 @@ from tests.support import ALL_METHODS, ROOT, finish, start
         ("pretrain", "--config"),
         ("pretrain method=dino", "data.train_path"),
         ("pretrain data.train_path=nowhere", "nowhere"),
-        ("pretrain --config quickstart data.train_path=.", "data.dataset=custom"),
+        (
+            "pretrain --config quickstart data.dataset=sample data.train_path=.",
+            "data.dataset=custom",
+        ),
         ("pretrain --config quickstart num_nodes=2", "torchrun"),
         ("pretrain --config linear/cifar10", "solo linear"),
         ("linear --config linear/quickstart", "pretrained_feature_extractor"),

@@ -99,6 +99,10 @@ def test_length_of_the_override_wins():
     assert load_config("cifar10/byol", ["max_steps=7"]).max_steps == 7
 
 
+def test_a_path_replaces_the_sample():
+    assert load_config("quickstart", ["data.train_path=photos"]).data.dataset == "custom"
+
+
 def test_another_optimizer_drops_the_methods_defaults():
     assert load_config({"method": "dino"}).optimizer.final_weight_decay == 0.4
     optimizer = load_config({"method": "dino", "optimizer": {"name": "sgd"}}).optimizer
@@ -191,6 +195,7 @@ def test_files_as_people_save_them(tmp_path, encoding):
         ("augmentations:\n- grayscale:\n    prob: .nan", "line 3: augmentations.0.grayscale.prob"),
         ("name: ${run_dir}\nrun_dir: ${name}", "circular"),
         ("a0: x\n" + "".join(f"a{i + 1}: {f'${{a{i}}}' * 9}\n" for i in range(9)), "expands"),
+        ("", "keys and values"),
         ("- 1", "keys and values"),
         ("defaults: [a]", "includes itself"),
         ("seed: !!python/object/apply:os.getpid []", "line 1"),
@@ -202,7 +207,7 @@ def test_files_as_people_save_them(tmp_path, encoding):
         ),
         ("#" * (2 << 20), "larger"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_bad_file_is_named(tmp_path, text, message):
     (tmp_path / "a.yaml").write_text(text)

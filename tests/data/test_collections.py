@@ -100,6 +100,11 @@ def test_any_table_reads_back(folder, rows, delimiter, header):
     assert found == rows
 
 
+def test_labels_that_are_nearly_the_same_get_a_warning(folder, caplog):
+    Path("list.csv").write_text(table([*ROWS, (ROWS[0][0], "Ant")]))
+    assert len(open_images("list.csv", "IMAGES").classes) == 3 and "'Ant' and 'ant'" in caplog.text
+
+
 def test_a_list_of_paths_alone(folder):
     Path("list.txt").write_text("\r\n".join(str((folder / name).absolute()) for name in NAMES))
     assert contents("list.txt") == sorted(("", pixels) for _, pixels in contents(folder))

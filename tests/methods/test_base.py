@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from solo import SoloError
 from solo.losses import byol_loss_func
 from solo.nn.dropout import drop_layers
-from tests.support import ALL_METHODS, CASES, build, random_batch, take_step
+from tests.support import ALL_METHODS, CASES, WIDE, build, random_batch, take_step
 
 cases = pytest.mark.parametrize(("method", "backbone"), CASES)
 methods = pytest.mark.parametrize("method", ALL_METHODS)
@@ -153,7 +153,7 @@ def test_checkpointing_changes_nothing(method, backbone):
 
 
 @methods
-@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("checkpointing", [False, True] if WIDE else [False])
 def test_chunks_give_the_whole_batchs_gradient(method, checkpointing):
     changes = {
         "optimizer": {"micro_batch_size": 5},
@@ -185,7 +185,7 @@ def test_chunks_update_batchnorm_once_each():
 
 
 @cases
-@pytest.mark.parametrize("optimizer_name", ["adamw", "lars"])
+@pytest.mark.parametrize("optimizer_name", ["adamw", "lars"] if WIDE else ["lars"])
 def test_a_step_keeps_to_its_device_and_never_waits_for_it(method, backbone, optimizer_name):
     """On fake tensors, a stray CPU operand raises, and so does any look at a value."""
     real = build(method, backbone, optimizer={"name": optimizer_name}, gradient_clip_val=1.0)

@@ -40,6 +40,14 @@ def test_contents(images, capsys):
         assert torch.equal(solo.load_backbone(model)(pictures), feats)
 
 
+def test_intervals(images):
+    options = {"val_check_interval": 5, "checkpoint": {"keep_prev": True, "every_n_steps": 3}}
+    folder = solo.pretrain(tiny(images, **options))
+    assert [row["step"] for row in rows(folder) if "val_acc1" in row] == [5, 6]
+    assert sorted(path.stem for path in folder.glob("step-*")) == ["step-3", "step-4", "step-6"]
+    assert "val_acc1" not in rows(solo.pretrain(tiny(images, limit_val_batches=0, seed=1)))[-1]
+
+
 def test_the_stored_config_repeats_the_run(images):
     config = tiny(images, "dino")
     config["optimizer"] = {"batch_size": 32}

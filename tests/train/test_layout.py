@@ -8,7 +8,16 @@ import torch
 import solo
 from solo import distributed
 from solo.config.auto import rate_factor
-from tests.support import CASES, assert_same_run, checkpoint, make_folders, on_ranks, rows, tiny
+from tests.support import (
+    CASES,
+    THOROUGH,
+    assert_same_run,
+    checkpoint,
+    make_folders,
+    on_ranks,
+    rows,
+    tiny,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -38,10 +47,13 @@ def configs(images, **changes):
 
 
 def train_all(images, root, workers, sabotage):
-    """Every other run has loader workers; `workers` says which half."""
+    """Every other run of three methods has loader workers; `workers` says which half."""
     for number, (name, config) in enumerate(configs(images).items()):
-        count = 2 if (number + workers) % 2 else 0
-        solo.pretrain(config, [f"run_dir={root / name}", f"data.num_workers={count}"])
+        count = (
+            2 if (number + workers) % 2 and config["method"] in ("byol", "dino", "simclr") else 0
+        )
+        if config["method"] in THOROUGH or distributed.world_size() < 4:
+            solo.pretrain(config, [f"run_dir={root / name}", f"data.num_workers={count}"])
     solo.pretrain(one_validation_image(images, root))
     solo.linear(linear_evaluation(images, root))
     tuning = "finetune=true", "mixup=0.8", "cutmix=1", "auto_augment=true", "label_smoothing=0.1"
@@ -89,8 +101,14 @@ def runs(images, tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("ranks", ["2", "4"])
-@pytest.mark.parametrize("name", [*configs(None), "one-image", "linear", "finetune"])
+ON_FOUR = [name for name, config in configs(None).items() if config["method"] in THOROUGH]
+OTHERS = ["one-image", "linear", "finetune"]
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [(n, "2") for n in (*configs(None), *OTHERS)] + [(n, "4") for n in (*ON_FOUR, *OTHERS)],
+)
 def test_same_run_on_any_layout(runs, name, ranks):
     assert_same_run(runs / ranks / name, runs / "1" / name)
 

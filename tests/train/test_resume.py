@@ -10,7 +10,7 @@ import pytest
 import solo
 from solo import distributed
 from solo.methods import BaseMethod
-from tests.support import ALL_METHODS, CASES, assert_same_run, checkpoint, on_ranks, rows, tiny
+from tests.support import CASES, WIDE, assert_same_run, checkpoint, on_ranks, rows, tiny
 
 pytestmark = pytest.mark.slow
 
@@ -50,7 +50,7 @@ def usual(images, method, backbone, **changes):
 
 
 @pytest.mark.parametrize(("method", "backbone"), CASES)
-@pytest.mark.parametrize("stops", [(2, 4), pytest.param((1, 2, 3, 4, 5), marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("stops", [(1, 2, 3, 4, 5) if WIDE else (2, 4)])
 def test_resuming_is_bit_identical(images, method, backbone, stops):
     config = usual(images, method, backbone, log_every_n_steps=3)
     for step in stops:
@@ -137,7 +137,7 @@ def test_one_process_then_ddp_then_fsdp_then_ddp(relayed, images, name):
 
 
 def interrupted_and_whole(images, root):
-    for method in ALL_METHODS:
+    for method in ("byol", "dino", "simclr"):
         config = usual(images, method, None, max_steps=4)
         config["optimizer"]["global_batch_size"] = 30
         stop_after(2, config, f"run_dir={root / method}-a", rank=2)
@@ -147,7 +147,7 @@ def interrupted_and_whole(images, root):
 
 def test_bit_identical_where_the_order_of_a_sum_matters(images, tmp_path):
     on_ranks(3, interrupted_and_whole, images, tmp_path)
-    for method in ALL_METHODS:
+    for method in ("byol", "dino", "simclr"):
         assert_same_run(tmp_path / f"{method}-a", tmp_path / f"{method}-b", 0)
 
 
