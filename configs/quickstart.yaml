@@ -3,6 +3,11 @@ name: quickstart
 method: simclr
 backbone: {name: small_cnn}
 data: {dataset: sample}
+augmentations:
+  - rrc: {crop_min_scale: 0.3}
+    color_jitter: {prob: 0.8, brightness: 0.8, contrast: 0.8}
+    horizontal_flip: {prob: 0.5}
+    num_crops: 2
 optimizer: {global_batch_size: 128}
 knn_eval: {enabled: true}
 max_steps: 230

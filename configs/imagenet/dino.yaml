@@ -3,6 +3,7 @@ defaults: [_base, ../_views/multicrop]
 method: dino
 backbone: {name: vit_small, kwargs: {drop_path_rate: 0.1}}
 method_kwargs:
+  proj_output_dim: 256
   num_prototypes: 65536
   teacher_temperature: 0.04
   warmup_teacher_temperature_epochs: 0

@@ -64,6 +64,8 @@ def fit_to_images(cfg: Config, facts: Facts, input_size: int | None = None) -> C
         if view.crop_size == AUTO:
             smaller = view.relative_size < 1
             view.crop_size = _rounded(side * view.relative_size, patch or 8) if smaller else side
+        if view.num_crops == AUTO:
+            view.num_crops = 2 if side <= SMALL_SIDE else view.count
         if view.rrc.crop_min_scale == AUTO:
             lowest = 0.3 if side <= SMALL_SIDE else 0.08
             view.rrc.crop_min_scale = min(lowest, view.rrc.crop_max_scale)

@@ -44,6 +44,7 @@ _METHOD_DEFAULTS: dict[str, Tree] = {
     "simclr": {"proj_batchnorm": False},
     "byol": {"proj_last_batchnorm": False},
     "dino": {
+        "proj_output_dim": 256,
         "num_layers": 3,
         "use_bn_in_head": False,
         "clip_grad": 0,

@@ -114,7 +114,12 @@ class View:
     rand_augment: str | None = None
     crop_size: PositiveInt | Auto = AUTO
     relative_size: Share = 1.0
-    num_crops: Count = 1
+    num_crops: Count | Auto = 1
+
+    @property
+    def count(self) -> int:
+        """`num_crops`, where `auto` is six until the images turn out to be small."""
+        return 6 if self.num_crops == AUTO else int(self.num_crops)
 
 
 @dataclass(slots=True)
@@ -265,7 +270,7 @@ class Config:
 
     @property
     def num_views(self) -> int:
-        return sum(view.num_crops for view in self.augmentations)
+        return sum(view.count for view in self.augmentations)
 
     @property
     def num_global_views(self) -> int:
@@ -274,5 +279,5 @@ class Config:
         for view in self.augmentations:
             if AUTO not in (first, view.crop_size) and view.crop_size != first:
                 break
-            count += view.num_crops
+            count += view.count
         return count

@@ -27,11 +27,11 @@ PRESETS: dict[str, list[dict[str, Any]]] = {
     "symmetric": [_view(0.5, color_jitter={"prob": 0.8, "saturation": 0.4}, num_crops=2)],
     # BYOL's.
     "asymmetric": [_view(1.0), _view(0.1, 0.2)],
-    # DINO's, with six small crops.
+    # DINO's.
     "multicrop": [
         _view(1.0, rrc=_GLOBAL),
         _view(0.1, 0.2, rrc=_GLOBAL),
-        _view(0.5, rrc=_LOCAL, relative_size=0.43, num_crops=6),
+        _view(0.5, rrc=_LOCAL, relative_size=0.43, num_crops="auto"),
     ],
     # ReSSL's: the teacher's view is only cropped and flipped.
     "strong_and_weak": [_view(0.5), _PLAIN],

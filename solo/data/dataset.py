@@ -152,7 +152,8 @@ def assumed_facts(cfg: Config) -> Facts:
 def is_fitted(cfg: Config) -> bool:
     data = cfg.data
     views = [
-        (v.crop_size, v.rrc.crop_min_scale, v.gaussian_blur.max_sigma) for v in cfg.augmentations
+        (v.crop_size, v.num_crops, v.rrc.crop_min_scale, v.gaussian_blur.max_sigma)
+        for v in cfg.augmentations
     ]
     return data.num_classes is not None and AUTO not in (
         data.channels,

@@ -25,7 +25,7 @@ class Augmented:
 
     @property
     def each(self) -> list[View]:
-        return [view for view in self.views for _ in range(view.num_crops)]
+        return [view for view in self.views for _ in range(view.count)]
 
     def rows(self, job: Job, sizes: np.ndarray) -> np.ndarray:
         """(V, B, columns) for images of the (B, 2) `sizes`."""

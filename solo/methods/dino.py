@@ -22,8 +22,8 @@ class DINO(BaseMomentumMethod):
     @dataclass
     class Config:
         proj_hidden_dim: PositiveInt = 2048
-        proj_output_dim: PositiveInt = 256
-        num_prototypes: PositiveInt = 4096
+        proj_output_dim: PositiveInt = 128
+        num_prototypes: PositiveInt = 1024
         num_layers: PositiveInt | Auto = "auto"  # 3, or 2 for small images
         use_bn_in_head: bool | Auto = "auto"  # if the backbone has BatchNorm
         norm_last_layer: bool = True
@@ -31,7 +31,7 @@ class DINO(BaseMomentumMethod):
         teacher_temperature: Positive = 0.04
         warmup_teacher_temperature: Positive = 0.04
         warmup_teacher_temperature_epochs: NonNegative | Auto = "auto"  # 30, or 30% of the run
-        freeze_last_layer: NonNegative | Auto = "auto"  # in epochs: 1, or 10% of the run
+        freeze_last_layer: NonNegative | Auto = "auto"  # in epochs: 1, or 1% of the run
         center_momentum: Probability = 0.9
         clip_grad: NonNegative = 3.0
 
@@ -39,7 +39,7 @@ class DINO(BaseMomentumMethod):
         "augmentations": "multicrop",
         "optimizer": {"weight_decay": 0.04, "final_weight_decay": 0.4},
     }
-    needs = Needs(views=2, teacher=True, rate=0.6, teacher_turnovers=12)
+    needs = Needs(views=2, teacher=True, rate=0.7, teacher_turnovers=12)
 
     def build(self, cfg: Config) -> None:
         small, normalised = self.spec.input_size <= SMALL_SIDE, bool(batch_norms(self.backbone))
@@ -61,7 +61,7 @@ class DINO(BaseMomentumMethod):
             center_momentum=cfg.center_momentum,
             defer_center=True,
         )
-        self.freeze(self.head.last_layer, *schedules.span(cfg.freeze_last_layer, auto=(1, 0.1)))
+        self.freeze(self.head.last_layer, *schedules.span(cfg.freeze_last_layer, auto=(1, 0.01)))
         self.clip_each_gradient(cfg.clip_grad)
 
     def compute_loss(self, batch: Batch) -> Output:

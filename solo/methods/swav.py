@@ -28,7 +28,7 @@ class SwAV(BaseMethod):
         sk_iters: PositiveInt = 3
         queue_size: Count = 3840
         epoch_queue_starts: NonNegative = 15.0
-        freeze_prototypes_epochs: NonNegative | Auto = "auto"  # 1, or 10% of the run
+        freeze_prototypes_epochs: NonNegative | Auto = "auto"  # 1, or 1% of the run
 
     defaults = {"augmentations": "multicrop"}
     needs = Needs(views=2, compares_samples=True)
@@ -36,7 +36,7 @@ class SwAV(BaseMethod):
     def build(self, cfg: Config) -> None:
         self.projector = mlp(self.features_dim, cfg.proj_hidden_dim, cfg.proj_output_dim)
         self.prototypes = Prototypes(cfg.proj_output_dim, cfg.num_prototypes)
-        self.freeze(self.prototypes, *span(cfg.freeze_prototypes_epochs, auto=(1, 0.1)))
+        self.freeze(self.prototypes, *span(cfg.freeze_prototypes_epochs, auto=(1, 0.01)))
         shape = cfg.queue_size, self.cfg.num_global_views, cfg.proj_output_dim
         self.queue = Queue(*shape) if cfg.queue_size else None
 

@@ -24,7 +24,7 @@ def wants_compiling(plan: Plan) -> bool:
     """It depends on the whole run's length, so a resumed run decides as it did before."""
     cfg, layout, device = plan.cfg, plan.layout, torch.device(plan.layout.device).type
     if cfg.compile == AUTO:
-        pixels = sum(view.num_crops * int(view.crop_size) ** 2 for view in cfg.augmentations)
+        pixels = sum(view.count * int(view.crop_size) ** 2 for view in cfg.augmentations)
         images = plan.length.total_steps * plan.length.global_batch_size / layout.world_size
         work = images * pixels * sum(p.numel() for p in plan.model.backbone.parameters())
         # Each of these cuts the graph into pieces too small to gain anything.
