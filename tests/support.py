@@ -97,6 +97,7 @@ def tiny(images, method="simclr", backbone=None, /, **changes):
     data = {"num_classes": 3}
     if images:
         data = {"train_path": str(images / "train"), "val_path": str(images / "val")}
+    rate = 0.02 if backbone == "vit" else 0.2  # faster, so small a ViT turns rounding into chaos
     config = {
         "method": method,
         "imports": ["tests.extensions"],
@@ -104,7 +105,7 @@ def tiny(images, method="simclr", backbone=None, /, **changes):
         "backbone": BACKBONES[backbone],
         "data": {**data, "num_workers": 0},
         "augmentations": views,
-        "optimizer": {"name": "sgd", "lr": 0.2, "global_batch_size": 32, "weight_decay": 1e-3},
+        "optimizer": {"name": "sgd", "lr": rate, "global_batch_size": 32, "weight_decay": 1e-3},
         "max_steps": 6,
         "log_every_n_steps": 1,
         "precision": "64-true",
