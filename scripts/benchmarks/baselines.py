@@ -6,6 +6,7 @@
 import importlib.util
 import random
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -136,7 +137,11 @@ def solo_learn_training(task: Task) -> None:
     }
     values["data"] |= {"num_large_crops": 2, "num_small_crops": 0}
     cfg = import_module("omegaconf").OmegaConf.create(values)
-    model = import_module("solo.methods").METHODS[cfg.method](cfg)
+    method = import_module("solo.methods").METHODS[cfg.method]
+    if "depth" in cfg.backbone.kwargs:  # its own constructor fixes that
+        vit = partial(import_module("timm").create_model, "vit_tiny_patch16_224", num_classes=0)
+        method._BACKBONES["vit_tiny"] = lambda _, **kwargs: vit(**kwargs)
+    model = method(cfg)
     if ours["backbone"]["stem"] == "cifar":  # ours, which is cheaper than its own with padding 2
         for net in (model.backbone, getattr(model, "momentum_backbone", model.backbone)):
             net.conv1, net.maxpool = (

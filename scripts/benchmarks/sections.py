@@ -16,7 +16,7 @@ from PIL import Image
 from benchmarks import ours
 from benchmarks.race import Task, race
 from solo import load_config
-from solo.config.auto import UNSEEN, fit_to_images
+from solo.config.auto import PUBLISHED, fit_to_images
 from solo.config.experiment import stored
 from solo.data.dataset import open_dataset
 from solo.data.locate import open_images
@@ -66,7 +66,8 @@ def views(args: Namespace) -> None:
     for title, (recipe, overrides, task) in rows.items():
         if args.only not in title:
             continue
-        config = stored(fit_to_images(load_config(recipe, overrides), UNSEEN))
+        cfg = load_config(recipe, overrides)
+        config = stored(fit_to_images(cfg, PUBLISHED[cfg.data.dataset]))
         task = {"config": config, "one_core": True, "in_memory": False, "crop_only": False} | task
         contenders = {
             "solo": (sys.executable, "ours.views", task),

@@ -138,11 +138,8 @@ def buffers_touched_by_ddp(model):
     wrapped = DistributedDataParallel(model)
     before = [buffer.fill_(distributed.rank()).clone() for buffer in model.buffers()]
     wrapped()
-    return int(
-        distributed.all_sum(
-            sum((a != b).sum() for a, b in zip(before, model.buffers(), strict=True))
-        )
-    )
+    changed = [not torch.equal(a, b) for a, b in zip(before, model.buffers(), strict=True)]
+    return sum(distributed.gather_objects(sum(changed)))
 
 
 def on_two_ranks():
