@@ -9,7 +9,9 @@ from solo.errors import ConfigError, DataError, Interrupted, SoloError, Training
 if TYPE_CHECKING:
     from solo.backbones import load_backbone
     from solo.config import load_config
-    from solo.tools import check, pack
+    from solo.reports import report
+    from solo.sweeps import sweep
+    from solo.tools import check, embed, export, knn, pack, search
     from solo.train import linear, pretrain, verify
 
 __version__ = "0.1.0"
@@ -20,11 +22,17 @@ __all__ = [
     "SoloError",
     "TrainingError",
     "check",
+    "embed",
+    "export",
+    "knn",
     "linear",
     "load_backbone",
     "load_config",
     "pack",
     "pretrain",
+    "report",
+    "search",
+    "sweep",
     "verify",
 ]
 
@@ -35,8 +43,9 @@ _HOMES = {
     "pretrain": "train",
     "linear": "train",
     "verify": "train",
-    "check": "tools",
-    "pack": "tools",
+    "report": "reports",
+    "sweep": "sweeps",
+    **dict.fromkeys(("check", "embed", "export", "knn", "pack", "search"), "tools"),
 }
 _PACKAGES = {"backbones", "config", "data", "distributed", "eval", "losses", "methods", "nn"}
 

@@ -1,16 +1,22 @@
 """Reading checkpoints safely: only tensors and plain values, and only from a whole file."""
 
+import hashlib
 import pickle
 import zipfile
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 
 from solo.errors import DataError
 from solo.files import check_version
 
 FORMAT_VERSION = 1
+
+# Before 1.6, torch saved plain pickles, as MoCo's are. Their objects cannot be listed beforehand.
+_OLD_MAGIC = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
+_USUAL_OBJECTS = ["argparse.Namespace", "collections.defaultdict"]
 
 
 class DamagedCheckpoint(DataError):
@@ -41,11 +47,11 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 def read_tensors(path: Path) -> Any:
     """Anyone's. Nothing that the file names is imported or called."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            flawed = archive.testzip()  # torch.load does not compare the checksums
-        if flawed:
-            raise zipfile.BadZipFile(f"wrong checksum for {flawed}")
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        with path.open("rb") as file:
+            before_zip = file.read(len(_OLD_MAGIC)) == _OLD_MAGIC
+        names = _USUAL_OBJECTS if before_zip else _objects_in_zip(path)
         stand_ins: Any = [
             (_mapping if name.endswith(".defaultdict") else _Inert, name) for name in names
         ]
@@ -59,3 +65,17 @@ def read_tensors(path: Path) -> Any:
         raise DataError(f"Cannot read {path}: {error.strerror}.") from error
     except Exception as error:  # damage can surface as nearly any kind of error
         raise DamagedCheckpoint(f"{path} is damaged, or is not a checkpoint ({error}).") from error
+
+
+def _objects_in_zip(path: Path) -> list[str]:
+    with zipfile.ZipFile(path) as archive:
+        if flawed := archive.testzip():  # torch.load does not compare the checksums
+            raise zipfile.BadZipFile(f"wrong checksum for {flawed}")
+    return torch.serialization.get_unsafe_globals_in_checkpoint(path)
+
+
+def fingerprint(tensors: dict[str, torch.Tensor]) -> str:
+    digest = hashlib.sha256()
+    for _, tensor in sorted(tensors.items()):
+        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]

@@ -4,6 +4,8 @@ import difflib
 import logging
 import signal
 from collections.abc import Iterable
+from importlib import import_module
+from typing import Any
 
 __all__ = ["ConfigError", "DataError", "Interrupted", "SoloError", "TrainingError"]
 
@@ -28,6 +30,10 @@ class DataError(SoloError):
     """Images or stored weights cannot be used."""
 
 
+class MissingExtra(DataError):
+    """Not a file's fault, so the file is never skipped as damaged."""
+
+
 class TrainingError(SoloError):
     """A run failed after it had started."""
 
@@ -44,6 +50,14 @@ class Interrupted(SystemExit):
 
     def __str__(self) -> str:
         return f"Stopped by {signal.Signals(self.args[0]).name}. {self.args[1]}".strip()
+
+
+def extra(module: str, name: str, what: str) -> Any:
+    """Import `module`, which the extra `name` brings and `what` needs."""
+    try:
+        return import_module(module)
+    except ImportError:
+        raise MissingExtra(f'{what} needs an extra: pip install "solo-ssl[{name}]".') from None
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

@@ -1,13 +1,16 @@
 """Writes that leave the old file or the whole new one, whenever the process dies."""
 
 import contextlib
+import csv
+import io
 import json
 import os
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from solo.errors import DataError, TrainingError
+from solo.errors import ConfigError, DataError, TrainingError
 
 
 @contextlib.contextmanager
@@ -59,6 +62,36 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
     write_text(path, json.dumps(content, indent=2) + "\n")
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+
+    def cell(value: Any) -> Any:
+        risky = isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n"))
+        return f"'{value}" if risky else value
+
+    out = io.StringIO()
+    csv.writer(out).writerows(map(cell, row) for row in rows)
+    write_text(path, out.getvalue())
+
+
+def writable(path: str | os.PathLike[str], key: str) -> Path:
+    """The path of a file to come, with its folder made and tried before any work is spent."""
+    path = Path(path).expanduser()
+    if path.is_dir():
+        raise ConfigError(f"{key}: {path} is a folder. Name a file.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise ConfigError(f"{key}: cannot write in {path.parent}: {error.strerror}.") from error
+    return path
+
+
+def printable(text: str) -> str:
+    """A file's name must not be able to steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def read_json(path: Path, newest_version: int) -> dict[str, Any]:

@@ -1,7 +1,13 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side, with many processes
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_OFFLINE": "1"}
+if "SOLO_TEST_SCRATCH" not in os.environ:
+    os.environ["SOLO_TEST_SCRATCH"] = tempfile.mkdtemp(prefix="solo-tests-")
+    atexit.register(shutil.rmtree, os.environ["SOLO_TEST_SCRATCH"], ignore_errors=True)
 
 import pytest
 import torch

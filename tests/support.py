@@ -8,12 +8,16 @@ import sys
 import time
 from pathlib import Path
 
+import filelock
 import numpy as np
 import torch
 from PIL import Image
 
 import solo
-from solo import distributed
+from solo import distributed, rng
+from solo.backbones import BackboneSpec, build_backbone
+from solo.backbones.spec import Stored
+from solo.backbones.store import save_backbone
 from solo.config.convert import keys_of
 from solo.config.merge import merge
 from solo.config.registry import declaration, method_names
@@ -35,10 +39,16 @@ SMALL = {
     "whitening_size": 16,
     "decoder_depth": 1,
     "decoder_num_heads": 2,
+    "predictor_depth": 1,
+    "predictor_num_heads": 2,
+    "num_slices": 8,
     "epoch_queue_starts": 0.5,
 }
 SMALL_FOR = {
     "deepclusterv2": {"num_prototypes": [5, 3]},
+    "dinov2": {"gram_weight": 1.0, "gram_start": 0.3, "gram_every": 2},
+    # So rare that some ranks have no hidden patch in some steps.
+    "ibot": {"mask_probability": 0.05},
     "wmse": {"proj_output_dim": 4},
     "vibcreg": {"proj_output_dim": 128},
 }
@@ -75,6 +85,26 @@ def photo(height, width, seed=0):
     return (smooth + random.normal(0, 8, smooth.shape)).clip(0, 255).astype(np.uint8)
 
 
+def saved_backbone(folder, name, size=16, channels=3, stem="standard", **kwargs):
+    """A MODEL with random weights, and BatchNorm statistics that are not the initial ones."""
+    spec = BackboneSpec(name, kwargs, stem, size, 1.0, [0.4] * channels, [0.3] * channels)
+    with rng.seeded(name), torch.no_grad():
+        net = build_backbone(spec)
+        net(torch.randn(4, channels, size, size))
+    save_backbone(Path(folder), Stored(spec, net.state_dict()))
+    return str(folder)
+
+
+@functools.cache
+def frozen_teacher():
+    """At one path in all processes of a test run, since it is part of the experiment."""
+    folder = Path(os.environ["SOLO_TEST_SCRATCH"], "teacher")
+    with filelock.FileLock(f"{folder}.lock"):
+        if not (folder / "config.json").exists():
+            saved_backbone(folder, "vit_tiny", 24, patch_size=8, embed_dim=6, depth=1)
+    return str(folder)
+
+
 def tiny(images, method="simclr", backbone=None, /, **changes):
     """Six steps of 32 images across an epoch's end, in float64 and with plain SGD, which does not
     hide a gradient of the wrong size."""
@@ -83,6 +113,8 @@ def tiny(images, method="simclr", backbone=None, /, **changes):
     options |= {key: value for key, value in SMALL.items() if key in keys} | SMALL_FOR.get(
         method, {}
     )
+    if declaration(method).needs.frozen_teacher:
+        options["teacher"] = frozen_teacher()
     backbone = backbone or backbones_of(method)[0]
     view = {
         "color_jitter": {"prob": 0.8},
@@ -111,6 +143,7 @@ def tiny(images, method="simclr", backbone=None, /, **changes):
         "precision": "64-true",
         "accelerator": "cpu",
         "enable_progress_bar": False,
+        "report": {"enabled": False},
     }
     return merge(config, changes)
 

@@ -1,5 +1,6 @@
 method: nnbyol
 method_kwargs:
+  proj_last_batchnorm: false
   proj_hidden_dim: 4096
   proj_output_dim: 256
   pred_hidden_dim: 4096

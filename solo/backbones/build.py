@@ -6,10 +6,11 @@ from typing import Any
 
 import timm
 import torch
-from timm.models import MetaFormer, ResNet, is_model_in_modules
+from timm.models import MetaFormer, ResNet, VisionTransformer, is_model_in_modules
 from torch import nn
 
 from solo.backbones.cnns import SmallCNN, WideResNet28
+from solo.backbones.positions import RESIZINGS, AnySizeViT
 from solo.backbones.spec import BackboneSpec
 from solo.errors import ConfigError, nearest
 
@@ -45,6 +46,9 @@ def timm_arguments(spec: BackboneSpec) -> tuple[str, dict[str, Any]]:
     """The name and the arguments with which timm builds `spec`, before any change of stem."""
     name, given = ALIASES.get(spec.architecture, spec.architecture), dict(spec.kwargs)
     given.pop("norm_before_pool", None)
+    given.pop("position_resizing", None)
+    if "norm_eps" in given and is_model_in_modules(name, ["vision_transformer"]):
+        given["norm_layer"] = partial(nn.LayerNorm, eps=given.pop("norm_eps"))
     arguments: dict[str, Any] = {"num_classes": 0}
     if len(spec.mean) != 3:
         arguments["in_chans"] = len(spec.mean)
@@ -77,11 +81,19 @@ def build_backbone(spec: BackboneSpec) -> nn.Module:
             f"backbone.kwargs: cannot build {spec.architecture} for {spec.input_size} px images "
             f"with {dict(spec.kwargs)}: {error}"
         ) from error
+    if type(net) is VisionTransformer:
+        _let_positions_resize(net, spec.kwargs.get("position_resizing", RESIZINGS[0]))
     if spec.stem != "standard":
         _use_cifar_stem(net, spec.architecture, padding=1 if spec.stem == "cifar" else 2)
     if spec.kwargs.get("norm_before_pool"):
         _normalise_before_pooling(net)
     return net
+
+
+def _let_positions_resize(net: Any, how: str) -> None:
+    if how not in RESIZINGS:
+        raise ConfigError(f"backbone.kwargs.position_resizing must be one of {RESIZINGS}.")
+    net.__class__, net.position_resizing = AnySizeViT, how
 
 
 def _use_cifar_stem(net: nn.Module, name: str, padding: int) -> None:
@@ -113,7 +125,9 @@ def _normalise_before_pooling(net: Any) -> None:
 
 
 @torch.no_grad()
-def feature_width(net: nn.Module, spec: BackboneSpec, sizes: set[int]) -> int:
+def feature_width(
+    net: nn.Module, spec: BackboneSpec, sizes: set[int], key: str = "augmentations"
+) -> int:
     """Found by a forward at each of `sizes`, which also shows that the network accepts them."""
     training, widths = net.training, set()
     net.eval()
@@ -122,7 +136,7 @@ def feature_width(net: nn.Module, spec: BackboneSpec, sizes: set[int]) -> int:
             feats = net(torch.zeros(1, len(spec.mean), size, size))
         except (AssertionError, RuntimeError, ValueError) as error:
             raise ConfigError(
-                f"augmentations: {spec.architecture} cannot take a crop_size of {size}: {error}"
+                f"{key}: {spec.architecture} cannot take a crop_size of {size}: {error}"
             ) from error
         widths.add(feats.shape[1:] if isinstance(feats, torch.Tensor) else ())
     net.train(training)

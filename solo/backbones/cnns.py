@@ -14,7 +14,20 @@ class _ConvBlock(nn.Module):
         return F.relu(self.bn(self.conv(x)), inplace=True)
 
 
-class SmallCNN(nn.Module):
+class _Pooled(nn.Module):
+    """Split as timm's models are, into a feature map and its pooling."""
+
+    def forward_features(self, images: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward_head(self, feature_map: Tensor) -> Tensor:
+        return feature_map.mean((2, 3))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.forward_head(self.forward_features(images))
+
+
+class SmallCNN(_Pooled):
     """Four convolutions and average pooling: small enough for a laptop."""
 
     num_features = 256
@@ -24,8 +37,8 @@ class SmallCNN(nn.Module):
         widths = in_chans, 32, 64, 128, 256
         self.blocks = nn.Sequential(*map(_ConvBlock, widths, widths[1:], (1, 2, 2, 2)))
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.blocks(images).mean((2, 3))
+    def forward_features(self, images: Tensor) -> Tensor:
+        return self.blocks(images)
 
 
 def _wide_norm(width: int) -> nn.BatchNorm2d:
@@ -60,7 +73,7 @@ class _WideStage(nn.Module):
         return self.layer(x)
 
 
-class WideResNet28(nn.Module):
+class WideResNet28(_Pooled):
     """Zagoruyko and Komodakis (2016), with solo-learn's tensor names and leaky activations."""
 
     def __init__(
@@ -77,6 +90,6 @@ class WideResNet28(nn.Module):
             if isinstance(layer, nn.Conv2d):
                 nn.init.kaiming_normal_(layer.weight, mode="fan_out")
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward_features(self, images: Tensor) -> Tensor:
         x = self.block3(self.block2(self.block1(self.conv1(images))))
-        return F.leaky_relu(self.bn1(x), 0.1).mean((2, 3))
+        return F.leaky_relu(self.bn1(x), 0.1)

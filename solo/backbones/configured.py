@@ -6,48 +6,90 @@ from typing import Literal
 from torch import nn
 
 from solo.backbones.build import ALIASES, build_backbone, check_name, is_resnet, timm_arguments
-from solo.backbones.spec import BackboneSpec, crop_share
-from solo.backbones.store import Weights, load_weights, read_model
+from solo.backbones.positions import AnySizeViT
+from solo.backbones.spec import BackboneSpec, Hints, Stored, Weights, crop_share
+from solo.backbones.store import load_weights, read_model
 from solo.config import Config
 from solo.config.auto import SMALL_SIDE
 from solo.config.fields import AUTO, known
-from solo.errors import ConfigError
+from solo.errors import ConfigError, log
+from solo.nn.encoder import blocks
 
 
-def read_configured(cfg: Config) -> tuple[BackboneSpec, Weights]:
-    return read_model(known(cfg.backbone.weights), cfg.pretrain_method, cfg.backbone.kwargs)
+def read_configured(cfg: Config) -> Stored:
+    asked = cfg.backbone
+    name = None if asked.name == AUTO else asked.name
+    return read_model(known(asked.weights), Hints(cfg.pretrain_method, name, asked.kwargs))
 
 
 def spec_for(cfg: Config) -> BackboneSpec:
     """From a config whose views and normalisation have been resolved."""
     asked, size = cfg.backbone, known(cfg.augmentations[0].crop_size)
     mean, std = known(cfg.data.mean), known(cfg.data.std)
-    crop_pct = crop_share(size)
     if not asked.weights:
         check_name(asked.name)
         small = size <= SMALL_SIDE and is_resnet(asked.name)
         stem: Literal["standard", "cifar", "cifar_padded"] = "cifar" if small else "standard"
         stem = stem if asked.stem == AUTO else asked.stem
-        return BackboneSpec(asked.name, dict(asked.kwargs), stem, size, crop_pct, mean, std)
+        return BackboneSpec(asked.name, dict(asked.kwargs), stem, size, crop_share(size), mean, std)
 
-    stored, _ = read_configured(cfg)
+    stored = read_configured(cfg).spec
     for key, ours, theirs in (
         ("name", asked.name, stored.architecture),
         ("stem", asked.stem, stored.stem),
     ):
         if ours != AUTO and ALIASES.get(ours, ours) != ALIASES.get(theirs, theirs):
             raise ConfigError(
-                f"backbone.{key} is {ours}, but {asked.weights} holds {theirs}. Leave the key "
-                "out: the weights say what they are."
+                f"backbone.{key} is {ours}, but {asked.weights} holds {theirs}. Set "
+                f"backbone.{key}=auto: the weights say what they are."
             )
-    kwargs = {**stored.kwargs, **asked.kwargs}
-    if size != stored.input_size and "img_size" in timm_arguments(stored)[1]:
-        kwargs.setdefault("img_size", stored.input_size)  # its position embeddings have that size
-    return replace(stored, kwargs=kwargs, input_size=size, crop_pct=crop_pct, mean=mean, std=std)
+    spec = at_size(replace(stored, kwargs={**stored.kwargs, **asked.kwargs}), size)
+    return replace(spec, mean=mean, std=std)
+
+
+def at_size(spec: BackboneSpec, size: int) -> BackboneSpec:
+    """The same network, fed with images of another size."""
+    if size == spec.input_size:
+        return spec
+    kwargs = dict(spec.kwargs)
+    if "img_size" in timm_arguments(spec)[1]:
+        kwargs.setdefault("img_size", spec.input_size)  # its position embeddings have that size
+    return replace(spec, kwargs=kwargs, input_size=size, crop_pct=crop_share(size))
 
 
 def backbone_for(cfg: Config, spec: BackboneSpec) -> nn.Module:
     net = build_backbone(spec)
     if cfg.backbone.weights:
-        load_weights(net, read_configured(cfg)[1], cfg.backbone.weights)
+        stored = read_configured(cfg)
+        weights = _fitted(stored.weights, net, len(stored.spec.mean), len(spec.mean))
+        load_weights(net, weights, cfg.backbone.weights)
+    if count := cfg.backbone.train_last_blocks:
+        _freeze_all_but_last(net, count)
     return net
+
+
+def _fitted(weights: Weights, net: nn.Module, old: int, new: int) -> Weights:
+    """The first layer for `new` channels, and position embeddings for the network's `img_size`."""
+    own, weights = net.state_dict(), dict(weights)
+    for name, tensor in weights.items():
+        shape = own[name].shape if name in own else tensor.shape
+        if tensor.ndim == 4 and (tensor.shape[1], shape[1]) == (old, new) and old != new:
+            # Scaled so that an image with equal channels gets about the same response.
+            repeated = tensor[:, [channel % old for channel in range(new)]] * (old / new)
+            weights[name] = tensor.sum(1, keepdim=True) if new == 1 else repeated
+            log.warning("%s was trained on %d channels, and is adapted to %d.", name, old, new)
+        elif name == "pos_embed" and shape != tensor.shape and isinstance(net, AnySizeViT):
+            weights[name] = net.resized(tensor, net.patch_embed.grid_size)
+    return weights
+
+
+def _freeze_all_but_last(net: nn.Module, count: int) -> None:
+    """All that comes before the last `count` blocks stays as it is."""
+    parts = blocks(net)
+    if count > len(parts):
+        raise ConfigError(f"backbone.train_last_blocks is {count}, but there are {len(parts)}.")
+    first = next(parts[-count].parameters())
+    for param in net.parameters():
+        if param is first:
+            return
+        param.requires_grad_(False)

@@ -11,12 +11,11 @@ from timm.models import convnext, metaformer, swin_transformer
 from torch import Tensor
 
 from solo.backbones.build import build_backbone
-from solo.backbones.spec import BackboneSpec, crop_share
+from solo.backbones.layouts import count, resnet_name, under
+from solo.backbones.spec import BackboneSpec, Hints, Network, Stored, Weights, crop_share
 from solo.config.auto import PUBLISHED, UNSEEN
 from solo.config.dialect import vit_heads
 from solo.errors import DataError, log
-
-Weights = dict[str, Tensor]
 
 _FAMILIES = {"swin": swin_transformer, "poolformer": metaformer, "convnext": convnext}
 
@@ -31,18 +30,26 @@ def newest_checkpoint(folder: Path) -> Path | None:
     return max(folder.glob("*.ckpt"), key=epoch, default=None)
 
 
-def imported(path: Path, checkpoint: Any, asked: dict[str, Any]) -> tuple[BackboneSpec, Weights]:
-    """`asked` holds what the user said: `method`, and the backbone's `kwargs`."""
+def is_theirs(path: Path, checkpoint: Any, hints: Hints) -> bool:
+    """lightly's users save Lightning checkpoints with a `backbone` too, often in other layouts."""
     state = checkpoint.get("state_dict") if isinstance(checkpoint, dict) else None
-    weights = {
-        name.partition(".")[2]: tensor
-        for name, tensor in (state.items() if isinstance(state, dict) else ())
-        if str(name).startswith(("backbone.", "encoder.")) and isinstance(tensor, Tensor)
-    }
-    if not weights:
-        raise DataError(
-            f"{path} has no backbone.* tensors: it is from neither solo nor solo-learn."
-        )
+    names = list(map(str, state)) if isinstance(state, dict) else []
+    if not any(re.match(r"(backbone|encoder)\.(?!\d|vit\.)", name) for name in names):
+        return False
+    if any(
+        re.match(r"backbone\.vit\.|(student|teacher)_backbone|backbone_momentum", n) for n in names
+    ):
+        return False
+    stated = path.with_name("args.json").exists() or hints.method or "classifier.weight" in names
+    return bool(stated) or not (hints.name or "projection_head" in " ".join(names))
+
+
+def imported(path: Path, checkpoint: Any, hints: Hints) -> Stored:
+    state = {k: v for k, v in checkpoint["state_dict"].items() if isinstance(v, Tensor)}
+    student = under(state, "backbone.") or under(state, "encoder.")
+    teacher = under(state, "momentum_backbone.") or under(state, "momentum_encoder.")
+    network: Network | None = (hints.network or "student") if teacher else None
+    weights = teacher if network == "teacher" else student
     args = _arguments(path.with_name("args.json"))
     try:
         name, kwargs, size = _from_shapes(weights)
@@ -53,21 +60,20 @@ def imported(path: Path, checkpoint: Any, asked: dict[str, Any]) -> tuple[Backbo
         raise DataError(
             f"{path} holds a {name}, but the args.json beside it says {stated['name']}."
         )
-    method = args.get("method") or asked.get("method")
-    kwargs = (
-        vit_heads(name, method) | kwargs | (stated.get("kwargs") or {}) | asked.get("kwargs", {})
-    )
+    method = args.get("method") or hints.method
+    kwargs = vit_heads(name, method) | kwargs | (stated.get("kwargs") or {}) | hints.kwargs
     if name in ("vit_tiny", "vit_small") and not method and "num_heads" not in kwargs:
         raise DataError(
             f"{path} has no args.json beside it, and the tensors of a {name} do not show its "
-            "number of heads. Name the method that trained it: pretrain_method=NAME, or "
+            "number of heads. Name the method that trained it: pretrain_method=NAME, --method NAME or "
             "load_backbone(path, method=NAME)."
         )
     padded = name.startswith("resnet") and weights["conv1.weight"].shape[-1] == 3
     size, mean, std = _inputs(args, path, size or (32 if padded else None))
     stem: Any = "cifar_padded" if padded else "standard"
     spec = BackboneSpec(name, kwargs, stem, size, crop_share(size), mean, std)
-    return spec, _renamed(weights, spec)
+    released: Network | None = "teacher" if teacher and method == "dino" else network and "student"
+    return Stored(spec, _renamed(weights, spec), method, network, released)
 
 
 def _arguments(path: Path) -> dict[str, Any]:
@@ -86,14 +92,10 @@ def _arguments(path: Path) -> dict[str, Any]:
     return args
 
 
-def _count(weights: Weights, pattern: str) -> int:
-    return len({found[1] for name in weights if (found := re.match(pattern, name))})
-
-
 def _from_shapes(weights: Weights) -> tuple[str, dict[str, Any], int | None]:
     """(name, arguments, input size where the tensors fix it)."""
     if "layer1.0.conv1.weight" in weights:
-        return "resnet50" if "layer1.0.conv3.weight" in weights else "resnet18", {}, None
+        return resnet_name(weights) or "resnet18", {}, None
     if "block1.layer.0.conv1.weight" in weights:
         return f"wide_resnet28w{len(weights['bn1.weight']) // 64}", {}, None
     if "cls_token" in weights:
@@ -103,7 +105,7 @@ def _from_shapes(weights: Weights) -> tuple[str, dict[str, Any], int | None]:
         return f"vit_{name}", {"patch_size": patch, "img_size": size}, size
     if "network.0.0.mlp.fc1.weight" in weights:
         kind = {64: "s", 96: "m"}[len(weights["patch_embed.proj.weight"])]
-        depth = 2 * _count(weights, r"network\.4\.(\d+)")
+        depth = 2 * count(weights, r"network\.4\.(\d+)")
         return f"poolformer_{kind}{depth}", {"norm_before_pool": True}, None
     family, kwargs = "convnext", {}
     if table := [
@@ -111,7 +113,7 @@ def _from_shapes(weights: Weights) -> tuple[str, dict[str, Any], int | None]:
     ]:
         family, kwargs = "swin", {"window_size": (math.isqrt(len(table[0])) + 1) // 2}
     width = len(weights["patch_embed.proj.weight" if family == "swin" else "stem.0.weight"])
-    deep = _count(weights, r"(?:layers|stages)\.2\.blocks\.(\d+)") > 9
+    deep = count(weights, r"(?:layers|stages)\.2\.blocks\.(\d+)") > 9
     name = {96: "small" if deep else "tiny", 128: "base", 192: "large"}[width]
     return f"{family}_{name}", kwargs, None
 

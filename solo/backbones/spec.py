@@ -1,7 +1,14 @@
 """All that it takes to rebuild a backbone and to feed it."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+Weights = dict[str, Tensor]
+Network = Literal["student", "teacher"]
+
+MASK_TOKEN = "mask_token"  # among stored weights; no part of the backbone, but a method may want it
 
 
 @dataclass(frozen=True)
@@ -13,6 +20,26 @@ class BackboneSpec:
     crop_pct: float  # evaluation takes the central square with this share of the shorter side
     mean: list[float]  # of pixels from 0 to 1
     std: list[float]
+
+
+class Stored(NamedTuple):
+    """A backbone as it was read."""
+
+    spec: BackboneSpec
+    weights: Weights
+    method: str | None = None  # that trained it
+    network: Network | None = None  # which one this is, if the method has two
+    released: Network | None = None  # which one its paper hands on
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user says about weights that do not say it themselves."""
+
+    method: str | None = None
+    name: str | None = None
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    network: Network | None = None
 
 
 def crop_share(input_size: int) -> float:

@@ -1,4 +1,4 @@
-"""Backbones on disk: a folder of safetensors and JSON, or inside a checkpoint."""
+"""Reading any MODEL, and writing our own format: a folder of safetensors and JSON."""
 
 import os
 from dataclasses import asdict
@@ -7,45 +7,54 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from solo import checkpoints, files, rng
-from solo.backbones import solo_learn
+from solo.backbones import hub, layouts, published, solo_learn
 from solo.backbones.build import build_backbone
-from solo.backbones.spec import BackboneSpec
+from solo.backbones.spec import MASK_TOKEN, BackboneSpec, Hints, Network, Stored, Weights
 from solo.config.convert import convert, plain
 from solo.errors import ConfigError, DataError
 
 FORMAT_VERSION = 1
+EXPORTED = "solo"  # in an export's config.json, the key of our own description
+_ORIGIN = ("method", "network", "released")
+_NO_HINTS = Hints()
 
 Model = str | os.PathLike[str]
-Weights = dict[str, Tensor]
 
 
-def save_backbone(folder: Path, spec: BackboneSpec, weights: Weights) -> None:
+def describe(stored: Stored) -> dict[str, Any]:
+    origin = {key: getattr(stored, key) for key in _ORIGIN}
+    return {"format_version": FORMAT_VERSION, **plain(asdict(stored.spec)), **origin}
+
+
+def save_backbone(folder: Path, stored: Stored, config: dict[str, Any] | None = None) -> None:
     with files.writing(folder):
         folder.mkdir(exist_ok=True)
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in stored.weights.items()}
     with files.atomic_write(folder / "model.safetensors") as file:
         file.write(safetensors.torch.save(tensors))
-    files.write_json(
-        folder / "config.json", {"format_version": FORMAT_VERSION, **plain(asdict(spec))}
-    )
+    files.write_json(folder / "config.json", config or describe(stored))
 
 
-def _locate(model: Model) -> Path:
-    """The backbone's folder, or else a checkpoint."""
+def _locate(model: Model, network: Network | None) -> Path:
+    """A folder with a config.json, or else a file of tensors."""
     path = Path(model).expanduser()
+    if not path.exists() and (name := hub.repository(os.fspath(model))):
+        return hub.download(name)
     if path.is_file():
-        return path.parent if path.name == "model.safetensors" else path
-    for folder in (path / "backbone", path):
-        if (folder / "config.json").is_file() and (folder / "model.safetensors").is_file():
+        described = path.name in published.WEIGHTS and path.with_name("config.json").is_file()
+        return path.parent if described else path
+    last = path / "last.ckpt"
+    for folder in () if network == "teacher" and last.is_file() else (path / "backbone", path):
+        if (folder / "config.json").is_file():
             return folder
-    if (path / "last.ckpt").is_file():
-        return path / "last.ckpt"
+    if last.is_file():
+        return last
     if (path / "args.json").is_file() and (newest := solo_learn.newest_checkpoint(path)):
         return newest
-    raise DataError(f"{path} is not a run folder, a checkpoint or a saved backbone.")
+    raise DataError(f"{path} is not a run folder, a checkpoint, an export or a hub name.")
 
 
 def _spec(values: Any, path: Path) -> BackboneSpec:
@@ -55,31 +64,47 @@ def _spec(values: Any, path: Path) -> BackboneSpec:
         raise DataError(f"{path} does not describe a backbone: {error}") from error
 
 
-def read_model(
-    model: Model, method: str | None = None, kwargs: dict[str, Any] | None = None
-) -> tuple[BackboneSpec, Weights]:
-    """`method` and `kwargs` settle what a checkpoint of solo-learn's leaves open."""
-    path = _locate(model)
-    if path.is_dir():
-        values = files.read_json(path / "config.json", FORMAT_VERSION)
-        del values["format_version"]
-        try:
-            return _spec(values, path), safetensors.torch.load_file(path / "model.safetensors")
-        except (OSError, safetensors.SafetensorError) as error:
-            raise DataError(f"Cannot read {path / 'model.safetensors'}: {error}") from error
+def read_model(model: Model, hints: Hints = _NO_HINTS) -> Stored:
+    path = _locate(model, hints.network)
+    stored = _read_folder(path, hints) if path.is_dir() else _read_file(path, hints)
+    if hints.network and hints.network != (stored.network or "student"):
+        raise DataError(f"{model} holds no {hints.network}'s weights.")
+    return stored
+
+
+def _read_folder(folder: Path, hints: Hints) -> Stored:
+    config = published.read_config(folder / "config.json")
+    values = dict(config.get(EXPORTED, config))
+    if "format_version" not in values:
+        return published.imported(folder, config)
+    files.check_version(values, folder / "config.json", FORMAT_VERSION)
+    del values["format_version"]
+    origin = [values.pop(key, None) for key in _ORIGIN]
+    weights = checkpoints.read_tensors(folder / "model.safetensors")
+    return Stored(_spec(values, folder), weights, *origin)
+
+
+def _read_file(path: Path, hints: Hints) -> Stored:
     checkpoint = checkpoints.read_tensors(path)
     if not (isinstance(checkpoint, dict) and "format_version" in checkpoint):
-        return solo_learn.imported(path, checkpoint, {"method": method, "kwargs": kwargs or {}})
+        theirs = solo_learn.is_theirs(path, checkpoint, hints)
+        return (solo_learn if theirs else layouts).imported(path, checkpoint, hints)
     files.check_version(checkpoint, path, checkpoints.FORMAT_VERSION)
     spec, state = _spec(checkpoint.get("backbone_spec"), path), checkpoint["state_dict"]
-    return spec, {
-        k.removeprefix("backbone."): v for k, v in state.items() if k.startswith("backbone.")
-    }
+    student, teacher = (layouts.under(state, p) for p in ("backbone.", "momentum_backbone."))
+    method = checkpoint.get("hyper_parameters", {}).get("cfg", {}).get("method")
+    if not teacher:
+        return Stored(spec, student, method)
+    network, released = hints.network or "student", checkpoint.get("released", "student")
+    return Stored(spec, teacher if network == "teacher" else student, method, network, released)
 
 
 def load_weights(net: nn.Module, weights: Weights, origin: Model) -> None:
     """Every tensor must fit: a network that is partly random would be evaluated in silence."""
     own = net.state_dict()
+    weights = {name: v for name, v in weights.items() if name != MASK_TOKEN or name in own}
+    # Files from before torch counted BatchNorm's batches lack the count, which nothing reads.
+    weights = {n: v for n, v in own.items() if n.endswith("num_batches_tracked")} | weights
     problems = {
         "missing": [name for name in own if name not in weights],
         "unexpected": [name for name in weights if name not in own],
@@ -91,16 +116,30 @@ def load_weights(net: nn.Module, weights: Weights, origin: Model) -> None:
     net.load_state_dict(weights)
 
 
-def load_backbone(model: Model, method: str | None = None) -> nn.Module:
-    """The backbone of a run folder, a checkpoint or a saved backbone, in float32 and eval mode.
+def network_of(stored: Stored, origin: Model) -> nn.Module:
+    with rng.seeded("load"):
+        net = build_backbone(stored.spec)
+    load_weights(net, stored.weights, origin)
+    vars(net)["spec"] = stored.spec
+    return net.to(torch.float32).eval()
+
+
+def load_backbone(
+    model: Model,
+    method: str | None = None,
+    *,
+    network: Network | None = None,
+    backbone: str | None = None,
+    **kwargs: Any,
+) -> nn.Module:
+    """The backbone of a run folder, a checkpoint, an export or a hub name, in float32 and eval mode.
 
     It maps normalised images (N, C, H, W) to features (N, D). Its `spec` holds the input size,
-    the mean and the standard deviation that it was trained with. `method` names what trained a
-    checkpoint of solo-learn's that has lost its args.json.
+    the mean and the standard deviation that it was trained with.
+
+    Args:
+        method: what trained a checkpoint of solo-learn's that has lost its args.json.
+        network: `student` or `teacher`, where both are stored.
+        backbone: the architecture, and `kwargs` its arguments, for weights that do not show them.
     """
-    spec, weights = read_model(model, method)
-    with rng.seeded("load"):
-        net = build_backbone(spec)
-    load_weights(net, weights, model)
-    vars(net)["spec"] = spec
-    return net.to(torch.float32).eval()
+    return network_of(read_model(model, Hints(method, backbone, kwargs, network)), model)

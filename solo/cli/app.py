@@ -9,7 +9,7 @@ from types import FrameType
 
 import solo
 from solo import signals
-from solo.cli import images, listing, training
+from solo.cli import images, listing, models, sweeping, training
 from solo.errors import Interrupted, SoloError
 from solo.train.console import show_warnings
 
@@ -18,7 +18,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="solo", description=solo.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"solo {solo.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (training, images, listing):
+    for module in (training, models, sweeping, images, listing):
         module.add_commands(commands)
     return parser
 

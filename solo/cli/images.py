@@ -8,14 +8,14 @@ from typing import Any
 from solo.config import load_config
 from solo.errors import ConfigError
 
-_IMAGES = "a folder, a list, an archive or a pattern"
+IMAGES = "a folder, a list, an archive or a pattern"
 
 
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser(
         "check", help="show what a data set holds and what is wrong with it"
     )
-    parser.add_argument("images", metavar="IMAGES", help=_IMAGES)
+    parser.add_argument("images", metavar="IMAGES", help=IMAGES)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for --config")
     parser.add_argument("--val", metavar="IMAGES", help="validation images, to find shared ones")
     parser.add_argument("--config", "-c", metavar="C", help="also draw a sheet of its views")
@@ -24,7 +24,7 @@ def add_commands(commands: Any) -> None:
     parser.set_defaults(run=_check)
 
     parser = commands.add_parser("pack", help="write shards for fast reading")
-    parser.add_argument("images", metavar="IMAGES", nargs="+", help=_IMAGES)
+    parser.add_argument("images", metavar="IMAGES", nargs="+", help=IMAGES)
     parser.add_argument("--out", metavar="DIR", required=True, help="the folder for the shards")
     parser.add_argument("--size", type=int, help="shrink the shorter side to this many pixels")
     parser.add_argument("--shard-size", type=int, default=2000, help="images in a shard (2000)")

@@ -3,13 +3,13 @@
 import argparse
 from typing import Any
 
-from solo.config.files import recipe_names
+from solo.config.files import recipe_names, sweep_names
 from solo.config.registry import method_names
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("list", help="show the methods, recipes or backbones")
-    parser.add_argument("what", choices=["methods", "recipes", "backbones"])
+    parser = commands.add_parser("list", help="show the methods, recipes, sweeps or backbones")
+    parser.add_argument("what", choices=["methods", "recipes", "sweeps", "backbones"])
     parser.set_defaults(run=_list)
 
 
@@ -19,5 +19,7 @@ def _list(args: argparse.Namespace) -> None:
 
         names = backbone_names()
     else:
-        names = method_names() if args.what == "methods" else recipe_names()
+        names = {"methods": method_names, "recipes": recipe_names, "sweeps": sweep_names}[
+            args.what
+        ]()
     print("\n".join(names))

@@ -16,7 +16,7 @@ from solo.train import api, verify
 def add_commands(commands: Any) -> None:
     for name, run, summary in (
         ("pretrain", _pretrain, "pretrain a backbone, or continue a run that was stopped"),
-        ("linear", _linear, "train a linear classifier on a frozen backbone"),
+        ("linear", _linear, "train a linear classifier on a backbone, or fine-tune it"),
         ("verify", _verify, "check that one device and several give the same result"),
     ):
         parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
@@ -75,6 +75,9 @@ def _next_steps(cfg: Config, folder: Path) -> str:
         tips["Evaluate it"] = evaluate + [
             f"data.{k}={getattr(data, k)}" for k in keys if getattr(data, k)
         ]
+    if data.train_path and isinstance(data.train_path, str) and data.dataset == "custom":
+        tips["Embed images"] = ["embed", _short(folder), data.train_path, "--out", "features.npz"]
+    tips["Export it"] = ["export", _short(folder), "--format", "onnx", "--out", "backbone.onnx"]
     lines = [f"  {label}:\n    {program} {shlex.join(words)}" for label, words in tips.items()]
     load = f"  Use it in Python:\n    backbone = solo.load_backbone({_short(folder)!r})"
     return "\n".join(["", "Next:", *lines, load])

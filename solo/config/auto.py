@@ -4,7 +4,7 @@ import copy
 import math
 import re
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from solo.config.checks import check, global_batch_size
 from solo.config.fields import AUTO, known
@@ -16,7 +16,9 @@ LARGE_SIDE = 224
 SMALLEST_VIEW = 16
 SMALL_SIDE = 64  # up to here, images get the CIFAR stem and milder crops
 REFERENCE_BATCH = 256
+CONTINUED_RATE = 0.1  # of the rate for fresh weights
 WARMUP_SHARE = 0.05
+RATE_GRID = (0.1, 0.3, 1, 3, 10)  # times the automatic rate of a linear evaluation
 
 IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
@@ -43,8 +45,13 @@ PUBLISHED = {
 UNSEEN = Facts(375, IMAGENET_MEAN, IMAGENET_STD, 0)
 
 
-def fit_to_images(cfg: Config, facts: Facts, input_size: int | None = None) -> Config:
-    """A copy of `cfg` with its views, normalisation and number of classes filled in."""
+def fit_to_images(
+    cfg: Config, facts: Facts, input_size: int | None = None, patch: int | None = None
+) -> Config:
+    """A copy of `cfg` with its views, normalisation and number of classes filled in.
+
+    `input_size` and `patch` are those of stored weights.
+    """
     cfg = copy.deepcopy(cfg)
     data = cfg.data
     channels = data.channels = len(facts.mean) if data.channels == AUTO else int(data.channels)
@@ -58,12 +65,12 @@ def fit_to_images(cfg: Config, facts: Facts, input_size: int | None = None) -> C
     built_for = cfg.backbone.kwargs.get("img_size")
     asked = next(given, built_for if isinstance(built_for, int) else input_size)
     _fit_patches(cfg, int(asked or facts.side))
-    patch = _patch_size(cfg)
-    side = int(asked or _rounded(min(max(facts.side, SMALLEST_VIEW), LARGE_SIDE), patch))
+    patch = patch or patch_size(cfg.backbone.name, cfg.backbone.kwargs)
+    side = int(asked or rounded(min(max(facts.side, SMALLEST_VIEW), LARGE_SIDE), patch))
     for view in cfg.augmentations:
         if view.crop_size == AUTO:
             smaller = view.relative_size < 1
-            view.crop_size = _rounded(side * view.relative_size, patch or 8) if smaller else side
+            view.crop_size = rounded(side * view.relative_size, patch or 8) if smaller else side
         if view.num_crops == AUTO:
             view.num_crops = 2 if side <= SMALL_SIDE else view.count
         if view.rrc.crop_min_scale == AUTO:
@@ -84,15 +91,15 @@ def _fit_patches(cfg: Config, side: int) -> None:
         backbone.kwargs.setdefault("patch_size", 4 if side <= 40 else 8)
 
 
-def _patch_size(cfg: Config) -> int | None:
-    size = cfg.backbone.kwargs.get("patch_size")
+def patch_size(name: str, kwargs: dict[str, Any]) -> int | None:
+    size = kwargs.get("patch_size")
     if isinstance(size, int) and size > 0:
         return size
-    named = re.search(r"patch(\d+)", cfg.backbone.name)
-    return int(named[1]) if named else 16 if cfg.backbone.name.startswith("vit_") else None
+    named = re.search(r"patch(\d+)", name)
+    return int(named[1]) if named else 16 if name.startswith("vit_") else None
 
 
-def _rounded(size: float, multiple: int | None) -> int:
+def rounded(size: float, multiple: int | None) -> int:
     multiple = multiple or 1
     return max(1, math.floor(size / multiple + 0.5)) * multiple
 
@@ -146,10 +153,15 @@ def fit_to_length(cfg: Config, length: Length, batch_norm: bool) -> Config:
         if adam:
             # Adam's best rate grows with the root of the batch, whichever scaling is chosen.
             rate = 5e-4 if cfg.finetune else 1e-2 if linear else 4e-3 if batch_norm else 7e-4
+            rate *= CONTINUED_RATE if cfg.backbone.weights and not linear else 1
             rate *= declaration(cfg.method).needs.rate * math.sqrt(batch / REFERENCE_BATCH)
         else:
             rate = {"sgd": 0.1, "lars": 1.0}[optimizer.name] * batch / REFERENCE_BATCH
         optimizer.lr = float(f"{rate / rate_factor(cfg, batch):.3g}")
+    if optimizer.lr_grid == AUTO:
+        optimizer.lr_grid = [float(f"{factor * float(optimizer.lr):.3g}") for factor in RATE_GRID]
+    if isinstance(optimizer.lr_grid, list) and optimizer.lr not in optimizer.lr_grid:
+        optimizer.lr = optimizer.lr_grid[0]
     if optimizer.classifier_lr == AUTO:
         optimizer.classifier_lr = 1e-2 if adam else 0.1
     if optimizer.weight_decay == AUTO:

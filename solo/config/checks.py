@@ -29,11 +29,10 @@ def check(cfg: Config, needs: Needs) -> None:
         raise ConfigError(
             "data.val_fraction splits off a validation set, but there is one already."
         )
-    for key in ("finetune", "label_smoothing", "mixup", "cutmix", "auto_augment"):
+    for key in ("finetune", "precompute", "label_smoothing", "mixup", "cutmix", "auto_augment"):
         if getattr(cfg, key) and cfg.method != LINEAR:
             raise ConfigError(f"{key} is for `solo linear`, with pretrained_feature_extractor.")
-    if cfg.optimizer.layer_decay and cfg.method == LINEAR and not cfg.finetune:
-        raise ConfigError("optimizer.layer_decay needs finetune=true: the backbone is frozen.")
+    _check_evaluation(cfg)
     if isinstance(cfg.devices, list) and not 0 < len(cfg.devices) == len(set(cfg.devices)):
         raise ConfigError(f"devices must list at least one device, each once, not {cfg.devices}.")
     if cfg.data.no_labels and (needs.labels or cfg.knn_eval.enabled):
@@ -42,6 +41,28 @@ def check(cfg: Config, needs: Needs) -> None:
     if isinstance(cfg.devices, int | list):
         count = cfg.devices if isinstance(cfg.devices, int) else len(cfg.devices)
         global_batch_size(cfg, count * cfg.num_nodes)
+
+
+def _check_evaluation(cfg: Config) -> None:
+    frozen, grid = cfg.method == LINEAR and not cfg.finetune, cfg.optimizer.lr_grid
+    for key, value in (
+        ("optimizer.layer_decay", cfg.optimizer.layer_decay),
+        ("backbone.train_last_blocks", cfg.backbone.train_last_blocks),
+    ):
+        if value and frozen:
+            raise ConfigError(f"{key} needs finetune=true: the backbone is frozen.", key)
+    if isinstance(grid, list) and not frozen:
+        raise ConfigError(
+            "Several rates (optimizer.lr_grid) share one pass only on a frozen backbone, in "
+            "`solo linear`. Otherwise use `solo sweep`."
+        )
+    if isinstance(grid, list) and not 0 < len(grid) == len({f"{rate:g}" for rate in grid}):
+        raise ConfigError(f"optimizer.lr_grid must list at least one rate, each once, not {grid}.")
+    for key in ("finetune", "mixup", "cutmix", "auto_augment"):
+        if cfg.precompute and getattr(cfg, key):
+            raise ConfigError(f"precompute sees each image once, so it cannot go with {key}.")
+    if cfg.precompute and cfg.strategy == "fsdp":
+        raise ConfigError("precompute cannot go with strategy=fsdp.")
 
 
 def _check_views(cfg: Config, needs: Needs) -> None:

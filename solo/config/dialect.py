@@ -55,10 +55,11 @@ _METHOD_DEFAULTS: dict[str, Tree] = {
     "deepclusterv2": {"bootstrap": False},
     "mae": {"norm_pix_loss": False},
     "mocov3": {"freeze_patch_embed": False},
+    "nnbyol": {**_QUEUE, "proj_last_batchnorm": False},
     "swav": {**_QUEUE, "freeze_prototypes_epochs": 1},
     "vibcreg": {"iternorm": False},
     "wmse": {"whitening_size": 256},
-    **dict.fromkeys(("all4one", "mocov2plus", "nnbyol", "nnclr", "nnsiam", "ressl"), _QUEUE),
+    **dict.fromkeys(("all4one", "mocov2plus", "nnclr", "nnsiam", "ressl"), _QUEUE),
 }
 _DEFAULTS: Tree = {
     "optimizer": {

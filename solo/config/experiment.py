@@ -31,6 +31,8 @@ INCIDENTAL = (
     "checkpoint",
     "auto_resume",
     "wandb",
+    "tensorboard",
+    "report",
     "log_every_n_steps",
     "check_val_every_n_epoch",
     "val_check_interval",
@@ -95,8 +97,12 @@ def _hidden(value: Any) -> str:
 
 
 def differences(saved: dict[str, Any], cfg: Config) -> dict[str, tuple[Any, Any]]:
-    """Key -> (saved, now) wherever `cfg` is not the experiment that was stored."""
+    """Key -> (saved, now) wherever `cfg` is not the experiment that was stored.
+
+    A key that did not exist when it was stored counts as having had its default.
+    """
     now, shown = experiment(cfg), stored_experiment(cfg)
+    saved = {key: value for key, value in experiment(Config()).items() if key in now} | saved
     return {
         key: (saved.get(key), shown.get(key))
         for key in sorted(saved.keys() | now.keys())

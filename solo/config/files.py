@@ -92,6 +92,14 @@ def _unshared(value: Any) -> Any:
 
 
 def recipe_names() -> list[str]:
+    return [name for name in _shipped() if not name.startswith("sweeps/")]
+
+
+def sweep_names() -> list[str]:
+    return [name for name in _shipped() if name.startswith("sweeps/")]
+
+
+def _shipped() -> list[str]:
     names = (path.relative_to(RECIPES).with_suffix("") for path in RECIPES.rglob("*.yaml"))
     return sorted(n.as_posix() for n in names if not any(p.startswith("_") for p in n.parts))
 
@@ -99,7 +107,7 @@ def recipe_names() -> list[str]:
 def find(source: str | os.PathLike[str]) -> Path:
     """The file that a path or a recipe's name means."""
     text = os.path.expanduser(source)
-    found = _existing(Path(text)) or _existing(RECIPES / text)
+    found = existing(Path(text)) or existing(RECIPES / text)
     if not found:
         raise ConfigError(
             f"There is no config file or recipe named {text}. The nearest recipe is "
@@ -108,7 +116,7 @@ def find(source: str | os.PathLike[str]) -> Path:
     return found
 
 
-def _existing(path: Path) -> Path | None:
+def existing(path: Path) -> Path | None:
     names = (f"{path}{suffix}" for suffix in ("", ".yaml", ".yml"))
     return next((Path(n) for n in names if os.path.exists(n) and not os.path.isdir(n)), None)
 
@@ -159,7 +167,7 @@ def read_layers(
             [(group, name)] = entry.items()
             if str(group).startswith("override hydra/"):
                 continue
-            if isinstance(choices.get(group), str) and _existing(
+            if isinstance(choices.get(group), str) and existing(
                 path.parent / group / choices[group]
             ):
                 name = choices.pop(group)
@@ -175,16 +183,16 @@ def read_layers(
 
 
 def _included(parent: Path, name: str) -> Path:
-    found = _existing(parent.parent / name)
+    found = existing(parent.parent / name)
     if not found or found.resolve() == parent.resolve():
-        found = _existing(RECIPES / name) or found
+        found = existing(RECIPES / name) or found
     if not found:
         raise ConfigError(f"{parent}: defaults names {name}, which is no file or recipe.")
     return found
 
 
 def place_of(key: str, origins: list[tuple[Path, str]]) -> str | None:
-    """ "FILE, line N" for the last of the files that sets the dotted `key`."""
+    """The file and line that set the dotted `key` last."""
     for path, prefix in reversed(origins):
         if not (key.startswith(prefix) and path.is_file()):
             continue

@@ -15,7 +15,14 @@ from solo.config.files import Tree
 from solo.config.interpolation import resolved
 from solo.config.overrides import Override, parse_override
 from solo.config.registry import declaration, run_imports
-from solo.config.schema import DEFAULT_EPOCHS, LINEAR, OPTIMIZER_OPTIONS, Config, Momentum
+from solo.config.schema import (
+    DEFAULT_EPOCHS,
+    LINEAR,
+    OPTIMIZER_OPTIONS,
+    PRECOMPUTED_EPOCHS,
+    Config,
+    Momentum,
+)
 from solo.errors import ConfigError, log
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | DictConfig | Config | None
@@ -24,11 +31,15 @@ _DEFAULTS = {
     "augmentations": "symmetric",
     "optimizer": {"name": "adamw", "global_batch_size": 256},
 }
+HEAD_WARMUP_SHARE = 0.1
 _PRETRAINING_ONLY = ("name", "method_kwargs", "momentum", "augmentations", "scheduler", "knn_eval")
 
 
 def load_config(
-    source: Source = None, overrides: Iterable[str] | None = None, *, linear: bool = False
+    source: Source = None,
+    overrides: Iterable[str | Override] | None = None,
+    *,
+    linear: bool = False,
 ) -> Config:
     """Read and check a config. It touches neither data nor devices, so `auto` stays `auto`.
 
@@ -37,7 +48,7 @@ def load_config(
         overrides: `KEY=VALUE` texts, as on the command line.
         linear: read it as a linear evaluation, even if it does not say so.
     """
-    parsed = [parse_override(text) for text in _listed(overrides)]
+    parsed = [parse_override(o) if isinstance(o, str) else o for o in _listed(overrides)]
     origins: list[tuple[Path, str]] = []
     try:
         return _load(source, parsed, linear, origins)
@@ -86,7 +97,7 @@ def _load(
     return cfg
 
 
-def _listed(overrides: Iterable[str] | None) -> list[str]:
+def _listed(overrides: Iterable[str | Override] | None) -> list[str | Override]:
     return [overrides] if isinstance(overrides, str) else list(overrides or ())
 
 
@@ -119,6 +130,11 @@ def _for_linear(tree: Tree) -> Tree:
     )
     batch = {k: v for k, v in merge.block(tree, "optimizer").items() if k.endswith("batch_size")}
     kept = {key: value for key, value in tree.items() if key not in (*_PRETRAINING_ONLY, "run_dir")}
+    kept["backbone"] = {
+        k: v
+        for k, v in merge.block(tree, "backbone").items()
+        if k in ("name", "kwargs", "stem", "weights")
+    }
     return kept | {"optimizer": batch}
 
 
@@ -132,7 +148,15 @@ def _complete(cfg: Config, has_teacher: bool) -> None:
     if cfg.backbone.name == AUTO and not cfg.backbone.weights:
         cfg.backbone.name = "resnet18"
     if cfg.max_steps is None:
-        cfg.max_epochs = cfg.max_epochs or DEFAULT_EPOCHS
+        cfg.max_epochs = cfg.max_epochs or (
+            PRECOMPUTED_EPOCHS if cfg.precompute else DEFAULT_EPOCHS
+        )
+    if cfg.optimizer.lr_grid == AUTO:
+        searches = cfg.method == LINEAR and not cfg.finetune and cfg.optimizer.lr == AUTO
+        cfg.optimizer.lr_grid = AUTO if searches else None
+    if cfg.backbone.frozen_share == AUTO:
+        continues = cfg.backbone.weights and cfg.method != LINEAR
+        cfg.backbone.frozen_share = HEAD_WARMUP_SHARE if continues else 0.0
     if has_teacher:
         cfg.momentum = cfg.momentum or Momentum()
     cfg.augmentations = [view for view in cfg.augmentations if view.num_crops]

@@ -29,6 +29,8 @@ def merge(base: Tree, layer: Tree) -> Tree:
     # Of two keys that say the same thing in different ways, the later one counts.
     if batch_keys:
         old.pop((_BATCH_KEYS - batch_keys).pop(), None)
+    if "lr" in new:
+        old.pop("lr_grid", None)
     if layer.get("max_epochs") is not None:
         base.pop("max_steps", None)
     if block(layer, "data").get("train_path") and block(base, "data").get("dataset") == "sample":
@@ -63,6 +65,8 @@ def _normalised(layer: Tree) -> Tree:
         if layer.get(key) == 0:  # Trainer keys that switch something off
             del layer[key]
             layer |= {"check_val_every_n_epoch": 0} if key == "limit_val_batches" else {}
+    if isinstance(block(layer, "optimizer").get("lr"), list):
+        layer["optimizer"]["lr_grid"] = layer["optimizer"].pop("lr")
     weights = layer.pop("pretrained_feature_extractor", None)
     if block(layer, "data").get("fraction") == -1:
         layer["data"]["fraction"] = None

@@ -11,7 +11,9 @@ from solo.config.files import Tree, parse
 from solo.errors import ConfigError
 
 _KEY = re.compile(r"\w+(\.\w+)*")
-_TEXT_KEYS = re.compile(r"name|.*(_path|_dir|\.dir|\.weights|_extractor)|wandb\.(project|entity)")
+_TEXT_KEYS = re.compile(
+    r"name|.*(_path|_dir|\.dir|\.weights|_extractor|\.teacher)|wandb\.(project|entity|group)"
+)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ class Needs:
     """What a method asks of its config. Validation and the registry-wide tests read this."""
 
     teacher: bool = False  # an EMA teacher, and so the `momentum` block
+    keeps_teacher: bool = False  # its paper evaluates and releases the teacher, not the student
+    frozen_teacher: bool = False  # a MODEL, named by the option `teacher`
     labels: bool = False
     views: int = 1  # the fewest global views
     max_views: int | None = None

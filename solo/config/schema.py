@@ -18,7 +18,7 @@ from solo.config.fields import (
 )
 
 LINEAR = "linear"  # the `method` of a linear evaluation
-DEFAULT_EPOCHS = 100
+DEFAULT_EPOCHS, PRECOMPUTED_EPOCHS = 100, 20
 MAX_PIXELS = 150_000_000
 
 Precision = Literal["32-true", "64-true", "bf16-mixed", "16-mixed"]
@@ -41,6 +41,8 @@ class Backbone:
     kwargs: Options = field(default_factory=Options)
     stem: Literal["auto", "standard", "cifar", "cifar_padded"] = AUTO
     weights: PathText | None = None
+    frozen_share: Probability | Auto = AUTO
+    train_last_blocks: PositiveInt | None = None
     grad_checkpointing: bool = False
 
 
@@ -129,6 +131,7 @@ class Optimizer:
     batch_size: PositiveInt | None = None
     micro_batch_size: PositiveInt | None = None
     lr: NonNegative | Auto = AUTO
+    lr_grid: list[Positive] | Auto | None = AUTO
     lr_scaling: Literal["linear", "sqrt", "none"] = "linear"
     classifier_lr: NonNegative | Auto = AUTO
     scale_classifier_lr: bool = False
@@ -207,7 +210,18 @@ class Wandb:
     enabled: bool = False
     project: str = "solo"
     entity: str | None = None
+    group: str | None = None
     offline: bool = False
+
+
+@dataclass(slots=True)
+class TensorBoard:
+    enabled: bool = False
+
+
+@dataclass(slots=True)
+class Report:
+    enabled: bool = True
 
 
 @dataclass(slots=True)
@@ -241,6 +255,7 @@ class Config:
 
     pretrain_method: str | None = None
     finetune: bool = False
+    precompute: bool = False
     label_smoothing: Probability = 0.0
     mixup: NonNegative = 0.0
     cutmix: NonNegative = 0.0
@@ -259,6 +274,8 @@ class Config:
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     auto_resume: AutoResume = field(default_factory=AutoResume)
     wandb: Wandb = field(default_factory=Wandb)
+    tensorboard: TensorBoard = field(default_factory=TensorBoard)
+    report: Report = field(default_factory=Report)
     log_every_n_steps: PositiveInt = 10
     check_val_every_n_epoch: Count = 1
     val_check_interval: PositiveInt | None = None

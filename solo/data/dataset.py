@@ -10,7 +10,7 @@ from solo import distributed
 from solo.backbones.configured import read_configured
 from solo.batch import NO_LABEL
 from solo.config import Config
-from solo.config.auto import PUBLISHED, UNSEEN, Facts, fit_to_images
+from solo.config.auto import PUBLISHED, UNSEEN, Facts, fit_to_images, patch_size
 from solo.config.fields import AUTO
 from solo.config.schema import LINEAR
 from solo.data import builtin
@@ -100,7 +100,7 @@ def _open(cfg: Config, given: Given = (None, None)) -> Dataset:
         log.warning("Validation is off, because it needs labels on both sets of images.")
         val = None
     if val:
-        _match_classes(val, train)
+        match_classes(val, train, "data.val_path", "data.train_path")
     if data.num_classes and train.labelled and data.num_classes < len(train.classes):
         raise ConfigError(
             f"data.num_classes is {data.num_classes}, but there are {len(train.classes)} classes. "
@@ -125,11 +125,11 @@ def _split(whole: Source, share: float) -> tuple[Source, Source | None]:
     return Subset(whole, np.setdiff1d(np.arange(len(whole)), held)), Subset(whole, held)
 
 
-def _match_classes(val: Source, train: Source) -> None:
+def match_classes(val: Source, train: Source, val_key: str, train_key: str) -> None:
     """Number the validation classes as the training classes of the same name are."""
     if unknown := sorted(set(val.classes) - set(train.classes)):
         raise DataError(
-            f"data.val_path has classes that data.train_path lacks: {', '.join(unknown[:5])}. "
+            f"{val_key} has classes that {train_key} lacks: {', '.join(unknown[:5])}. "
             "Classes are matched by name."
         )
     val.labels, val.classes = val.labels_in(train.classes), train.classes
@@ -167,7 +167,10 @@ def fit_to_data(cfg: Config, facts: Facts) -> Config:
     """Settle what depends on the images. Stored weights bring their size and normalisation."""
     if not cfg.backbone.weights:
         return fit_to_images(cfg, facts)
-    spec, _ = read_configured(cfg)
-    if cfg.data.channels not in (AUTO, len(spec.mean)):
-        raise ConfigError(f"data.channels must be {len(spec.mean)} for {cfg.backbone.weights}.")
-    return fit_to_images(cfg, replace(facts, mean=spec.mean, std=spec.std), spec.input_size)
+    spec = read_configured(cfg).spec
+    # Grey and colour images, which show as three channels, can be read as the weights want them.
+    found = len(spec.mean) if len(facts.mean) == 3 and len(spec.mean) == 1 else len(facts.mean)
+    found = len(spec.mean) if facts is UNSEEN else found
+    if (found if cfg.data.channels == AUTO else cfg.data.channels) == len(spec.mean):
+        facts = replace(facts, mean=spec.mean, std=spec.std)
+    return fit_to_images(cfg, facts, spec.input_size, patch_size(spec.architecture, spec.kwargs))

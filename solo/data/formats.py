@@ -5,13 +5,12 @@ import io
 import re
 import warnings
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from solo.errors import DataError
+from solo.errors import extra
 
 ORIENTATION = 0x0112
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
@@ -24,17 +23,6 @@ class Samples(NamedTuple):
     pixels: np.ndarray
     alpha: bool  # whether the last channel is opacity
     kind: str  # in words, for `solo check`
-
-
-class MissingExtra(DataError):
-    """Not the file's fault, so it is never skipped as damaged."""
-
-
-def extra(module: str, name: str, what: str) -> Any:
-    try:
-        return import_module(module)
-    except ImportError:
-        raise MissingExtra(f'{what} needs an extra: pip install "solo-ssl[{name}]".') from None
 
 
 def read_samples(content: bytes, name: str, check: SizeCheck) -> Samples:

@@ -57,7 +57,7 @@ class Pipeline:
     def training(self, source: Source, recipe: Augmented, jobs: Iterable[Job]) -> Batches:
         images = _resident(source, self.decoder) if self.executor == "device" else None
         if images is None:
-            return self._ahead(self._streamed(source, recipe, jobs))
+            return self._ahead(self.streamed(source, recipe, jobs))
         return self._from_resident(images.to(self.device), source, recipe, jobs)
 
     def evaluation(
@@ -67,11 +67,9 @@ class Pipeline:
         if indexes is None:
             indexes = np.flatnonzero(source.labels != NO_LABEL)
         jobs = eval_jobs(indexes, batch_size, distributed.rank(), distributed.world_size())
-        return self._streamed(source, recipe, jobs)
+        return self.streamed(source, recipe, jobs)
 
-    def _streamed(
-        self, source: Source, recipe: Augmented | Centred, jobs: Iterable[Job]
-    ) -> Batches:
+    def streamed(self, source: Source, recipe: Augmented | Centred, jobs: Iterable[Job]) -> Batches:
         split = self.executor == "device" and isinstance(recipe, Augmented)
         renderer, pin = Renderer(source, recipe, self.decoder, split), self.device.type == "cuda"
         normalise = self._normaliser()
@@ -79,14 +77,14 @@ class Pipeline:
         with contextlib.closing(raws):
             for raw in raws:
                 self.skipped |= raw.skipped
-                views = [self._send(view).permute(0, 3, 1, 2) for view in raw.views]
+                views = [self.send(view).permute(0, 3, 1, 2) for view in raw.views]
                 if split and isinstance(recipe, Augmented):
                     views = self._recoloured([v.to(self.dtype) for v in views], raw, recipe)
                 views = [normalise(view) for view in views]
-                yield Batch(self._send(raw.indexes), views, self._send(raw.targets))
+                yield Batch(self.send(raw.indexes), views, self.send(raw.targets))
 
     def _recoloured(self, views: list[Tensor], raw: RawBatch, recipe: Augmented) -> list[Tensor]:
-        rows = self._send(raw.rows.to(self.dtype))
+        rows = self.send(raw.rows.to(self.dtype))
         return list(map(on_device.recolour, views, rows, recipe.each))
 
     def _from_resident(
@@ -96,8 +94,8 @@ class Pipeline:
         normalise = self._normaliser()
         for job in jobs:
             sizes = np.tile(images.shape[2:], (len(job.indexes), 1))
-            all_rows = self._send(torch.from_numpy(recipe.rows(job, sizes)).to(self.dtype))
-            indexes = self._send(torch.from_numpy(job.indexes))
+            all_rows = self.send(torch.from_numpy(recipe.rows(job, sizes)).to(self.dtype))
+            indexes = self.send(torch.from_numpy(job.indexes))
             chosen = images[indexes].to(self.dtype)
             views = [
                 normalise(on_device.recolour(on_device.crop(chosen, rows, size), rows, view))
@@ -105,7 +103,7 @@ class Pipeline:
             ]
             yield Batch(indexes, views, labels[indexes])
 
-    def _send(self, tensor: Tensor) -> Tensor:
+    def send(self, tensor: Tensor) -> Tensor:
         if self.device.type == "cuda":
             tensor = tensor.pin_memory()  # a copy from pageable memory would block the host
         return tensor.to(self.device, non_blocking=True)
@@ -169,9 +167,13 @@ def _resident(source: Source, decoder: Decoder) -> Tensor | None:
 
 
 def worker_count(cfg: Config, device: torch.device, local_ranks: int) -> int:
-    """`data.num_workers` for each rank. A CPU does better to alternate, with all its threads."""
-    if cfg.data.num_workers != AUTO:
-        return int(cfg.data.num_workers)
+    """`data.num_workers` for each rank."""
+    asked = cfg.data.num_workers
+    return default_workers(device, local_ranks) if asked == AUTO else int(asked)
+
+
+def default_workers(device: torch.device, local_ranks: int = 1) -> int:
+    """A CPU does better to alternate between loading and computing, with all its threads."""
     cores = usable_cores() // local_ranks
     return min(max(cores - 1, 1), 16) if device.type == "cuda" else 0
 

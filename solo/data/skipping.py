@@ -1,7 +1,5 @@
 """Going on without images that cannot be read, the same way on any layout."""
 
-import csv
-import io
 import itertools
 from collections.abc import Iterator
 
@@ -32,11 +30,3 @@ def check_share(skipped: Skipped, total: int, limit: float) -> None:
             skipped,
             f"{len(skipped)} of {total} images are unreadable, over data.max_skipped ({limit:g}).",
         )
-
-
-def as_csv(skipped: Skipped) -> str:
-    out = io.StringIO()
-    rows = [("image", "reason"), *sorted(skipped.items())]
-    # A spreadsheet would run a cell that starts like a formula.
-    csv.writer(out).writerows([f"'{c}" if c[:1] in "=+-@\t\r" else c for c in row] for row in rows)
-    return out.getvalue()

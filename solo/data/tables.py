@@ -16,7 +16,7 @@ from solo.data.decode import UnreadableImage, read_file
 from solo.data.folders import top_folders
 from solo.data.formats import Samples
 from solo.data.sources import Names, Source
-from solo.errors import DataError
+from solo.errors import DataError, extra
 
 
 class H5Images(Source):
@@ -34,7 +34,7 @@ class H5Images(Source):
         self.label_by(top_folders(names))
 
     def _open(self) -> Any:
-        h5py = formats.extra("h5py", "hdf5", f"The HDF5 file {self.path}")
+        h5py = extra("h5py", "hdf5", f"The HDF5 file {self.path}")
         try:
             return h5py.File(self.path, "r", locking=False)
         except OSError as error:
@@ -89,9 +89,7 @@ class ParquetImages(Source):
         self.label_by(["" if v in (None, NO_LABEL) else str(names.get(v, v)) for v in values])
 
     def _open(self) -> Any:
-        return formats.extra("pyarrow.parquet", "parquet", f"The file {self.path}").ParquetFile(
-            self.path
-        )
+        return extra("pyarrow.parquet", "parquet", f"The file {self.path}").ParquetFile(self.path)
 
     def stored(self, index: int) -> bytes:
         group = int(np.searchsorted(self.starts, index, side="right")) - 1

@@ -9,6 +9,11 @@ from solo.losses.barlow import barlow_loss_func
 from solo.losses.byol import byol_loss_func
 from solo.losses.deepclusterv2 import deepclusterv2_loss_func
 from solo.losses.dino import DINOLoss
+from solo.losses.dinov2 import gram_loss_func, koleo_loss_func
+from solo.losses.distill import distill_loss_func
+from solo.losses.ibot import IBOTPatchLoss
+from solo.losses.ijepa import ijepa_loss_func
+from solo.losses.lejepa import invariance_loss_func, sigreg_loss_func
 from solo.losses.mae import mae_loss_func
 from solo.losses.mocov2plus import mocov2plus_loss_func
 from solo.losses.mocov3 import mocov3_loss_func
@@ -24,15 +29,22 @@ from solo.losses.wmse import wmse_loss_func
 
 __all__ = [
     "DINOLoss",
+    "IBOTPatchLoss",
     "barlow_loss_func",
     "byol_loss_func",
     "deepclusterv2_loss_func",
+    "distill_loss_func",
     "feature_loss_func",
+    "gram_loss_func",
+    "ijepa_loss_func",
+    "invariance_loss_func",
+    "koleo_loss_func",
     "mae_loss_func",
     "mocov2plus_loss_func",
     "mocov3_loss_func",
     "nnclr_loss_func",
     "ressl_loss_func",
+    "sigreg_loss_func",
     "simclr_loss_func",
     "simsiam_loss_func",
     "supcon_loss_func",

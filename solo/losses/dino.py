@@ -4,17 +4,58 @@ from torch import Tensor, nn
 
 from solo import distributed, schedules
 from solo.nn import full_precision
+from solo.nn.clustering import sinkhorn_across_ranks
 
 
-class DINOLoss(nn.Module):
-    """Cross-entropy between a centred, sharpened teacher and a student (Caron et al., 2021).
+class Centering(nn.Module):
+    """Turns a teacher's logits into targets that use all prototypes, by a running mean or by
+    Sinkhorn's balancing over the global batch.
 
-    Called alone, it takes the teacher's temperature from `self.epoch` and moves the centre in each
-    call. With `defer_center`, the centre waits for `finish_step`, so that all parts of an
-    accumulated batch see the same one.
+    The mean moves in each call. With `defer_center` it waits for `finish_step`, so that all parts
+    of an accumulated batch see the same one.
     """
 
     center: Tensor
+
+    def __init__(
+        self, prototypes: int, momentum: float, defer_center: bool, sinkhorn: bool
+    ) -> None:
+        super().__init__()
+        self.center_momentum, self.defer_center, self.sinkhorn = momentum, defer_center, sinkhorn
+        self.register_buffer("center", torch.zeros(1, prototypes))
+        self._seen: Tensor | None = None  # the sum of the teacher's rows, and then their count
+
+    @torch.no_grad()
+    def targets(self, logits: Tensor, temperature: float, valid: Tensor | None = None) -> Tensor:
+        """(N, K) -> (N, K). Rows for which (N,) `valid` is false have no bearing on the others."""
+        if self.sinkhorn:
+            return sinkhorn_across_ranks(logits / temperature, valid)
+        targets = F.softmax((logits - self.center) / temperature, dim=-1)
+        self.update_center(logits, valid)
+        return targets
+
+    @torch.no_grad()
+    def update_center(self, teacher_output: Tensor, valid: Tensor | None = None) -> None:
+        counted = torch.ones_like(teacher_output[:, 0]) if valid is None else valid
+        counted = counted.to(teacher_output.dtype)
+        seen = torch.cat([counted @ teacher_output, counted.sum()[None]])
+        self._seen = seen if self._seen is None else self._seen + seen
+        if not self.defer_center:
+            self.finish_step()
+
+    @torch.no_grad()
+    def finish_step(self) -> None:
+        if self._seen is not None:
+            seen, self._seen = distributed.all_sum(self._seen), None
+            mean = torch.where(seen[-1] > 0, seen[:-1] / seen[-1].clamp(min=1), self.center)
+            self.center = self.center + (1 - self.center_momentum) * (mean - self.center)
+
+
+class DINOLoss(Centering):
+    """Cross-entropy between a centred, sharpened teacher and a student (Caron et al., 2021).
+
+    Called without a temperature, it takes the teacher's from `self.epoch`.
+    """
 
     def __init__(
         self,
@@ -27,14 +68,12 @@ class DINOLoss(nn.Module):
         num_large_crops: int = 2,
         center_momentum: float = 0.9,
         defer_center: bool = False,
+        sinkhorn: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__(num_prototypes, center_momentum, defer_center, sinkhorn)
         self.epoch = 0
         self.warmup = warmup_teacher_temp, teacher_temp, warmup_teacher_temp_epochs
         self.student_temp, self.num_large_crops = student_temp, num_large_crops
-        self.center_momentum, self.defer_center = center_momentum, defer_center
-        self.register_buffer("center", torch.zeros(1, num_prototypes))
-        self._seen: Tensor | None = None  # the sum of the teacher's rows, and then their count
 
     @full_precision
     def forward(
@@ -45,26 +84,10 @@ class DINOLoss(nn.Module):
             start, end, epochs = self.warmup
             share = schedules.linear(0, 1, self.epoch, max(epochs - 1, min(epochs, 1)))
             teacher_temp = start + share * (end - start)
-        teacher_output, large = teacher_output.detach(), self.num_large_crops
-        targets = F.softmax((teacher_output - self.center) / teacher_temp, dim=-1)
-        targets = targets.unflatten(0, (large, -1))
+        large = self.num_large_crops
+        targets = self.targets(teacher_output, teacher_temp).unflatten(0, (large, -1))
         log_p = F.log_softmax(student_output / self.student_temp, dim=-1)
         log_p = log_p.unflatten(0, (-1, targets.shape[1]))
         # All pairs of a teacher's and a student's view, less those of a view with itself.
         total = (targets * log_p[:large]).sum() - (targets.sum(0) * log_p.sum(0)).sum()
-        self.update_center(teacher_output)
         return total / (large * (len(log_p) - 1) * targets.shape[1])
-
-    @torch.no_grad()
-    def update_center(self, teacher_output: Tensor) -> None:
-        seen = F.pad(teacher_output.sum(0), (0, 1), value=len(teacher_output))
-        self._seen = seen if self._seen is None else self._seen + seen
-        if not self.defer_center:
-            self.finish_step()
-
-    @torch.no_grad()
-    def finish_step(self) -> None:
-        if self._seen is not None:
-            seen, self._seen = distributed.all_sum(self._seen), None
-            mean = seen[:-1] / seen[-1]
-            self.center = self.center + (1 - self.center_momentum) * (mean - self.center)

@@ -8,6 +8,11 @@ from solo.methods.base import BaseMethod, register
 from solo.methods.byol import BYOL
 from solo.methods.deepclusterv2 import DeepClusterV2
 from solo.methods.dino import DINO
+from solo.methods.dinov2 import DINOv2
+from solo.methods.distill import Distill
+from solo.methods.ibot import IBOT
+from solo.methods.ijepa import IJEPA
+from solo.methods.lejepa import LeJEPA
 from solo.methods.linear import LinearModel
 from solo.methods.mae import MAE
 from solo.methods.mocov2plus import MoCoV2Plus
@@ -28,6 +33,8 @@ from solo.methods.wmse import WMSE
 __all__ = [
     "BYOL",
     "DINO",
+    "IBOT",
+    "IJEPA",
     "MAE",
     "METHODS",
     "NNBYOL",
@@ -38,7 +45,10 @@ __all__ = [
     "BaseMethod",
     "BaseMomentumMethod",
     "Batch",
+    "DINOv2",
     "DeepClusterV2",
+    "Distill",
+    "LeJEPA",
     "LinearModel",
     "MoCoV2Plus",
     "MoCoV3",

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, overload
 
 import torch
 import torch.nn.functional as F
@@ -32,9 +32,10 @@ from solo.nn import sync_batchnorm
 from solo.nn.dropout import key_dropout
 from solo.nn.encoder import Encoder
 from solo.nn.precision import no_cast_cache
-from solo.nn.vit import is_vit
+from solo.nn.tokens import Tokens, is_vit
 
 Method = TypeVar("Method", bound=type["BaseMethod"])
+Views = Sequence[Tensor]
 _SOLO_LEARN_HOOKS = (
     "learnable_params",
     "momentum_pairs",
@@ -90,11 +91,12 @@ class BaseMethod(Stepping, Declaration):
             self.features_dim = feature_width(self.backbone, self.spec, sizes)
             self._build_all()
         key_dropout(self)
-        classes = cfg.data.num_classes
-        self.classifier = Probe(self.features_dim, classes) if classes else None
+        self.classifier = self._probe(cfg.data.num_classes) if cfg.data.num_classes else None
         if cfg.sync_batchnorm:
             sync_batchnorm(self)
         self._settle_momentum()
+        for module in self._in_eval_mode:  # layers may have been replaced since
+            module.eval()
         self._stateful = [module for module in self.modules() if hasattr(module, "finish_step")]
         if cfg.num_views > cfg.num_global_views and not self.needs.small_views:
             log.warning(
@@ -116,6 +118,9 @@ class BaseMethod(Stepping, Declaration):
             cfg = load_config(source, [f"method={cls.method_name}"] if cls.method_name else None)
         return cfg if is_fitted(cfg) else fit_to_data(cfg, assumed_facts(cfg))
 
+    def _probe(self, classes: int) -> nn.Module:
+        return Probe(self.features_dim, classes)
+
     def _build_all(self) -> None:
         self.build(self.options)
 
@@ -133,18 +138,36 @@ class BaseMethod(Stepping, Declaration):
     def compute_loss(self, batch: Batch) -> Output:
         raise NotImplementedError(f"{type(self).__name__} must implement compute_loss")
 
+    @overload
+    def encode(
+        self, views: Views, net: nn.Module | None = None, masks: Views | None = None
+    ) -> list[Tensor]: ...
+
+    @overload
     def encode(
         self,
-        views: Sequence[Tensor],
+        views: Views,
         net: nn.Module | None = None,
-        masks: Sequence[Tensor] | None = None,
+        masks: Views | None = None,
+        *,
+        tokens: Literal[True],
+        mask_token: Tensor | None = None,
+    ) -> list[Tokens]: ...
+
+    def encode(
+        self,
+        views: Views,
+        net: nn.Module | None = None,
+        masks: Views | None = None,
         tokens: bool = False,
-    ) -> list[Tensor]:
-        """The (B, D) features of each view, from the backbone or from `net`.
+        mask_token: Tensor | None = None,
+    ) -> list[Any]:
+        """The (B, D) features of each view, from the backbone or from `net`. With `tokens`, each
+        view's `Tokens`, which add the features of the patches.
 
         Every call of a backbone goes through here, for the sake of keyed drop-path, chunks and
         activation checkpointing. For a ViT, `masks` holds for each view the (B, K) positions of
-        the patches that it may see, and `tokens` asks for (B, L, D), class token first.
+        the patches that it may see, or (B, L) booleans for those that `mask_token` replaces.
         """
         if isinstance(views, Tensor):
             raise TypeError("encode takes a list of views; for one, write encode([view])[0]")
@@ -158,7 +181,11 @@ class BaseMethod(Stepping, Declaration):
         numbers = range(self._draws, self._draws + len(views))
         self._draws += len(views)
         keys = [rng.key(self.cfg.seed, "encode", self.step, n) for n in numbers]
-        return encoder(views, keys, self._indexes, masks, tokens)
+        return encoder(views, keys, self._indexes, masks, tokens, mask_token)
+
+    def grid_side(self, images: Tensor) -> int:
+        """A ViT's number of patches along one side of `images`."""
+        return images.shape[-1] // vars(self.backbone.get_submodule("patch_embed"))["patch_size"][0]
 
     def uniform(self, images: Tensor, count: int) -> Tensor:
         """(B, count) fresh random numbers in [0, 1) that follow the step's samples to any rank."""
@@ -241,8 +268,13 @@ class BaseMethod(Stepping, Declaration):
         """Takes `(images, targets)` or `(indexes, views, targets)`."""
         *_, images, targets = batch
         [feats] = self.encode([images if isinstance(images, Tensor) else images[0]])
-        logits = self.classifier(feats) if self.classifier else None
-        self.validation.add(feats, logits, self._without_padding(targets))
+        self._validate(feats, self._without_padding(targets))
+
+    def _validate(self, feats: Tensor, targets: Tensor) -> None:
+        self.validation.add(feats, self.classifier(feats) if self.classifier else None, targets)
+
+    def _validated_metrics(self, like: Tensor) -> dict[str, float]:
+        return self.validation.metrics(like)
 
     def bank_step(self, batch: Batch) -> None:
         """Add training images, seen as validation sees its own, to the kNN bank."""
@@ -266,7 +298,7 @@ class BaseMethod(Stepping, Declaration):
     def validation_metrics(self) -> dict[str, float]:
         """The metrics of what `validation_step` has seen since the last call, over all ranks."""
         self._validated = 0
-        metrics = self.validation.metrics(distributed.local(next(self.parameters())))
+        metrics = self._validated_metrics(distributed.local(next(self.parameters())))
         if self.plateau and self.step and "val_loss" in metrics:
             self.plateau.observe(metrics["val_loss"])
         return metrics
@@ -287,6 +319,7 @@ class BaseMethod(Stepping, Declaration):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["format_version"] = checkpoints.FORMAT_VERSION
+        checkpoint["released"] = "teacher" if self.needs.keeps_teacher else "student"
         checkpoint["backbone_spec"] = plain(asdict(self.spec))
         # Without `imports`: loading a checkpoint must never run code that it names.
         checkpoint["hyper_parameters"] = {"cfg": stored(self.cfg) | {"imports": []}}

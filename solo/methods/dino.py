@@ -39,7 +39,7 @@ class DINO(BaseMomentumMethod):
         "augmentations": "multicrop",
         "optimizer": {"weight_decay": 0.04, "final_weight_decay": 0.4},
     }
-    needs = Needs(views=2, teacher=True, rate=0.7, teacher_turnovers=12)
+    needs = Needs(views=2, teacher=True, keeps_teacher=True, rate=0.7, teacher_turnovers=12)
 
     def build(self, cfg: Config) -> None:
         small, normalised = self.spec.input_size <= SMALL_SIDE, bool(batch_norms(self.backbone))

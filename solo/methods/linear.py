@@ -1,7 +1,7 @@
 """Supervised training on top of a pretrained backbone."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,15 +10,20 @@ from torch import Tensor, nn
 
 from solo import distributed, rng
 from solo.batch import NO_LABEL, Batch, Output
+from solo.config.auto import RATE_GRID, Length
+from solo.config.fields import AUTO
 from solo.config.load import Source
 from solo.config.registry import Needs
 from solo.errors import ConfigError
-from solo.eval.probe import tally
+from solo.eval.classes import ClassTally, ProbeGrid
+from solo.eval.probe import Probe, tally
 from solo.methods.base import BaseMethod
 
 
 class LinearModel(BaseMethod):
     """A linear classifier on a frozen backbone in eval mode, unless `finetune` is set.
+
+    With `optimizer.lr_grid` there is one for each rate, and the best stands for all.
 
     `LinearModel(cfg)`, or as in solo-learn `LinearModel(backbone, cfg, loss_func, mixup_func)`.
     """
@@ -45,17 +50,35 @@ class LinearModel(BaseMethod):
                 own.mixup, own.cutmix, label_smoothing=smoothing, num_classes=classes
             )
         self.loss_func, self.mixup_func = loss_func, mixup_func
-        self._sums: Tensor | None = None
 
     def build(self, cfg: Any) -> None:
         if not self.cfg.data.num_classes:
             raise ConfigError("Linear evaluation needs classes: set data.num_classes.")
-        self.backbone.requires_grad_(self.cfg.finetune).train(self.cfg.finetune)
+        if not self.cfg.finetune:
+            self.add_frozen(self.backbone)
+        elif not self.cfg.backbone.train_last_blocks:
+            self.backbone.requires_grad_().train()
 
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        self.backbone.train(mode and self.cfg.finetune)
-        return self
+    def _probe(self, classes: int) -> nn.Module:
+        grid = self.cfg.optimizer.lr_grid
+        count = len(RATE_GRID if grid == AUTO else grid or [0])
+        self.probes: list[nn.Module] = [Probe(self.features_dim, classes) for _ in range(count)]
+        self.tally = ClassTally(count, classes)
+        return ProbeGrid(self.probes) if count > 1 else self.probes[0]
+
+    def set_length(self, length: Length, final: bool = True) -> None:
+        super().set_length(length, final)
+        self._rate_factors.clear()
+        for probe, rate in zip(self.probes, self._rates(), strict=False):
+            self.scale_rate(probe, rate / float(self.cfg.optimizer.lr))
+
+    def _rates(self) -> list[float]:
+        grid = self.cfg.optimizer.lr_grid
+        return grid if isinstance(grid, list) else []
+
+    def encode(self, views: Sequence[Tensor], *args: Any, **kwargs: Any) -> list[Any]:
+        """(B, D) views are features already, from `precompute`."""
+        return list(views) if views[0].dim() == 2 else super().encode(views, *args, **kwargs)
 
     def training_step(self, batch: Sequence[Any], batch_idx: int = 0) -> Tensor:
         """Takes `(images, targets)` too."""
@@ -65,21 +88,28 @@ class LinearModel(BaseMethod):
         return super().training_step(batch, batch_idx)
 
     def compute_loss(self, batch: Batch) -> Output:
-        assert self.classifier is not None
         views, targets = batch.views, [batch.targets] * len(batch.views)
         if self.mixup_func:
             views, targets = map(
                 list, zip(*(self._mixed(v, batch.targets) for v in views), strict=True)
             )
         feats, wanted = self.encode(views), torch.cat(targets)
-        logits = self.classifier(torch.cat(feats))
-        self._sums = None if self.mixup_func else tally(logits.detach(), wanted)
+        each = [probe(torch.cat(feats)) for probe in self.probes]
+        losses, best = (
+            [self._loss(logits, wanted) for logits in each],
+            getattr(self.classifier, "best", 0),
+        )
+        sums = None if self.mixup_func else tally(each[best].detach(), wanted)
+        self._pending = torch.stack(losses).sum(), sums
+        return Output(losses[best], feats)
+
+    def _loss(self, logits: Tensor, wanted: Tensor) -> Tensor:
         if self.loss_func:
-            return Output(self.loss_func(logits, wanted), feats)
+            return self.loss_func(logits, wanted)
         if self.mixup_func:  # its targets are smoothed already
-            return Output(F.cross_entropy(logits, wanted.to(logits.dtype)), feats)
+            return F.cross_entropy(logits, wanted.to(logits.dtype))
         how: Any = {"label_smoothing": self.cfg.label_smoothing, "ignore_index": NO_LABEL}
-        return Output(F.cross_entropy(logits, wanted, reduction="none", **how).mean(), feats)
+        return F.cross_entropy(logits, wanted, reduction="none", **how).mean()
 
     def _mixed(self, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """timm mixes a batch with its reverse. Reordered so that this pairs neighbours, and with
@@ -96,7 +126,17 @@ class LinearModel(BaseMethod):
         return mixed[order.argsort()], soft[order.argsort()]
 
     def _with_probe(self, output: Output, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        return output.loss, self._sums
+        return vars(self).pop("_pending")
+
+    def _validate(self, feats: Tensor, targets: Tensor) -> None:
+        self.validation.add(feats, None, targets)
+        self.tally.add([probe(feats) for probe in self.probes], targets)
+
+    def _validated_metrics(self, like: Tensor) -> dict[str, float]:
+        best, metrics = self.tally.metrics(self._rates(), like)
+        if isinstance(self.classifier, ProbeGrid):
+            self.classifier.best = best
+        return metrics | super()._validated_metrics(like)
 
     def _clipped(self) -> list[Tensor]:
         return list(self.parameters())

@@ -10,6 +10,7 @@ from solo.config.registry import Needs
 from solo.errors import ConfigError
 from solo.losses import mae_loss_func
 from solo.methods.base import BaseMethod, register
+from solo.nn.masks import random_patches
 from solo.nn.vit import PatchDecoder, use_fixed_positions
 
 
@@ -44,13 +45,10 @@ class MAE(BaseMethod):
 
     def reconstruct(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """(features, predicted patches, a mask that is 1 where they were hidden)."""
-        vit: Any = self.backbone
-        side = images.shape[-1] // self.patch_size
-        order = self.uniform(images, side**2).argsort(dim=1, stable=True)
-        keep = order[:, : max(1, int(side**2 * (1 - self.options.mask_ratio)))]
+        side = self.grid_side(images)
+        keep, mask = random_patches(self.uniform(images, side**2), self.options.mask_ratio)
         [tokens] = self.encode([images], masks=[keep], tokens=True)
-        mask = torch.ones_like(order).scatter(1, keep, 0)
-        return vit.forward_head(tokens), self.decoder(tokens, keep, side), mask
+        return tokens.pooled, self.decoder(tokens, keep, side), mask
 
     def compute_loss(self, batch: Batch) -> Output:
         feats, terms = [], []

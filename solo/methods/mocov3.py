@@ -9,7 +9,8 @@ from solo.losses import mocov3_loss_func
 from solo.methods.base import register
 from solo.methods.momentum import BaseMomentumMethod
 from solo.nn import mlp
-from solo.nn.vit import is_vit, use_fixed_positions
+from solo.nn.tokens import is_vit
+from solo.nn.vit import use_fixed_positions
 
 
 @register("mocov3")

@@ -18,14 +18,16 @@ class NNBYOL(BaseMomentumMethod):
     class Config:
         proj_hidden_dim: PositiveInt = 4096
         proj_output_dim: PositiveInt = 256
+        proj_last_batchnorm: bool = True  # as in BYOL
         pred_hidden_dim: PositiveInt = 4096
         queue_size: PositiveInt = 8192
 
     defaults = {"augmentations": "asymmetric"}
-    needs = Needs(views=2, max_views=2, teacher=True)
+    needs = Needs(views=2, max_views=2, teacher=True, rate=0.55, teacher_turnovers=150)
 
     def build(self, cfg: Config) -> None:
-        self.projector = mlp(self.features_dim, cfg.proj_hidden_dim, cfg.proj_output_dim)
+        widths = self.features_dim, cfg.proj_hidden_dim, cfg.proj_output_dim
+        self.projector = mlp(*widths, last_norm="plain" if cfg.proj_last_batchnorm else None)
         self.predictor = mlp(cfg.proj_output_dim, cfg.pred_hidden_dim, cfg.proj_output_dim)
         self.queue = Queue(cfg.queue_size, cfg.proj_output_dim)
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
@@ -18,7 +19,15 @@ from solo.nn import teacher
 from solo.nn.batchnorm import batch_norms
 from solo.optim.clipping import clip
 from solo.optim.plateau import Plateau
-from solo.optim.setup import PROBE, build_optimizer, layer_factors, peak_rate, rate_at, set_for_step
+from solo.optim.setup import (
+    PROBE,
+    build_optimizer,
+    frozen_steps,
+    layer_factors,
+    peak_rate,
+    rate_at,
+    set_for_step,
+)
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -60,6 +69,8 @@ class Stepping(LightningModule):
         self.length = Length(0, _UNKNOWN, cfg.max_steps or _UNKNOWN)
         self._teachers: list[tuple[nn.Module, nn.Module]] = []
         self._frozen: list[tuple[nn.Module, float, float]] = []
+        self._in_eval_mode: list[nn.Module] = []
+        self._parts_begun = 0  # of the current step
         self._rate_factors: list[tuple[nn.Module, float, bool]] = []
         self.plateau = Plateau() if cfg.scheduler.name == "reduce" else None
         self.rate = 0.0  # of the last step, before any module's own factor
@@ -77,6 +88,11 @@ class Stepping(LightningModule):
         copy: Any = teacher.teacher_of(student)
         self._teachers.append((student, copy))
         return copy
+
+    def add_frozen(self, module: M) -> M:
+        """`module`, without gradients and always in eval mode. Keep it in an attribute."""
+        self._in_eval_mode.append(module.requires_grad_(False).eval())
+        return module
 
     def freeze(
         self, module: nn.Module | None = None, epochs: float = math.inf, share: float = 1.0
@@ -111,6 +127,12 @@ class Stepping(LightningModule):
         """The number of steps in `epochs`, but at most `share` of the run."""
         return min(epochs * self.length.steps_per_epoch, share * self.length.total_steps)
 
+    def places_in_batch(self, size: int) -> tuple[np.ndarray, int]:
+        """Where this rank's `size` samples stand in the step's global batch, and its length."""
+        ranks, parts = distributed.world_size(), self.cfg.accumulate_grad_batches
+        share = max(self._parts_begun - 1, 0) % parts * ranks + distributed.rank()
+        return share * size + np.arange(size), parts * ranks * size
+
     def tau_at(self, step: int) -> float:
         """The teacher's momentum in the update that ends `step`."""
         momentum = known(self.cfg.momentum)
@@ -135,6 +157,8 @@ class Stepping(LightningModule):
     def before_step(self) -> None:
         """After the last backward of a step; with a GradScaler, after its `unscale_`."""
         self._set_rates()
+        if self.step < frozen_steps(self.cfg, self.length):
+            self.backbone.zero_grad(set_to_none=True)
         for module, epochs, share in self._frozen:
             if self.step < self.steps_in(epochs, share):
                 # Without a gradient, weight decay and momentum leave a parameter alone too.
@@ -163,6 +187,12 @@ class Stepping(LightningModule):
 
     # The rest serves Lightning and our trainer.
 
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self._in_eval_mode:
+            module.eval()
+        return self
+
     def set_length(self, length: Length, final: bool = True) -> None:
         self.cfg = fit_to_length(self._asked, length, bool(batch_norms(self.backbone)))
         self.length, self._length_given = length, final
@@ -182,7 +212,7 @@ class Stepping(LightningModule):
         layers = layer_factors(self.backbone, decay) if decay else {}
         rates = {p: (factor, True) for p, factor in layers.items()}
         for module, factor, scheduled in self._rate_factors:
-            rates |= dict.fromkeys(module.parameters(), (factor, scheduled))
+            rates |= {p: (factor * layers.get(p, 1), scheduled) for p in module.parameters()}
         named = self.named_parameters()
         learnable = ((name, p, *rates.get(p, (1.0, True))) for name, p in named if p.requires_grad)
         self._optimizer = build_optimizer(learnable, self.cfg, self.length, scaler)
@@ -208,6 +238,7 @@ class Stepping(LightningModule):
                     "model.before_step() before optimizer.step(), and model.after_step() after it."
                 )
             self._advance()
+        self._parts_begun += 1
         self._version_seen = None if self._optimizer else self._weights_version()
 
     def _take_trainers_length(self) -> None:
@@ -228,6 +259,7 @@ class Stepping(LightningModule):
             part.finish_step()
         self.step_finished()
         self.clock.step += 1
+        self._parts_begun = 0
         self._ready = self._stepped = False
         self._version_seen = None
 

@@ -28,6 +28,17 @@ def sinkhorn(scores: Tensor, epsilon: float = 0.05, iterations: int = 3) -> Tens
 
 
 @torch.no_grad()
+def sinkhorn_across_ranks(log_q: Tensor, valid: Tensor | None, iterations: int = 3) -> Tensor:
+    """`sinkhorn` on this rank's (N, K) logits, of which ranks may hold different numbers. Only K
+    sums cross ranks. Rows for which (N,) `valid` is false are not counted."""
+    absent = 0 if valid is None else torch.where(valid, 0, -1e30)[:, None]
+    for _ in range(iterations):
+        totals = distributed.gather((log_q + absent).logsumexp(0, keepdim=True)).logsumexp(0)
+        log_q = (log_q - totals).log_softmax(1)
+    return log_q.softmax(1)
+
+
+@torch.no_grad()
 @full_precision
 def spherical_kmeans(rows: Tensor, centroids: Tensor, iterations: int) -> tuple[Tensor, Tensor]:
     """(centroids, each row's cluster). Every rank holds all the rows and works on its share."""

@@ -13,7 +13,9 @@ from torch.utils.checkpoint import checkpoint
 from solo import rng
 from solo.nn.batchnorm import batch_norms, statistics_kept
 from solo.nn.dropout import drop_layers, keyed
-from solo.nn.vit import pooled_of, tokens_of
+from solo.nn.tokens import Tokens, tokens_of
+
+Net = Callable[[Tensor, Tensor | None], Sequence[Tensor]]  # of the images and their mask
 
 
 def blocks(net: nn.Module) -> list[nn.Module]:
@@ -45,51 +47,61 @@ class Encoder:
         indexes: Tensor | None,
         masks: Sequence[Tensor] | None = None,
         tokens: bool = False,
-    ) -> list[Tensor]:
-        """Features for each view. Sample i of view v gets the key (view_keys[v], indexes[i])."""
-        # Views of one size share a forward, unless BatchNorm would then mix their statistics.
-        apart = (self.has_batch_norm and self.net.training) or masks is not None
-        feats: list[Tensor] = []
-        for _, group in groupby(range(len(views)), lambda v: v if apart else views[v].shape):
+        mask_token: Tensor | None = None,
+    ) -> list[Any]:
+        """Features or Tokens for each view. Sample i of view v has the key (view_keys[v],
+        indexes[i])."""
+
+        def net(images: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
+            if not tokens and mask is None:
+                return (self.net(images),)
+            return tokens_of(self.net, images, mask, mask_token)[: None if tokens else 1]
+
+        def kind(v: int) -> Any:
+            """Views of one kind share a forward, unless BatchNorm would mix their statistics."""
+            if self.has_batch_norm and self.net.training:
+                return v
+            return views[v].shape, masks and masks[v].shape
+
+        found: list[Any] = []
+        for _, group in groupby(range(len(views)), kind):
             members = list(group)
             images = torch.cat([views[v] for v in members]) if members[1:] else views[members[0]]
             keys = None
             if self.drops and indexes is not None and len(indexes) == len(views[members[0]]):
                 keys = torch.cat([rng.split(view_keys[v], indexes) for v in members])
-            keep = None if masks is None else masks[members[0]]
-            feats += self._in_chunks(images, keys, keep, tokens).chunk(len(members))
-        return feats
+            mask = None if masks is None else torch.cat([masks[v] for v in members])
+            parts = (part.chunk(len(members)) for part in self._in_chunks(net, images, keys, mask))
+            found += [Tokens(*view) if tokens else view[0] for view in zip(*parts, strict=True)]
+        return found
 
     def _in_chunks(
-        self, images: Tensor, keys: Tensor | None, keep: Tensor | None, tokens: bool
-    ) -> Tensor:
+        self, net: Net, images: Tensor, keys: Tensor | None, mask: Tensor | None
+    ) -> Sequence[Tensor]:
         size = self.chunk_size
         # Evaluation sizes its own batches. Chunks of its uneven ones would put FSDP out of step.
         if not size or size >= len(images) or not (self.net.training or torch.is_grad_enabled()):
-            return self._forward(images, keys, keep, tokens)
+            return self._forward(net, keys, mask, images)
         outputs = []
         for start in range(0, len(images), size):
             rows = slice(start, start + size)
-            chunk_keys, chunk_keep = (None if t is None else t[rows] for t in (keys, keep))
+            chunk_keys, chunk_mask = (None if t is None else t[rows] for t in (keys, mask))
             # A chunk keeps only its input and output, and runs again in the backward pass.
-            run = partial(self._forward, keys=chunk_keys, keep=chunk_keep, tokens=tokens)
+            run = partial(self._forward, net, chunk_keys, chunk_mask)
             outputs.append(self._recomputed(self.net, run, chunk_keys, images[rows]))
-        return torch.cat(outputs)
+        return [torch.cat(parts) for parts in zip(*outputs, strict=True)]
 
     def _forward(
-        self, images: Tensor, keys: Tensor | None, keep: Tensor | None, tokens: bool
-    ) -> Tensor:
-        run: Callable[[Tensor], Tensor] = self.net
-        if tokens or keep is not None:
-            run = partial(tokens_of if tokens else pooled_of, self.net, keep=keep)
+        self, net: Net, keys: Tensor | None, mask: Tensor | None, images: Tensor
+    ) -> Sequence[Tensor]:
         with keyed(self.drops, keys):
             if not self.checkpointing:
-                return run(images)
+                return net(images, mask)
             parts = blocks(self.net)
             if not parts:
-                return self._recomputed(self.net, run, keys, images)
+                return self._recomputed(self.net, net, keys, images, mask)
             with self._each_recomputed(parts, keys):
-                return run(images)
+                return net(images, mask)
 
     @contextlib.contextmanager
     def _each_recomputed(self, parts: list[nn.Module], keys: Tensor | None) -> Iterator[None]:

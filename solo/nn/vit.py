@@ -1,32 +1,12 @@
-"""timm's vision transformers, token by token."""
+"""Parts for methods on vision transformers: fixed positions, and decoders of hidden patches."""
 
 from typing import Any
 
 import torch
-from timm.models.vision_transformer import Block, VisionTransformer
+from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
-
-def is_vit(net: nn.Module) -> bool:
-    return isinstance(net, VisionTransformer) and not hasattr(net, "dist_token")
-
-
-def take(tokens: Tensor, positions: Tensor) -> Tensor:
-    """(B, L, D) at (B, K) positions -> (B, K, D)."""
-    return tokens.gather(1, positions[..., None].expand(-1, -1, tokens.shape[2]))
-
-
-def tokens_of(net: Any, images: Tensor, keep: Tensor | None = None) -> Tensor:
-    """The normalised tokens, class and register tokens first. With (B, K) positions in `keep`, the
-    network sees only those patches."""
-    tokens, prefix = net._pos_embed(net.patch_embed(images)), net.num_prefix_tokens
-    if keep is not None:
-        tokens = torch.cat([tokens[:, :prefix], take(tokens[:, prefix:], keep)], dim=1)
-    return net.norm(net.blocks(net.norm_pre(tokens)))
-
-
-def pooled_of(net: Any, images: Tensor, keep: Tensor | None = None) -> Tensor:
-    return net.forward_head(tokens_of(net, images, keep))
+from solo.nn.tokens import Tokens
 
 
 def sincos(side: int, dim: int, like: Tensor) -> Tensor:
@@ -50,15 +30,15 @@ def xavier_init(net: nn.Module) -> None:
 
 @torch.no_grad()
 def use_fixed_positions(net: Any) -> None:
-    """MAE's and MoCo v3's start: Xavier's weights, and position embeddings that are not learned."""
+    """The start of MAE, MoCo v3 and I-JEPA: Xavier's weights, and position embeddings that are not learned."""
     xavier_init(net)
     if net.pos_embed is not None:
         fixed = sincos(net.patch_embed.grid_size[0], net.embed_dim, net.pos_embed)
         net.pos_embed.requires_grad_(False).zero_()[0, -len(fixed) :] = fixed
 
 
-class PatchDecoder(nn.Module):
-    """From the tokens of some patches to a prediction for every patch (He et al., 2022)."""
+class _Completer(nn.Module):
+    """A narrow transformer over the tokens that were seen, and a blank one for each that is not."""
 
     def __init__(self, inputs: int, outputs: int, width: int, depth: int, heads: int) -> None:
         super().__init__()
@@ -68,10 +48,31 @@ class PatchDecoder(nn.Module):
         self.norm, self.predict = nn.LayerNorm(width), nn.Linear(width, outputs)
         xavier_init(self)
 
-    def forward(self, tokens: Tensor, keep: Tensor, side: int) -> Tensor:
-        """(B, prefix + K, D) tokens of the (B, K) positions `keep` -> (B, side², outputs)."""
-        prefix, seen = self.embed(tokens).tensor_split([tokens.shape[1] - keep.shape[1]], dim=1)
-        blank = self.mask_token.expand(len(tokens), side**2, -1)
+    def last(self, count: int, *parts: Tensor) -> Tensor:
+        """The predictions at the last `count` places of the joined sequence."""
+        return self.predict(self.norm(self.blocks(torch.cat(parts, dim=1))[:, -count:]))
+
+
+class PatchDecoder(_Completer):
+    """Predicts every patch at once (He et al., 2022)."""
+
+    def forward(self, tokens: Tokens, keep: Tensor, side: int) -> Tensor:
+        """The tokens of the (B, K) positions `keep` -> (B, side², outputs)."""
+        seen, blank = self.embed(tokens.patches), self.mask_token.expand(len(keep), side**2, -1)
         patches = blank.scatter(1, keep[..., None].expand_as(seen), seen.to(blank.dtype))
-        x = torch.cat([prefix, patches + sincos(side, patches.shape[2], patches)], dim=1)
-        return self.predict(self.norm(self.blocks(x))[:, -(side**2) :])
+        patches = patches + sincos(side, patches.shape[2], patches)
+        return self.last(side**2, self.embed(tokens.prefix), patches)
+
+
+class PatchPredictor(_Completer):
+    """Predicts each of several blocks of patches by itself (Assran et al., 2023)."""
+
+    def forward(self, tokens: Tokens, keep: Tensor, wanted: Tensor, side: int) -> Tensor:
+        """The tokens of the (B, K) positions `keep`, and (B, N, T) positions -> (B, N·T, D)."""
+        positions = sincos(side, self.mask_token.shape[2], self.mask_token)
+        seen = torch.cat(
+            [self.embed(tokens.prefix), self.embed(tokens.patches) + positions[keep]], 1
+        )
+        seen = seen[:, None].expand(-1, wanted.shape[1], -1, -1).flatten(0, 1)
+        blank = self.mask_token + positions[wanted.flatten(0, 1)]
+        return self.last(wanted.shape[2], seen, blank).unflatten(0, (len(keep), -1)).flatten(1, 2)

@@ -1,5 +1,6 @@
 """Building the optimizer that a config names, and setting its rates for a step."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -45,6 +46,11 @@ def warmup_steps(cfg: Config, length: Length) -> int:
     if cfg.scheduler.warmup_epochs == AUTO or warmup_is_too_long(cfg, length):
         return round(WARMUP_SHARE * length.total_steps)
     return round(float(cfg.scheduler.warmup_epochs) * length.steps_per_epoch)
+
+
+def frozen_steps(cfg: Config, length: Length) -> int:
+    """Fresh heads train alone for this long. The backbone's rate then rises for as long again."""
+    return math.ceil(float(cfg.backbone.frozen_share) * length.total_steps)
 
 
 def rate_at(step: int, peak: float, cfg: Config, length: Length) -> float:
@@ -112,7 +118,10 @@ def set_for_step(
     decay, final = known(cfg.optimizer.weight_decay), cfg.optimizer.final_weight_decay
     if final is not None:
         decay = schedules.cosine(decay, final, step, length.total_steps)
+    frozen = frozen_steps(cfg, length)
+    thawed = schedules.linear(0, 1, max(step + 1 - frozen, 0), frozen)
     for group in optimizer.param_groups:
         peak = group["initial_lr"]
         group["lr"] = factor * rate_at(step, peak, cfg, length) if group["scheduled"] else peak
+        group["lr"] *= thawed if group["name"] in ("backbone", "backbone_no_decay") else 1
         group["weight_decay"] = decay if group["decays"] else 0.0

@@ -1,6 +1,9 @@
-"""Work on a collection of images, apart from any run."""
+"""Work on images and finished models, apart from any run."""
 
 from solo.tools.checking import check
+from solo.tools.embedding import embed
+from solo.tools.exports import export
+from solo.tools.neighbours import knn, search
 from solo.tools.packing import pack
 
-__all__ = ["check", "pack"]
+__all__ = ["check", "embed", "export", "knn", "pack", "search"]

@@ -117,10 +117,7 @@ def as_text(report: dict[str, Any]) -> str:
     if len(report["splits"]) > 1:
         lines.append(f"Of those, shared by training and validation: {len(report['shared'])}")
         lines += listed([" = ".join(group) for group in report["shared"]])
-    # A file's name must not be able to steer the terminal.
-    return "\n".join(
-        "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines
-    )
+    return "\n".join(map(files.printable, lines))
 
 
 def draw_views(cfg: Config, path: Path, count: int = 8) -> None:

@@ -12,7 +12,7 @@ from solo.config import Config, load_config
 from solo.config.checks import global_batch_size
 from solo.config.load import Source
 from solo.config.schema import LINEAR
-from solo.errors import ConfigError
+from solo.errors import ConfigError, extra
 from solo.train.launch import run_ranks
 from solo.train.layout import Layout, find_layout
 
@@ -54,24 +54,31 @@ def pretraining_config(source: Source, overrides: Iterable[str] | None) -> Confi
 
 def linear_config(source: Source, overrides: Iterable[str] | None) -> Config:
     cfg = load_config(source, overrides, linear=True)
-    if not cfg.backbone.weights:
-        raise ConfigError(
-            "pretrained_feature_extractor is not set. Give the run folder, checkpoint or saved "
-            "backbone to evaluate."
-        )
+    _check_weights(cfg)
     return cfg
 
 
+def _check_weights(cfg: Config) -> None:
+    if cfg.method == LINEAR and not cfg.backbone.weights:
+        raise ConfigError(
+            "pretrained_feature_extractor is not set. Give the run folder, checkpoint, export or "
+            "hub name to evaluate."
+        )
+
+
 def launch(cfg: Config, quiet: bool = False, given: tuple[Any, Any] = (None, None)) -> Path:
-    _check_paths(cfg)
+    check_before_launch(cfg)
     layout = find_layout(cfg)
     global_batch_size(cfg, layout.world_size)
     work = functools.partial(_train, cfg, quiet, given)
     return work(layout) if layout.started else run_ranks(work, layout, cfg)
 
 
-def _check_paths(cfg: Config) -> None:
-    """The commonest mistake, found before seconds go into imports and processes."""
+def check_before_launch(cfg: Config) -> None:
+    """The commonest mistakes, found before seconds go into imports and processes."""
+    _check_weights(cfg)
+    if cfg.tensorboard.enabled:
+        extra("tensorboard", "tensorboard", "tensorboard.enabled")
     for key in ("train_path", "val_path") if cfg.data.dataset == "custom" else ():
         path = getattr(cfg.data, key)
         if isinstance(path, str) and not (os.path.exists(path) or set(path) & set("*?[{")):

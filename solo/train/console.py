@@ -3,9 +3,12 @@
 import contextlib
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 from solo.errors import log
+
+T = TypeVar("T")
 
 
 def say(text: str) -> None:
@@ -43,6 +46,13 @@ def warnings_once(first_rank: bool) -> Iterator[list[str]]:
         yield seen
     finally:
         log.removeFilter(is_new)
+
+
+def counted(batches: Iterable[T], title: str, shown: bool) -> Iterable[T]:
+    """With a bar on a terminal, once they have taken a few seconds."""
+    from tqdm import tqdm
+
+    return tqdm(batches, title, unit="batch", leave=False, delay=3, disable=None if shown else True)
 
 
 class Progress:

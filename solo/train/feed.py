@@ -1,7 +1,7 @@
 """The batches of a run, for training and for validation."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
 import torch
@@ -10,12 +10,16 @@ from lightning.pytorch import Trainer
 from solo import distributed
 from solo.batch import NO_LABEL, Batch
 from solo.data.dataset import Dataset
-from solo.data.loader import Pipeline, worker_count
-from solo.data.order import TrainOrder
+from solo.data.loader import Batches, Pipeline, worker_count
+from solo.data.order import Job, TrainOrder
 from solo.data.recipes import Augmented, Centred
+from solo.data.sources import Source
+from solo.train.console import counted
 from solo.train.plan import Plan
 
 _BATCHES_BETWEEN_CHECKS = 16
+
+Step = Callable[[Batch], None]
 
 
 class Feed:
@@ -32,8 +36,7 @@ class Feed:
         steps, parts = range(plan.model.step, length.total_steps), cfg.accumulate_grad_batches
         sizes = len(dataset.train), length.global_batch_size
         order = TrainOrder(cfg.seed, *sizes, steps, parts, layout.rank, layout.world_size)
-        recipe = Augmented(cfg.augmentations, cfg.seed)
-        self.batches = self.pipeline.training(dataset.train, recipe, order)
+        self.batches = self.shuffled(order)
 
     def __len__(self) -> int:
         return self.plan.length.steps_per_epoch * self.plan.cfg.accumulate_grad_batches
@@ -45,31 +48,50 @@ class Feed:
     def close(self) -> None:
         self.batches.close()
 
+    def prepare(self, trainer: Trainer, stop: Callable[[], int]) -> bool:
+        """Work before the first batch, with the model on its device. False if `stop` cut it."""
+        return True
+
+    def shuffled(self, jobs: Iterable[Job]) -> Batches:
+        recipe = Augmented(self.plan.cfg.augmentations, self.plan.cfg.seed)
+        return self.pipeline.training(self.dataset.train, recipe, jobs)
+
+    def in_order(self, source: Source) -> Batches:
+        spec, chunk = self.plan.model.spec, self.plan.cfg.optimizer.micro_batch_size
+        size = min(self.plan.local_batch_size, chunk or 2**31)
+        return self.pipeline.evaluation(source, Centred(spec.input_size, spec.crop_pct), size)
+
     def validate(self, trainer: Trainer, stop: Callable[[], int]) -> dict[str, float] | None:
         """The metrics, or None if `stop` asked for that first. Every rank must call it."""
         model, cfg = self.plan.model, self.plan.cfg
         assert self.dataset.val is not None
-        passes = [(self.dataset.val, model.validation_step)]
+        passes: list[tuple[Source, Step]] = [(self.dataset.val, model.validation_step)]
         if cfg.knn_eval.enabled:
-            passes.append((self.dataset.train, model.bank_step))  # type: ignore[arg-type]
+            passes.append((self.dataset.train, model.bank_step))
         if not cfg.sync_batchnorm:  # validate the statistics that will be saved
             distributed.copy_from_first_rank(list(model.buffers()))
-        recipe = Centred(model.spec.input_size, model.spec.crop_pct)
-        batch_size = min(self.plan.local_batch_size, cfg.optimizer.micro_batch_size or 2**31)
-        modes = {module: module.training for module in model.modules()}
-        model.eval()
-        try:
-            for source, step in passes:
-                batches = self.pipeline.evaluation(source, recipe, batch_size)
-                # Uneven batches are not worth a compiled graph each.
-                eager = torch.compiler.set_stance("force_eager")
-                with contextlib.closing(batches), torch.no_grad(), eager:
-                    for number, batch in enumerate(batches, 1):
-                        with trainer.precision_plugin.forward_context():
-                            step(batch if len(batch.indexes) else _placeholder(batch))
-                        if number % _BATCHES_BETWEEN_CHECKS == 0 and stop():
-                            return None
+        if all(self.run_over(self.in_order(s), step, trainer, stop) for s, step in passes):
             return model.validation_metrics()
+        return None
+
+    def run_over(
+        self, batches: Batches, step: Step, trainer: Trainer, stop: Callable[[], int]
+    ) -> bool:
+        """Call `step` on each batch, in eval mode. False if `stop` asked for an end first."""
+        modes = {module: module.training for module in self.plan.model.modules()}
+        self.plan.model.eval()
+        eager = torch.compiler.set_stance(
+            "force_eager"
+        )  # uneven batches are not worth a graph each
+        shown = self.plan.cfg.enable_progress_bar and self.plan.layout.rank == 0
+        try:
+            with contextlib.closing(batches), torch.no_grad(), eager:
+                for number, batch in enumerate(counted(batches, "Evaluating", shown), 1):
+                    with trainer.precision_plugin.forward_context():
+                        step(batch if len(batch.indexes) else _placeholder(batch))
+                    if number % _BATCHES_BETWEEN_CHECKS == 0 and stop():
+                        return False
+            return True
         finally:
             for module, training in modes.items():
                 module.training = training

@@ -18,8 +18,8 @@ from solo.checkpoints import read_checkpoint
 from solo.config import Config
 from solo.config.experiment import differences, digest, experiment, stored_experiment
 from solo.errors import ConfigError, DataError, SoloError
+from solo.runs import FORMAT_VERSION
 
-FORMAT_VERSION = 1
 MANIFEST = "run.json"
 _OURS = ("config.yaml", "metrics.csv", "summary.json", "last.ckpt", "previous.ckpt", "backbone")
 
@@ -79,7 +79,10 @@ def claim(cfg: Config, wanted: Manifest) -> Iterator[tuple[Path, Manifest]]:
     try:
         saved = read_manifest(folder)
         if saved:
-            _check_same(folder, saved, cfg, wanted)
+            remedy = (
+                "Set another run_dir, or auto_resume.enabled=false to start a new run beside it."
+            )
+            check_same(folder, saved, cfg, wanted, remedy)
         elif taken := [name for name in _OURS if (folder / name).exists()]:
             raise ConfigError(
                 f"{folder} is not a run folder, and a run would overwrite its {taken[0]}. "
@@ -128,8 +131,7 @@ def _holds(folder: Path, cfg: Config, wanted: Manifest) -> bool:
     return False
 
 
-def _check_same(folder: Path, saved: Manifest, cfg: Config, wanted: Manifest) -> None:
-    remedy = "Set another run_dir, or auto_resume.enabled=false to start a new run beside it."
+def check_same(folder: Path, saved: Manifest, cfg: Config, wanted: Manifest, remedy: str) -> None:
     if differing := saved.differences(cfg, wanted):
         keys = "".join(
             f"\n  {k}: {old!r} there, {new!r} now" for k, (old, new) in differing.items()

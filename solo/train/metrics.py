@@ -5,7 +5,7 @@ import io
 import os
 from pathlib import Path
 
-from solo import files
+from solo import files, runs
 
 _FIRST = ["step", "epoch", "train_loss", "lr", "images_per_second"]
 
@@ -17,10 +17,8 @@ class MetricsFile:
         self._rewrite(step)
 
     def _rewrite(self, step: float) -> None:
-        text = self.path.read_text("utf-8-sig", "replace") if self.path.exists() else ""
-        reader = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1].replace("\0", "")))
-        rows = [row for row in reader if (row.get("step") or "").isdecimal()]
-        self.columns = list(dict.fromkeys([*_FIRST, *(reader.fieldnames or ()), *self.columns]))
+        columns, rows = runs.read_rows(self.path)
+        self.columns = list(dict.fromkeys([*_FIRST, *columns, *self.columns]))
         out = io.StringIO()
         writer = csv.DictWriter(out, self.columns, extrasaction="ignore", lineterminator="\n")
         writer.writeheader()

@@ -1,25 +1,28 @@
 """From a config to all that is known before the first step: nothing is `auto` afterwards."""
 
 import copy
-import hashlib
 import os
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from solo import machine
 from solo.backbones.configured import read_configured
+from solo.backbones.store import read_model
+from solo.checkpoints import fingerprint
 from solo.config import Config
 from solo.config.auto import PUBLISHED, Facts, Length, default_executor, run_length
 from solo.config.experiment import to_yaml
 from solo.config.fields import AUTO, known
+from solo.config.registry import declaration
 from solo.config.schema import LINEAR
 from solo.data.dataset import Dataset, fit_to_data, is_at_hand, open_dataset
 from solo.errors import ConfigError, log
 from solo.methods import METHODS, BaseMethod, LinearModel
 from solo.nn.batchnorm import batch_norms
 from solo.nn.dropout import drop_layers, keyed
-from solo.optim.setup import peak_rate, warmup_is_too_long, warmup_steps
+from solo.optim.setup import frozen_steps, peak_rate, warmup_is_too_long, warmup_steps
 from solo.train.layout import Layout, find_layout
 
 
@@ -76,10 +79,15 @@ def make_plan(cfg: Config, layout: Layout, facts: Facts) -> Plan:
 def _with_absolute_paths(cfg: Config) -> Config:
     """So that the stored config means the same from any working directory."""
     cfg = copy.deepcopy(cfg)
-    for block, key in ((cfg.data, "train_path"), (cfg.data, "val_path"), (cfg.backbone, "weights")):
-        if path := getattr(block, key):
-            whole = os.path.abspath
-            setattr(block, key, [*map(whole, path)] if isinstance(path, list) else whole(path))
+    whole = os.path.abspath
+    for key in ("train_path", "val_path"):
+        if path := getattr(cfg.data, key):
+            setattr(cfg.data, key, [*map(whole, path)] if isinstance(path, list) else whole(path))
+    models: list[tuple[Any, str]] = [(cfg.backbone, "weights")]
+    models += [(cfg.method_kwargs, "teacher")] * declaration(cfg.method).needs.frozen_teacher
+    for block, key in models:
+        if (path := getattr(block, key)) and os.path.exists(path):  # or else it is a hub name
+            setattr(block, key, whole(path))
     return cfg
 
 
@@ -152,10 +160,9 @@ def inputs_of(cfg: Config, dataset: Dataset) -> dict[str, str]:
     """Fingerprints of what the config names by path alone."""
     inputs = {"data.train_path": dataset.train.fingerprint()}
     if cfg.backbone.weights:
-        digest = hashlib.sha256()
-        for _, tensor in sorted(read_configured(cfg)[1].items()):
-            digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
-        inputs["backbone.weights"] = digest.hexdigest()[:16]
+        inputs["backbone.weights"] = fingerprint(read_configured(cfg).weights)
+    if declaration(cfg.method).needs.frozen_teacher:
+        inputs["method_kwargs.teacher"] = fingerprint(read_model(cfg.method_kwargs.teacher).weights)
     return inputs
 
 
@@ -185,6 +192,11 @@ def describe(plan: Plan, dataset: Dataset | None) -> str:
         "Steps": f"{length.total_steps} ({length.steps_per_epoch} an epoch, "
         f"{warmup_steps(cfg, length)} of warm-up)",
     }
+    if cfg.optimizer.lr_grid:
+        rates = ", ".join(f"{rate:g}" for rate in known(optimizer.lr_grid))
+        lines["Rate grid"] = f"one classifier for each lr of {rates}"
+    if cfg.backbone.frozen_share:
+        lines["Head warm-up"] = f"the backbone is frozen for {frozen_steps(cfg, length)} steps"
     if cfg.momentum:
         lines["Teacher"] = (
             f"momentum {known(cfg.momentum.base_tau):g} to {cfg.momentum.final_tau:g}"

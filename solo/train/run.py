@@ -1,33 +1,29 @@
 """One rank's run, from the config to the finished folder."""
 
 import contextlib
-import math
-import platform
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import solo
 from solo import distributed, files, signals
-from solo.backbones.store import read_model, save_backbone
 from solo.checkpoints import read_checkpoint
 from solo.config import Config
 from solo.config.experiment import to_yaml
 from solo.data.dataset import Dataset, Given, open_dataset
 from solo.errors import ConfigError, Interrupted, log
+from solo.runs import REPORT, is_finished
 from solo.train.console import say, warnings_once
 from solo.train.feed import Feed
-from solo.train.folder import FORMAT_VERSION, Manifest, claim
+from solo.train.finishing import finish, write_report
+from solo.train.folder import Manifest, claim
 from solo.train.layout import Layout
 from solo.train.plan import Plan, check_labels, describe, inputs_of, make_plan
+from solo.train.precomputed import PrecomputedFeed
 from solo.train.saving import LAST, newest_whole
 from solo.train.speed import tuned
-from solo.train.steward import History, Steward
+from solo.train.steward import Steward
 from solo.train.trainer import make_trainer, quiet_lightning
-
-SUMMARY = "summary.json"
 
 
 def train(cfg: Config, layout: Layout, given: Given) -> Path:
@@ -51,9 +47,11 @@ def train(cfg: Config, layout: Layout, given: Given) -> Path:
 
         folder, manifest, adopted = distributed.on_first_rank(take_folder)
         _adopt(plan.cfg, manifest, adopted)
-        if distributed.on_first_rank(lambda: _is_finished(folder)):
+        if distributed.on_first_rank(lambda: is_finished(folder)):
             if first:
                 say(f"This run has already finished: {folder}")
+                if not (folder / REPORT).exists():
+                    write_report(plan, dataset, folder, None)
             return folder
         resumed = _checkpoint_to_resume(folder, manifest)
         distributed.on_first_rank(
@@ -64,8 +62,7 @@ def train(cfg: Config, layout: Layout, given: Given) -> Path:
             if resumed:
                 say(f"Resuming from step {resumed['global_step']}.")
         with signals.listening():
-            history = _fit(plan, dataset, folder, manifest, resumed, warnings)
-            distributed.on_first_rank(lambda: _finish(plan, folder, history))
+            _fit(plan, dataset, folder, manifest, resumed, warnings)
         return folder
 
 
@@ -78,10 +75,6 @@ def _adopt(cfg: Config, manifest: Manifest, keys: list[str]) -> None:
                 *(key, manifest.experiment[key], getattr(block, name)),
             )
             setattr(block, name, manifest.experiment[key])
-
-
-def _is_finished(folder: Path) -> bool:
-    return (folder / SUMMARY).exists() and (folder / "backbone" / "config.json").exists()
 
 
 def _checkpoint_to_resume(folder: Path, manifest: Manifest) -> dict[str, Any] | None:
@@ -107,7 +100,7 @@ def _fit(
     manifest: Manifest,
     resumed: dict[str, Any] | None,
     warnings: list[str],
-) -> History:
+) -> None:
     model = plan.model
     if plan.cfg.precision == "64-true":
         model.double()  # before loading, which would round to float32
@@ -115,40 +108,21 @@ def _fit(
         model.on_load_checkpoint(resumed)
         model.load_state_dict(resumed["state_dict"])
         warnings += [text for text in resumed["history"]["warnings"] if text not in warnings]
-    feed = Feed(plan, dataset)
+    feed = (PrecomputedFeed if plan.cfg.precompute else Feed)(plan, dataset)
     steward = Steward(plan, feed, folder, manifest, resumed)
     steward.history.warnings = warnings
     failed = False
     try:
         with tuned(plan), quiet_lightning(), torch.random.fork_rng([]):
             make_trainer(plan, steward, steward.io).fit(model, feed)
+        feed.close()
+        if steward.progress:
+            steward.progress.close()
+        history, tracker = steward.history, steward.tracker
+        distributed.on_first_rank(lambda: finish(plan, dataset, folder, history, tracker))
     except BaseException as error:
         failed = not isinstance(error, Interrupted)
         raise
     finally:
         feed.close()
         steward.close(failed)
-    return steward.history
-
-
-def _finish(plan: Plan, folder: Path, history: History) -> None:
-    latest = history.latest
-    save_backbone(folder / "backbone", plan.model.spec, read_model(folder / LAST)[1])
-    versions = {"solo": solo.__version__, "python": platform.python_version()}
-    versions |= {name: metadata.version(name) for name in ("torch", "lightning", "timm")}
-    summary: dict[str, Any] = {k: v if math.isfinite(v) else None for k, v in latest.items()}
-    summary |= {
-        "skipped_images": len(history.skipped),
-        "warnings": history.warnings,
-        "versions": versions,
-    }
-    files.write_json(folder / SUMMARY, {"format_version": FORMAT_VERSION, **summary})
-    if "val_knn_acc1" in latest:
-        before = latest.get("initial_val_knn_acc1")
-        start = "" if before is None else f"{before:.1f}% before training, "
-        say(f"kNN accuracy: {start}{latest['val_knn_acc1']:.1f}% after.")
-    if "val_acc1" in latest:
-        say(f"Linear accuracy: {latest['val_acc1']:.1f}% top-1, {latest['val_acc5']:.1f}% top-5.")
-    if history.skipped:
-        say(f"Images that could not be read: {len(history.skipped)}, in skipped_images.csv.")
-    say(f"Finished: {folder}")

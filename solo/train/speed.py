@@ -12,6 +12,7 @@ from torch import nn
 from solo import machine
 from solo.config.fields import AUTO
 from solo.errors import ConfigError, log
+from solo.methods import BaseMethod
 from solo.nn.batchnorm import batch_norms
 from solo.train.plan import Plan
 
@@ -48,11 +49,17 @@ def _missing_tool(device: str) -> str | None:
     return None if any(map(shutil.which, wanted)) else f"a compiler ({wanted[0]})"
 
 
-def compile_networks(model: nn.Module) -> None:
-    """The backbone, heads and teachers, in place: one static graph for each size of view."""
+def compile_networks(model: BaseMethod) -> None:
+    """The backbone, heads and teachers, in place: one static graph for each size of view.
+
+    Methods that mask a ViT enter it at its blocks, and with lengths that may vary.
+    """
+    masked = model.needs.vit
     for name, child in model.named_children():
         if name != "classifier" and any(True for _ in child.parameters()):
-            child.compile(dynamic=False)
+            by_tokens = (masked or model.needs.frozen_teacher) and hasattr(child, "blocks")
+            part = child.get_submodule("blocks") if by_tokens else child
+            part.compile(dynamic=None if masked else False)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from solo import distributed, files, rng, signals
 from solo.data import skipping
 from solo.errors import Interrupted, TrainingError, log
+from solo.methods import LinearModel
 from solo.train.console import Progress, say
 from solo.train.feed import Feed
 from solo.train.folder import Manifest
@@ -30,6 +31,7 @@ class History:
 
     latest: dict[str, float] = field(default_factory=dict)
     unvalidated: dict[str, float] | None = None  # this step's row, if a stop cut validation short
+    per_class: list[tuple[int, int]] = field(default_factory=list)  # (hits, images)
     skipped: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
@@ -59,6 +61,8 @@ class Steward(Callback):
     def on_fit_start(self, trainer: Trainer, _: LightningModule) -> None:
         cfg, first = self.plan.cfg, distributed.rank() == 0
         distributed.on_first_rank(self._open_logs)
+        if not self.feed.prepare(trainer, self._agreed_signal):
+            raise Interrupted(self._agreed_signal(), "Training had not started.")
         if self.resumed:
             restore(trainer, self.resumed, self.plan.length.steps_per_epoch)
             self.resumed.clear()  # a second copy of the weights
@@ -77,7 +81,7 @@ class Steward(Callback):
 
     def _open_logs(self) -> None:
         self.metrics = MetricsFile(self.folder / "metrics.csv", self.step)
-        self.tracker = Tracker(self.plan.cfg, self.folder, self.manifest.run_id)
+        self.tracker = Tracker(self.plan.cfg, self.folder, self.manifest.run_id, self.step)
 
     def on_train_batch_start(self, trainer: Trainer, _: Any, batch: Any, batch_idx: int) -> None:
         # For a user's method that draws from torch's generator: it too resumes exactly.
@@ -153,6 +157,8 @@ class Steward(Callback):
         if row and validate:
             found = None if signum else self.feed.validate(trainer, self._agreed_signal)
             self.history.unvalidated, row = (row, None) if found is None else (None, row | found)
+            if isinstance(self.plan.model, LinearModel):
+                self.history.per_class = self.plan.model.tally.per_class
             self._note_skipped()
             signum = signum or self._agreed_signal()
         if row:
@@ -201,7 +207,8 @@ class Steward(Callback):
             name = min(new)
             log.warning("Skipping %s: %s. All such images are listed in %s.", name, new[name], path)
         skipped |= new
-        distributed.on_first_rank(lambda: files.write_text(path, skipping.as_csv(skipped)))
+        rows = [("image", "reason"), *sorted(skipped.items())]
+        distributed.on_first_rank(lambda: files.write_csv(path, rows))
         total = len(dataset.train) + len(dataset.val or ())
         skipping.check_share(skipped, total, self.plan.cfg.data.max_skipped)
 

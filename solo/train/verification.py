@@ -84,7 +84,8 @@ def _probing(cfg: Config, steps: int) -> Config:
     cfg.scheduler = Scheduler(name="none")
     cfg.gradient_clip_val, cfg.check_val_every_n_epoch = None, 0
     cfg.knn_eval.enabled = cfg.wandb.enabled = cfg.checkpoint.enabled = False
-    cfg.enable_progress_bar = False
+    cfg.enable_progress_bar = cfg.report.enabled = cfg.tensorboard.enabled = False
+    cfg.backbone.frozen_share = 0.0
     return cfg
 
 

@@ -9,6 +9,7 @@ import torchvision
 from solo import ConfigError, DataError, load_backbone, load_config
 from solo.backbones import BackboneSpec, build_backbone
 from solo.backbones.build import ALIASES, feature_width
+from solo.backbones.spec import Stored
 from solo.backbones.store import save_backbone
 from solo.methods import SimCLR
 from solo.nn.encoder import blocks
@@ -81,9 +82,9 @@ def test_mistakes(overrides, message):
 
 def test_stored_backbones_load_whole_or_not_at_all(tmp_path):
     net, images = build_backbone(spec("small_cnn")).eval(), torch.randn(2, 3, 32, 32)
-    save_backbone(tmp_path, spec("small_cnn"), net.state_dict())
+    save_backbone(tmp_path, Stored(spec("small_cnn"), net.state_dict()))
     assert torch.equal(load_backbone(tmp_path)(images), net(images))
-    save_backbone(tmp_path, spec("small_cnn"), dict(list(net.state_dict().items())[1:]))
+    save_backbone(tmp_path, Stored(spec("small_cnn"), dict(list(net.state_dict().items())[1:])))
     with pytest.raises(DataError, match=r"1 missing \(blocks.0.conv.weight"):
         load_backbone(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps({"format_version": 99}))

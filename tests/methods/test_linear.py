@@ -57,7 +57,7 @@ def test_images_and_labels_are_mixed_alike_with_their_neighbour(kind):
 
 
 def test_label_smoothing():
-    smoothing = model(label_smoothing=0.2)
+    smoothing = model(label_smoothing=0.2, optimizer={"lr": 0.1})
     torch.nn.init.normal_(smoothing.classifier.weight)
     images, labels = torch.randn(4, 3, 16, 16), torch.arange(4)
     log_p = F.log_softmax(smoothing(images)["logits"], 1)

@@ -1,0 +1,50 @@
+"""`solo sweep` and `solo report`."""
+
+import argparse
+import shlex
+from typing import Any
+
+from solo.cli.models import add_imports, import_extensions
+from solo.config.sweep import describe, load_sweep
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("sweep", help="many runs from one file, with a table of results")
+    parser.add_argument("file", metavar="SWEEP", help="a YAML file; see `solo list sweeps`")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for every point")
+    parser.add_argument("--out", metavar="DIR", help="the folder of the runs and results.csv")
+    parser.add_argument("--jobs", type=int, default=1, help="points at a time (1)")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--dry-run", action="store_true", help="list the points")
+    instead.add_argument("--slurm", action="store_true", help="write a SLURM array script")
+    instead.add_argument("--collect", action="store_true", help="only write the results so far")
+    parser.set_defaults(run=_sweep)
+
+    parser = commands.add_parser("report", help="one HTML page about a run, or comparing several")
+    parser.add_argument("runs", metavar="RUN", nargs="+", help="a run's or a sweep's folder")
+    parser.add_argument("--out", metavar="FILE", help="default: report.html, in the run if one")
+    add_imports(parser)
+    parser.set_defaults(run=_report)
+
+
+def _sweep(args: argparse.Namespace) -> int:
+    from solo import sweeps
+
+    if args.dry_run:
+        print("\n".join(describe(p.values) for p in load_sweep(args.file, args.overrides).points))
+        return 0
+    if args.slurm:
+        script = sweeps.slurm_array(args.file, args.out, args.overrides)
+        print(f"Submit it with your resources: sbatch --gpus=1 {shlex.quote(str(script))}")
+        print("Then repeat this command with --collect in place of --slurm.")
+        return 0
+    outcome = sweeps.sweep(args.file, args.out, args.overrides, args.jobs, run=not args.collect)
+    print(f"\n{outcome.table}\n\nResults: {outcome.folder / 'results.csv'}, and report.html")
+    return 0 if outcome or args.collect else 1
+
+
+def _report(args: argparse.Namespace) -> None:
+    import_extensions(args)
+    from solo.reports import report
+
+    print(f"Report: {report(args.runs, args.out)}")

@@ -1,0 +1,27 @@
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from solo import distributed
+from solo.nn import full_precision
+
+
+@full_precision
+def koleo_loss_func(z: Tensor, eps: float = 1e-8) -> Tensor:
+    """Minus the log distance from each of the (B, D) rows, at unit length, to its nearest
+    neighbour in the global batch (Sablayrolles et al., 2019)."""
+    z = F.normalize(z, dim=1)
+    everyone = distributed.gather(z)
+    places = torch.arange(len(everyone), device=z.device)
+    itself = distributed.own_rows(places)[:, None] == places
+    nearest = (z @ everyone.T).detach().masked_fill(itself, -2).argmax(1)
+    # A product, since the gradient of an index is not repeatable on a GPU.
+    neighbours = (nearest[:, None] == places).to(z.dtype) @ everyone
+    return -0.5 * ((z - neighbours).square().sum(1) + eps).log().mean()
+
+
+@full_precision
+def gram_loss_func(student: Tensor, anchor: Tensor) -> Tensor:
+    """The squared difference of the cosines between (B, L, D) patches (Siméoni et al., 2025)."""
+    student, anchor = F.normalize(student, dim=2), F.normalize(anchor.detach(), dim=2)
+    return F.mse_loss(student @ student.mT, anchor @ anchor.mT)

@@ -1,0 +1,47 @@
+from dataclasses import dataclass
+from typing import Annotated
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from solo import rng
+from solo.batch import Batch, Output
+from solo.config.fields import PositiveInt, Probability, Range
+from solo.config.registry import Needs
+from solo.losses import invariance_loss_func, sigreg_loss_func
+from solo.methods.base import BaseMethod, register
+from solo.nn import mlp
+
+
+@register("lejepa")
+class LeJEPA(BaseMethod):
+    """Pull views together, and the batch towards a Gaussian (Balestriero and LeCun, 2025)."""
+
+    @dataclass
+    class Config:
+        proj_hidden_dim: PositiveInt = 1024
+        proj_output_dim: PositiveInt = 64
+        lamb: Probability = 0.05  # SIGReg's share of the loss
+        num_slices: PositiveInt = 256
+        num_knots: Annotated[int, Range(2)] = 17
+
+    defaults = {"augmentations": "multicrop"}
+    needs = Needs(views=2, compares_samples=True)
+
+    def build(self, cfg: Config) -> None:
+        self.projector = mlp(self.features_dim, *[cfg.proj_hidden_dim] * 2, cfg.proj_output_dim)
+
+    def compute_loss(self, batch: Batch) -> Output:
+        cfg, feats = self.options, self.encode(batch.views)
+        z = self.projector(torch.cat(feats)).unflatten(0, (len(feats), -1))
+        invariance = invariance_loss_func(z, len(batch.global_views))
+        sigreg = sigreg_loss_func(z, self.directions(z), cfg.num_knots)
+        loss = (1 - cfg.lamb) * invariance + cfg.lamb * sigreg
+        return Output(loss, feats, {"invariance_loss": invariance, "sigreg_loss": sigreg}, z[0])
+
+    def directions(self, z: Tensor) -> Tensor:
+        """(M, D) unit vectors: fresh at each step, and the same on every rank."""
+        slices = torch.arange(self.options.num_slices, device=z.device)
+        uniform = rng.uniform(rng.split(rng.key(self.cfg.seed, self.step), slices), z.shape[2])
+        return F.normalize(torch.erfinv(2 * uniform.double() - 1 + 2**-24), dim=1)

@@ -1,0 +1,97 @@
+"""Which patches a network gets to see.
+
+Masks whose sizes vary are drawn on the host, from keys that name places in the global batch. So
+every shape is known without waiting for the device, and is the same on any layout.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from solo import rng
+
+_BLOCKS = 16  # rectangles in a blockwise mask; random patches make up for what they leave
+_SHAPES = 16  # `listed` gives at most this many lengths, so that compiled heads can be reused
+
+
+def random_patches(noise: Tensor, ratio: float) -> tuple[Tensor, Tensor]:
+    """From (B, L) random numbers: the (B, K) positions that stay, and (B, L) ones for the rest."""
+    order = noise.argsort(dim=1, stable=True)
+    keep = order[:, : max(1, int(noise.shape[1] * (1 - ratio)))]
+    return keep, torch.ones_like(order).scatter(1, keep, 0)
+
+
+def _extent(area: np.ndarray, aspect: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    height, width = np.sqrt(area * aspect), np.sqrt(area / aspect)
+    return np.rint(height).clip(1, most), np.rint(width).clip(1, most)
+
+
+def _rectangles(height: np.ndarray, width: np.ndarray, places: np.ndarray, side: int) -> np.ndarray:
+    """(..., L) booleans, placed by (..., 2) random numbers."""
+    lines, inside = np.arange(side), []
+    for axis, extent in enumerate((height, width)):
+        start = np.floor(places[..., axis] * (side - extent + 1))
+        inside.append((lines >= start[..., None]) & (lines < (start + extent)[..., None]))
+    return (inside[0][..., :, None] & inside[1][..., None, :]).reshape(*places.shape[:-1], -1)
+
+
+def blockwise(keys: np.ndarray, side: int, chance: float, low: float, high: float) -> np.ndarray:
+    """BEiT's masks as (N, L) booleans. With `chance`, rectangles hide from `low` to `high` of an
+    image's patches, and otherwise none is hidden."""
+    size = side**2
+    random = rng.uniform(keys, 2 + 4 * _BLOCKS + size).astype(np.float64)
+    chosen, share, blocks, noise = np.split(random, [1, 2, 2 + 4 * _BLOCKS], axis=1)
+    count = np.rint(size * (low + share * (high - low))).clip(1) * (chosen < chance)
+    blocks = blocks.reshape(len(keys), _BLOCKS, 4)
+    area = np.minimum(4, count) + blocks[..., 0] * np.maximum(count - 4, 0)
+    extent = _extent(area, 0.3 ** (2 * blocks[..., 1] - 1), side)
+    covered = _rectangles(*extent, blocks[..., 2:], side)  # (N, blocks, L)
+    # The rectangles are filled in turn, row by row, until the count is reached.
+    turn = np.where(covered.any(1), covered.argmax(1) + np.arange(size) / size, _BLOCKS + noise)
+    return turn.argsort(1, kind="stable").argsort(1) < count
+
+
+def listed(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The flat positions of an (N, L) mask's patches, and weights that sum to 1 for each image.
+
+    Rows of weight 0 pad them, so there is at least one.
+    """
+    images, places = np.nonzero(mask)
+    step = math.ceil(mask.size / _SHAPES)
+    padding = (0, max(1, math.ceil(len(images) / step)) * step - len(images))
+    positions = images * mask.shape[1] + places
+    return np.pad(positions, padding), np.pad(1 / mask.sum(1)[images], padding)
+
+
+def context_and_targets(
+    key: int,
+    images: int,
+    side: int,
+    targets: int,
+    target_scale: list[float],
+    target_aspect: list[float],
+    context_scale: list[float],
+) -> tuple[np.ndarray, np.ndarray]:
+    """I-JEPA's masks for a whole batch: (N, K) positions to see, and (N, targets, T) to predict.
+
+    The batch shares the blocks' sizes, and contexts are cut to the length of the shortest.
+    """
+    size, keys = side**2, rng.split(key, np.arange(images + 1))
+    ranges = np.array([target_scale, target_aspect, context_scale])
+    scale, aspect, outer = ranges[:, 0] + rng.uniform(keys[:1], 3)[0] * np.diff(ranges)[:, 0]
+    places = rng.uniform(keys[1:], 2 * targets + 2).reshape(images, -1, 2)
+    extent = _extent(size * scale, aspect, max(side - 1, 1))
+    hidden = _rectangles(*extent, places[:, 1:], side)
+    block = _rectangles(*_extent(size * outer, np.ones(()), side), places[:, 0], side)
+    # Where the targets leave too little of the block, patches outside it come next.
+    rank = 2 * hidden.any(1) + ~block
+    length = max((rank == 0).sum(1).min(), min(math.ceil(size / 20), (rank < 2).sum(1).min()), 1)
+    wanted = np.nonzero(hidden)[2].reshape(images, targets, -1)
+    return rank.argsort(1, kind="stable")[:, :length], wanted
+
+
+def sent(array: np.ndarray, like: Tensor) -> Tensor:
+    """On the device of `like`, without waiting for it."""
+    return torch.tensor(array).to(like.device, non_blocking=True)

@@ -1,0 +1,147 @@
+"""`solo embed`: features to a file, a batch at a time."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+from numpy.lib import format as npy
+from torch import Tensor
+
+from solo import checkpoints, files
+from solo.backbones.store import Model
+from solo.data.locate import Paths, open_images
+from solo.data.sources import Source
+from solo.errors import ConfigError, DataError, extra
+from solo.tools.features import Extractor, Features
+
+FORMAT_VERSION = 1
+_ROW_GROUP_BYTES = 64 << 20
+_NAMES_AT_A_TIME = 4096
+
+
+def embed(
+    model: Model, images: Paths, out: str | os.PathLike[str], patches: bool = False, **options: Any
+) -> Path:
+    """Write the features of `images`, in their order, to a .npz or .parquet file.
+
+    Unreadable images are left out, with a warning. `options` are those of `solo.knn`.
+    """
+    suffix = Path(out).suffix.lower()
+    if suffix not in (".npz", ".parquet"):
+        raise ConfigError(f"--out must end in .npz or .parquet, not {out}.")
+    if suffix == ".parquet":
+        extra("pyarrow.parquet", "parquet", f"Writing {out}")
+    source = open_images(images, "IMAGES", in_order=True)
+    inputs = [images] if isinstance(images, str | os.PathLike) else images
+    if Path(out).resolve() in [Path(given).resolve() for given in inputs]:
+        raise ConfigError(f"--out would replace the images in {out}. Name another file.")
+    extractor, path = Extractor(model, **options), files.writable(out, "--out")
+    about: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    about |= {"model": model_fingerprint(extractor)}
+    about |= {"classes": source.classes} if source.labelled else {}
+    batches = extractor.batches(source, "IMAGES", patches=patches)
+    with files.atomic_write(path) as file, contextlib.closing(batches):  # type: ignore[type-var]
+        if suffix == ".npz":
+            _write_npz(file, source, batches, about, path.parent)
+        else:
+            _write_parquet(file, source, batches, about)
+    return path
+
+
+def model_fingerprint(extractor: Extractor) -> str:
+    """Features can be compared only if this is the same."""
+    spec = extractor.spec
+    inputs = str([spec.input_size, spec.crop_pct, spec.mean, spec.std])
+    weights = checkpoints.fingerprint(extractor.net.state_dict())
+    return hashlib.sha256(f"{inputs}{weights}".encode()).hexdigest()[:16]
+
+
+def _arrays(features: Features) -> dict[str, np.ndarray]:
+    arrays = {"embeddings": features.pooled, "patches": features.patches}
+    return {name: rows.contiguous().numpy() for name, rows in arrays.items() if rows is not None}
+
+
+def _write_npz(
+    file: IO[bytes], source: Source, batches: Iterator[Features], about: dict[str, Any], home: Path
+) -> None:
+    """An array's header holds its length, so its rows wait in a temporary file."""
+    with contextlib.ExitStack() as stack:
+        spools: dict[str, tuple[IO[bytes], tuple[int, ...]]] = {}
+        kept = []
+        for features in batches:
+            kept.append(features.indexes)
+            for name, rows in _arrays(features).items():
+                if name not in spools:
+                    spools[name] = stack.enter_context(tempfile.TemporaryFile(dir=home)), rows.shape
+                spools[name][0].write(rows.data)
+        indexes, archive = np.concatenate(kept), stack.enter_context(zipfile.ZipFile(file, "w"))
+
+        def member(name: str, dtype: Any, *shape: int) -> IO[bytes]:
+            opened = archive.open(f"{name}.npy", "w", force_zip64=True)
+            header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
+            npy.write_array_header_1_0(opened, header)
+            return opened
+
+        for name, (spool, shape) in spools.items():
+            spool.seek(0)
+            with member(name, np.float32, len(indexes), *shape[1:]) as opened:
+                shutil.copyfileobj(spool, opened, 1 << 20)
+        text = f"U{max(len(source.name(int(index))) for index in indexes)}"
+        with member("paths", text, len(indexes)) as opened:
+            for start in range(0, len(indexes), _NAMES_AT_A_TIME):
+                part = indexes[start : start + _NAMES_AT_A_TIME].tolist()
+                opened.write(np.array([*map(source.name, part)], text).tobytes())
+        labels = {"labels": source.labels[indexes].astype(np.int64)} if source.labelled else {}
+        for name, value in (labels | about).items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as opened:
+                npy.write_array(opened, np.asarray(value), allow_pickle=False)
+
+
+def _write_parquet(
+    file: IO[bytes], source: Source, batches: Iterator[Features], about: dict[str, Any]
+) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def nested(rows: np.ndarray) -> Any:
+        column = pa.array(rows.reshape(-1))
+        for width in reversed(rows.shape[1:]):
+            column = pa.FixedSizeListArray.from_arrays(column, width)
+        return column
+
+    with contextlib.ExitStack() as stack:
+        writer, waiting = None, []
+        for features in batches:
+            names = (source.name(index) for index in features.indexes.tolist())
+            columns = {"paths": [name.encode(errors="backslashreplace").decode() for name in names]}
+            columns |= {name: nested(rows) for name, rows in _arrays(features).items()}
+            if source.labelled:
+                columns["labels"] = pa.array(source.labels[features.indexes].astype(np.int64))
+            waiting.append(table := pa.table(columns, metadata={"solo": json.dumps(about)}))
+            writer = writer or stack.enter_context(pq.ParquetWriter(file, table.schema))
+            if len(waiting) * table.nbytes > _ROW_GROUP_BYTES:
+                writer.write_table(pa.concat_tables(waiting))
+                waiting.clear()
+        if writer and waiting:
+            writer.write_table(pa.concat_tables(waiting))
+
+
+def read_embeddings(path: str | os.PathLike[str], fingerprint: str) -> tuple[list[str], Tensor]:
+    try:
+        with np.load(path, allow_pickle=False) as arrays:
+            version = {"format_version": int(arrays["format_version"])}
+            files.check_version(version, Path(path), FORMAT_VERSION)
+            if str(arrays["model"]) != fingerprint:
+                raise DataError(f"{path} comes from another model or size. Embed the images again.")
+            return arrays["paths"].tolist(), torch.from_numpy(arrays["embeddings"])
+    except (OSError, KeyError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise DataError(f"{path} is not a file that `solo embed` wrote: {error}") from error

@@ -1,0 +1,130 @@
+"""Running any MODEL over a collection of images."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from solo.backbones.build import feature_width
+from solo.backbones.configured import at_size
+from solo.backbones.spec import BackboneSpec
+from solo.backbones.store import Model, load_backbone
+from solo.batch import NO_LABEL
+from solo.data import skipping
+from solo.data.decode import Decoder
+from solo.data.loader import Pipeline, default_workers
+from solo.data.order import eval_jobs
+from solo.data.recipes import Centred
+from solo.data.sources import Source
+from solo.errors import ConfigError, log
+from solo.nn.tokens import tokens_of
+
+
+class Features(NamedTuple):
+    """Of the readable images of one batch, on the CPU."""
+
+    indexes: np.ndarray
+    pooled: Tensor  # (B, D)
+    patches: Tensor | None  # (B, L, D)
+
+
+class Extractor:
+    """A backbone in float32, fed as it was in validation: its own size, crop and normalisation."""
+
+    def __init__(
+        self,
+        model: Model | nn.Module,
+        *,
+        device: str = "auto",
+        batch_size: int = 128,
+        workers: int | None = None,
+        size: int | None = None,
+        **hints: Any,
+    ) -> None:
+        """`model` may be what `load_backbone` returned. `hints` are that function's arguments."""
+        for name, value, lowest in (
+            ("batch-size", batch_size, 1),
+            ("workers", workers, 0),
+            ("size", size, 1),
+        ):
+            if value is not None and value < lowest:
+                raise ConfigError(f"--{name} must be at least {lowest}, not {value}.")
+        self.device, self.batch_size = _device(device), batch_size
+        net = (
+            copy.deepcopy(model) if isinstance(model, nn.Module) else load_backbone(model, **hints)
+        )
+        self.spec: BackboneSpec = vars(net)["spec"]
+        if size:
+            self.spec = at_size(self.spec, size)
+            feature_width(net.cpu(), self.spec, {size}, "--size")
+        self.net = net.to(self.device).eval()
+        self.recipe = Centred(self.spec.input_size, self.spec.crop_pct)
+        self.pipeline = Pipeline(
+            self.spec.mean,
+            self.spec.std,
+            Decoder(len(self.spec.mean)),
+            workers=default_workers(self.device) if workers is None else workers,
+            device=self.device,
+        )
+
+    def images(self, source: Source, indexes: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """(indexes, normalised images) in order, without those that cannot be read."""
+        marked = copy.copy(source)
+        marked.labels = np.zeros(len(source), np.int32)  # an unreadable image loses its label
+        jobs = eval_jobs(indexes, self.batch_size, 0, 1)
+        with contextlib.closing(self.pipeline.streamed(marked, self.recipe, jobs)) as batches:
+            for job, batch in zip(jobs, batches, strict=True):
+                readable = batch.targets != NO_LABEL
+                if readable.any():
+                    yield job.indexes[readable.cpu().numpy()], batch.views[0][readable]
+
+    @torch.no_grad()
+    def batches(
+        self, source: Source, title: str, indexes: np.ndarray | None = None, patches: bool = False
+    ) -> Iterator[Features]:
+        """It warns of unreadable images at the end, and raises if there was no other."""
+        indexes = np.arange(len(source)) if indexes is None else indexes
+        skipped, seen = self.pipeline.skipped, 0
+        skipped.clear()
+        with tqdm(desc=title, total=len(indexes), unit="image", disable=None, leave=False) as bar:
+            for found, images in self.images(source, indexes):
+                if patches:
+                    out = tokens_of(self.net, images)
+                    yield Features(found, out.pooled.cpu(), out.patches.cpu())
+                else:
+                    yield Features(found, self.net(images).cpu(), None)
+                seen += len(found)
+                bar.update(seen + len(skipped) - bar.n)
+        if not seen:
+            raise skipping.too_many(skipped, f"{title}: no image can be read.")
+        if skipped:
+            name, why = next(iter(skipped.items()))
+            log.warning(
+                "Left out %d images that cannot be read, such as %s: %s. `solo check` lists them.",
+                *(len(indexes) - seen, name, why),
+            )
+
+    def table(self, source: Source, title: str, indexes: np.ndarray) -> tuple[np.ndarray, Tensor]:
+        """(indexes, their (N, D) features), filled in place so that no second copy is made."""
+        kept, table, rows = [], None, 0
+        for found, pooled, _ in self.batches(source, title, indexes):
+            table = pooled.new_empty((len(indexes), pooled.shape[1])) if table is None else table
+            table[rows : rows + len(found)] = pooled
+            kept.append(found)
+            rows += len(found)
+        assert table is not None
+        return np.concatenate(kept), table[:rows]
+
+
+def _device(name: str) -> torch.device:
+    gpus = torch.cuda.device_count()
+    name = {"auto": "cuda" if gpus else "cpu", "gpu": "cuda"}.get(name, name)
+    choices = ["cpu", *["cuda"][:gpus], *(f"cuda:{number}" for number in range(gpus))]
+    if name not in choices:
+        raise ConfigError(f"--device must be one of {', '.join(choices)} here, not {name}.")
+    return torch.device(name)
