@@ -2,7 +2,6 @@
 name: quickstart-linear
 pretrained_feature_extractor: null
 data: {dataset: sample}
-augmentations: [{rrc: {enabled: false}, horizontal_flip: {prob: 0.5}}]
-optimizer: {global_batch_size: 128, lr: 0.1}
-max_steps: 230
+precompute: true
+optimizer: {global_batch_size: 128}
 check_val_every_n_epoch: 5

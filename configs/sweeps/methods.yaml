@@ -25,3 +25,13 @@ points:
   - {method: vicreg}
   - {method: wmse}
   - {method: all4one}
+  - {method: lejepa}
+  - {method: distill}
+  - method: mae
+    backbone: &vit {name: vit_tiny, kwargs: {embed_dim: 96, depth: 4}}
+    method_kwargs: {decoder_embed_dim: 64, decoder_depth: 1, decoder_num_heads: 2}
+  - method: ijepa
+    backbone: *vit
+    method_kwargs: {predictor_dim: 48, predictor_depth: 2, predictor_num_heads: 2}
+  - {method: ibot, backbone: *vit}
+  - {method: dinov2, backbone: *vit}

@@ -22,6 +22,8 @@ from solo.config.schema import (
     PRECOMPUTED_EPOCHS,
     Config,
     Momentum,
+    ResizedCrop,
+    View,
 )
 from solo.errors import ConfigError, log
 
@@ -160,6 +162,10 @@ def _complete(cfg: Config, has_teacher: bool) -> None:
     if has_teacher:
         cfg.momentum = cfg.momentum or Momentum()
     cfg.augmentations = [view for view in cfg.augmentations if view.num_crops]
+    if cfg.precompute:  # the one view that is extracted is evaluation's
+        cfg.augmentations = [
+            View(ResizedCrop(False), crop_size=v.crop_size) for v in cfg.augmentations[:1]
+        ]
     for view in cfg.augmentations if cfg.auto_augment else ():
         view.rand_augment = view.rand_augment or "rand-m9-mstd0.5-inc1"
 

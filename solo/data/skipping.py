@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
-from solo import rng
+from solo import files, rng
 from solo.errors import DataError
 
 Skipped = dict[str, str]  # an image's name -> why it cannot be read
@@ -30,3 +31,7 @@ def check_share(skipped: Skipped, total: int, limit: float) -> None:
             skipped,
             f"{len(skipped)} of {total} images are unreadable, over data.max_skipped ({limit:g}).",
         )
+
+
+def write_list(path: Path, skipped: Skipped) -> None:
+    files.write_csv(path, [("image", "reason"), *sorted(skipped.items())])

@@ -34,9 +34,9 @@ def write(plan: Sweep, folder: Path, errors: dict[str, str]) -> tuple[list[Row],
     columns = list(dict.fromkeys(name for row in rows for name in row))
     files.write_csv(folder / "results.csv", [columns, *([*map(r.get, columns)] for r in rows)])
     if started := [run for row in rows if runs.has_started(run := Path(row["run_dir"]))]:
-        from solo.reports import report
+        from solo.reports.page import write_comparison
 
-        report(started, folder / "report.html")
+        write_comparison(started, folder / runs.REPORT)
     return rows, _table(rows, [key for key in keys if key != "seed"], metric)
 
 

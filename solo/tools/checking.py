@@ -22,6 +22,7 @@ from solo.data.order import Job
 from solo.data.recipes import Augmented, Centred
 from solo.data.sources import Source
 from solo.machine import usable_cores
+from solo.tools.pictures import Display, sheet
 
 _SHOWN = 10
 _BATCH = 256
@@ -128,25 +129,13 @@ def draw_views(cfg: Config, path: Path, count: int = 8) -> None:
     indexes = rng.permutation(rng.key(cfg.seed, "sheet"), len(dataset.train))[:count]
     [plain] = pipeline.evaluation(dataset.train, Centred(recipe.sizes[0], 1.0), count, indexes)
     [batch] = pipeline.training(dataset.train, recipe, [Job(0, indexes)])
+    display, zoom = Display(pipeline.mean, pipeline.std), max(1, 128 // recipe.sizes[0])
     rows = [
-        view.permute(0, 2, 3, 1).numpy() * pipeline.std + pipeline.mean
+        [
+            image.resize((zoom * image.width,) * 2, Image.Resampling.NEAREST)
+            for image in display(view)
+        ]
         for view in (*plain.views, *batch.views)
     ]
-    # Stretched to what the images themselves span, so that 12 bits in 16 are not black.
-    low, high = np.percentile(rows[0], [0.5, 99.5])
-    zoom, gap = max(1, 128 // recipe.sizes[0]), 4
-    cell = zoom * max(recipe.sizes) + gap
-    sheet = Image.new(
-        "RGB",
-        (len(indexes) * cell + gap, sum(zoom * r.shape[1] + gap for r in rows) + gap),
-        "white",
-    )
-    top = gap
-    for row in rows:
-        shown = row[..., :3] if row.shape[3] >= 3 else row[..., [0, 0, 0]]
-        levels = ((shown - low) / max(high - low, 1e-12) * 255).clip(0, 255).astype(np.uint8)
-        for column, view in enumerate(levels.repeat(zoom, 1).repeat(zoom, 2)):
-            sheet.paste(Image.fromarray(view), (gap + column * cell, top))
-        top += zoom * row.shape[1] + gap
     with files.atomic_write(path) as file:
-        sheet.save(file, "PNG")
+        sheet(rows).save(file, "PNG")

@@ -19,7 +19,7 @@ from solo import files
 from solo.data import packs
 from solo.data.decode import Decoder, UnreadableImage
 from solo.data.locate import Paths, open_images
-from solo.data.skipping import Skipped, as_csv, too_many
+from solo.data.skipping import Skipped, too_many, write_list
 from solo.data.sources import Source
 from solo.errors import SoloError, log
 from solo.machine import usable_cores
@@ -66,7 +66,7 @@ def pack(
     if len(skipped) == len(source):
         raise too_many(skipped, "None of the images can be read.")
     if skipped:
-        files.write_text(folder / "skipped_images.csv", as_csv(skipped))
+        write_list(folder / "skipped_images.csv", skipped)
         log.warning(
             "%d unreadable images were left out: see %s.",
             len(skipped),

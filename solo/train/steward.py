@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from solo import distributed, files, rng, signals
+from solo import distributed, rng, signals
 from solo.data import skipping
 from solo.errors import Interrupted, TrainingError, log
 from solo.methods import LinearModel
@@ -207,8 +207,7 @@ class Steward(Callback):
             name = min(new)
             log.warning("Skipping %s: %s. All such images are listed in %s.", name, new[name], path)
         skipped |= new
-        rows = [("image", "reason"), *sorted(skipped.items())]
-        distributed.on_first_rank(lambda: files.write_csv(path, rows))
+        distributed.on_first_rank(lambda: skipping.write_list(path, skipped))
         total = len(dataset.train) + len(dataset.val or ())
         skipping.check_share(skipped, total, self.plan.cfg.data.max_skipped)
 

@@ -1,5 +1,10 @@
 """Linear evaluation and fine-tuning."""
 
+import csv
+import json
+from pathlib import Path
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +16,7 @@ from solo.data.dataset import open_dataset
 from solo.methods import LinearModel
 from solo.optim.plateau import Plateau
 from tests.methods.test_own_loops import trainer
-from tests.support import BACKBONES, checkpoint, tiny
+from tests.support import BACKBONES, assert_same_run, checkpoint, saved_backbone, tiny
 
 
 def model(**changes):
@@ -97,3 +102,74 @@ def test_plateau_is_torchs():
         theirs.step(loss)
         assert ours.factor == pytest.approx(optimizer.param_groups[0]["lr"])
     assert ours.factor == pytest.approx(1e-3)
+
+
+def evaluated(images, *overrides):
+    model = "model" if Path("model").exists() else saved_backbone("model", "small_cnn")
+    config = {
+        key: tiny(images)[key] for key in ("data", "precision", "report", "enable_progress_bar")
+    }
+    config |= {"pretrained_feature_extractor": model, "max_steps": 6, "log_every_n_steps": 1}
+    config |= {"optimizer": {"global_batch_size": 32}}
+    config |= {"augmentations": [{"rrc": {"enabled": False}}], "accelerator": "cpu"}
+    run = solo.linear(config, overrides)
+    return run, json.loads((run / "summary.json").read_text())
+
+
+def test_each_rate_of_the_grid_trains_as_it_would_alone(images):
+    run, summary = evaluated(images, "optimizer.lr=[1e-7, 30]")
+    for number, rate in enumerate((1e-7, 30)):
+        alone, its = evaluated(images, f"optimizer.lr={rate}")
+        ours = checkpoint(run)["state_dict"][f"classifier.{number}.weight"]
+        torch.testing.assert_close(ours, checkpoint(alone)["state_dict"]["classifier.weight"])
+        assert summary[f"val_acc1_lr_{rate:g}"] == its["val_acc1"]
+    each = [summary[f"val_acc1_lr_{rate:g}"] for rate in (1e-7, 30)]
+    assert summary["val_acc1"] == max(each) == summary[f"val_acc1_lr_{summary['best_lr']:g}"]
+
+
+def test_the_best_rate_stands_for_all():
+    grid, labels = model(optimizer={"lr": [1, 2, 3]}), torch.arange(4)
+    grid.prepare(6)
+    grid.classifier[1].weight.data[:, :4] = torch.eye(4)
+    feats = torch.eye(12)[[0, 1, 2, 0]]
+    grid.validation_step((feats, labels))
+    metrics = grid.validation_metrics()
+    assert (metrics["best_lr"], metrics["val_acc1"], metrics["val_acc1_lr_3"]) == (2, 75, 25)
+    assert grid.tally.per_class == [(1, 1), (1, 1), (1, 1), (0, 1)]
+    assert grid(feats)["logits"].argmax(1).tolist() == [0, 1, 2, 0]
+
+
+def test_precomputing_gives_the_same_run_from_one_pass(images):
+    from solo.backbones.cnns import SmallCNN
+
+    streamed, _ = evaluated(images)
+    with mock.patch.object(
+        SmallCNN, "forward_head", autospec=True, side_effect=SmallCNN.forward_head
+    ) as head:
+        run, summary = evaluated(images, "precompute=true")
+    assert sum(len(call.args[1]) for call in head.call_args_list if len(call.args[1]) > 1) == 141
+    assert_same_run(run, streamed)
+    assert len([name for name in summary if name.startswith("val_acc1_lr_")]) == 5
+    header, *classes = csv.reader((run / "per_class.csv").read_text().splitlines())
+    assert [row[:2] for row in classes] == [["ant", "4"], ["bee", "4"], ["cat", "3"]]
+    assert sum(int(n) * float(acc) for _, n, acc in classes) / 11 == pytest.approx(
+        summary["val_acc1"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("overrides", "said"),
+    [
+        (["finetune=true", "precompute=true"], "cannot go with finetune"),
+        (["finetune=true", "optimizer.lr=[1, 2]"], "solo sweep"),
+        (["optimizer.lr=[1, 1]"], "each once"),
+    ],
+)
+def test_mistakes(overrides, said):
+    with pytest.raises(solo.ConfigError, match=said):
+        solo.load_config("linear/cifar10", overrides)
+
+
+def test_a_rate_on_the_command_line_replaces_a_recipes_grid():
+    assert len(solo.load_config("linear/cifar10").optimizer.lr_grid) > 1
+    assert solo.load_config("linear/cifar10", ["optimizer.lr=0.7"]).optimizer.lr_grid is None

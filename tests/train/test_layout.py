@@ -58,6 +58,12 @@ def train_all(images, root, workers, sabotage):
     solo.linear(linear_evaluation(images, root))
     tuning = "finetune=true", "mixup=0.8", "cutmix=1", "auto_augment=true", "label_smoothing=0.1"
     solo.linear(linear_evaluation(images, root), [*tuning, f"run_dir={root / 'finetune'}"])
+    solo.linear(
+        linear_evaluation(images, root),
+        ["precompute=true", "optimizer.lr=[0.1, 3]", f"run_dir={root / 'grid'}"],
+    )
+    weights = {"weights": str(root.parent / "1" / "dino-vit"), "train_last_blocks": 1}
+    solo.pretrain(tiny(images, "dinov2", run_dir=str(root / "continued")) | {"backbone": weights})
     if not sabotage:
         return
     config, gather = configs(images)["simclr-cnn"], distributed.gather_labelled
@@ -102,7 +108,7 @@ def runs(images, tmp_path_factory):
 
 
 ON_FOUR = [name for name, config in configs(None).items() if config["method"] in THOROUGH]
-OTHERS = ["one-image", "linear", "finetune"]
+OTHERS = ["one-image", "linear", "finetune", "grid", "continued"]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,63 @@
+"""The geometry of line charts, which the page draws as SVG."""
+
+import math
+import statistics
+from dataclasses import dataclass
+
+WIDTH, HEIGHT = 360, 200
+LEFT, RIGHT, TOP, BOTTOM = 48, 348, 10, 176
+_MOST_POINTS = 240
+_FEW_POINTS = 12
+
+Curve = list[tuple[int, float]]
+
+
+@dataclass
+class Line:
+    run: int
+    points: list[tuple[float, float]]
+
+    @property
+    def dotted(self) -> bool:
+        return len(self.points) <= _FEW_POINTS
+
+
+@dataclass
+class Chart:
+    title: str
+    metric: str
+    lines: list[Line]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+
+
+def chart(title: str, metric: str, curves: dict[int, Curve]) -> Chart:
+    """From each run's curve, by the run's number."""
+    thinned = {run: _thinned(curve) for run, curve in curves.items()}
+    steps, values = zip(*(point for curve in thinned.values() for point in curve), strict=True)
+    last, low, high = max(*steps, 1), min(values), max(values)
+    margin = 0.05 * (high - low) if high - low > 1e-9 * abs(high) else 0.05 * abs(high) or 1
+    low, high = low - margin, high + margin
+
+    def x(step: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * step / last, 1)
+
+    def y(value: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * (value - low) / (high - low), 1)
+
+    lines = [Line(run, [(x(s), y(v)) for s, v in curve]) for run, curve in thinned.items()]
+    across = [(x(step), f"{step:,.0f}") for step in _ticks(0, last) if step == int(step)]
+    return Chart(title, metric, lines, across, [(y(v), f"{v:.5g}") for v in _ticks(low, high)])
+
+
+def _thinned(curve: Curve) -> list[tuple[float, float]]:
+    """Means of neighbouring points, so that a long run stays a small page."""
+    size = math.ceil(len(curve) / _MOST_POINTS)
+    parts = (curve[start : start + size] for start in range(0, len(curve), size))
+    return [(part[-1][0], statistics.fmean(value for _, value in part)) for part in parts]
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    power = 10 ** math.floor(math.log10((high - low) / 5))
+    step = next(n * power for n in (1, 2, 5, 10, 20) if (high - low) / (n * power) <= 5.5)
+    return [n * step for n in range(math.ceil(low / step), math.floor(high / step) + 1)]

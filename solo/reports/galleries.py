@@ -1,0 +1,145 @@
+"""A report's pictures."""
+
+import base64
+import functools
+import io
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from solo.nn.tokens import is_vit, tokens_of
+from solo.reports.sample import SHOWN, THUMBNAIL, Item, Sample
+from solo.tools import pictures
+
+_NEIGHBOURS = 9
+_MAP_COLUMNS = 26
+_COLOURED_CLASSES = 10
+_HEAT = np.array([[13, 8, 66], [120, 28, 130], [226, 90, 70], [252, 200, 50], [252, 255, 190]])
+
+
+@dataclass
+class Tile:
+    image: Image.Image
+    tooltip: str = ""
+    caption: str = ""
+    style: str = ""  # a CSS class
+
+    @functools.cached_property
+    def uri(self) -> str:
+        out = io.BytesIO()
+        kind = "png" if self.image.width <= 32 else "jpeg"
+        self.image.save(out, kind, quality=85)
+        return f"data:image/{kind};base64,{base64.b64encode(out.getvalue()).decode()}"
+
+
+@dataclass
+class Gallery:
+    name: str
+    title: str
+    text: str
+    rows: list[list[Tile | None]]
+    legend: list[tuple[str, str]] = field(default_factory=list)  # (CSS class, text)
+
+    def sheet(self) -> Image.Image:
+        size = THUMBNAIL, THUMBNAIL
+        return pictures.sheet([[t.image.resize(size) if t else None for t in r] for r in self.rows])
+
+
+def galleries(sample: Sample) -> list[Gallery]:
+    found = [_views(sample), _neighbours(sample), _map(sample)]
+    return [*found, _patches(sample)] if is_vit(sample.extractor.net) else found
+
+
+def _tile(item: Item, caption: str = "", style: str = "") -> Tile:
+    return Tile(item.thumbnail, item.name, caption, style)
+
+
+def _views(sample: Sample) -> Gallery:
+    [views] = sample.views(SHOWN)
+    rows: list[list[Tile | None]] = [[_tile(item, style="query") for item in sample.items[:SHOWN]]]
+    for view in views[:4]:
+        style = "small" if view.shape[-1] < views[0].shape[-1] else ""
+        rows.append([Tile(_reduced(i), f"{i.width} px", style=style) for i in sample.display(view)])
+    text = "Images, and below each the views that training makes of it. What differs between them, the model learns to ignore."
+    return Gallery("views", "Augmented views", text, rows)
+
+
+def _reduced(image: Image.Image) -> Image.Image:
+    return image.resize((min(image.width, 128),) * 2, Image.Resampling.BICUBIC)
+
+
+def _neighbours(sample: Sample) -> Gallery:
+    rows: list[list[Tile | None]] = []
+    cosines, places = (values[:SHOWN].tolist() for values in sample.nearest(_NEIGHBOURS))
+    for query, near, found in zip(sample.items, cosines, places, strict=False):
+        rows.append([_tile(query, query.class_name or "query", "query")])
+        for cosine, place in zip(near, found, strict=True):
+            item = sample.items[place]
+            style = "other" if item.label != query.label else ""
+            rows[-1].append(_tile(item, f"{cosine:.2f} {item.class_name}".strip(), style))
+    text = f"Each row has an image, then the nearest of {len(sample.items)} by the cosine of their features."
+    text += " Red captions mark another class." if sample.source.labelled else ""
+    return Gallery("neighbours", "Nearest neighbours", text, rows)
+
+
+def _map(sample: Sample) -> Gallery:
+    """t-SNE, with each image moved to the nearest free cell of a grid."""
+    from scipy.optimize import linear_sum_assignment
+    from scipy.spatial.distance import cdist
+    from sklearn.manifold import TSNE
+
+    feats, count = sample.feats[0].double().numpy(), len(sample.items)
+    points = np.zeros((count, 2))
+    if count > 3 and feats.shape[1] > 1 and feats.std(0).max() > 1e-7:
+        tsne = TSNE(perplexity=min(30, (count - 1) / 3), max_iter=500, random_state=0)
+        points = tsne.fit_transform(feats)
+    points = (points - points.min(0)) / np.ptp(points, axis=0).clip(1e-12)
+    columns = min(_MAP_COLUMNS, math.ceil(math.sqrt(2.2 * count)))
+    lines = math.ceil(columns * 0.62)
+    cells = np.stack(np.divmod(np.arange(lines * columns), columns)[::-1], axis=1)
+    shown = points[: int(0.8 * len(cells))] * [columns - 1, lines - 1]
+    classes = sample.source.classes
+    coloured = len(classes) <= _COLOURED_CLASSES
+    rows: list[list[Tile | None]] = [[None] * columns for _ in range(lines)]
+    for number, cell in zip(
+        *linear_sum_assignment(cdist(shown, cells, "sqeuclidean")), strict=True
+    ):
+        item, (column, line) = sample.items[number], cells[cell]
+        rows[line][column] = _tile(item, style=f"c{item.label}" if coloured else "")
+    legend = [(f"c{number}", name) for number, name in enumerate(classes)] if coloured else []
+    text = "A t-SNE of the features, snapped to a grid. Images that the model finds alike lie together."
+    return Gallery("map", "Map of the embeddings", text, rows, legend)
+
+
+@torch.no_grad()
+def _patches(sample: Sample) -> Gallery:
+    net: Any = sample.extractor.net
+    attention, seen = net.blocks[-1].attn, []
+    attention.fused_attn = False  # the fused kernel never holds the weights
+    with attention.attn_drop.register_forward_hook(lambda _, __, weights: seen.append(weights)):
+        patches = tokens_of(net, sample.first).patches.cpu().double()
+    count, side = patches.shape[1], math.isqrt(patches.shape[1])
+    centred = patches - patches.mean((0, 1))
+    colours = centred @ torch.linalg.svd(centred.flatten(0, 1), full_matrices=False).Vh[:3].T
+    low, high = torch.quantile(colours.flatten(0, 1), colours.new_tensor([0.02, 0.98]), dim=0)
+    colours = ((colours - low) / (high - low).clamp(min=1e-12)).clamp(0, 1) * 255
+
+    def tiles(grids: Tensor | np.ndarray, caption: str) -> list[Tile | None]:
+        levels = np.asarray(grids).astype(np.uint8).reshape(-1, side, side, 3)
+        return [Tile(Image.fromarray(grid), caption=caption, style="blocks") for grid in levels]
+
+    rows: list[list[Tile | None]] = [[_tile(item, style="query") for item in sample.items[:SHOWN]]]
+    rows.append(tiles(colours, "patch PCA"))
+    if seen:
+        weights = seen[0].mean(1).cpu()  # (B, queries, keys)
+        looks = (weights[:, 0] if net.cls_token is not None else weights.mean(1))[:, -count:]
+        shares = (looks / looks.amax(1, keepdim=True).clamp(min=1e-12)).numpy()
+        heat = [np.interp(shares, np.linspace(0, 1, len(_HEAT)), channel) for channel in _HEAT.T]
+        rows.append(tiles(np.stack(heat, axis=-1), "attention"))
+    text = "The patches' first three principal components as colours, and where the last block looks, averaged over its heads."
+    return Gallery("patches", "Patches and attention", text, rows)

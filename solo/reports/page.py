@@ -1,0 +1,130 @@
+"""Putting a report together. All text reaches the page through the template's escaping."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+import solo
+from solo import files, runs
+from solo.data.dataset import is_at_hand, open_dataset
+from solo.data.sources import Source
+from solo.errors import ConfigError, DataError, SoloError, log
+from solo.reports import charts
+from solo.reports.galleries import Gallery, galleries
+from solo.reports.run import Run
+from solo.reports.sample import Sample
+
+Place = str | os.PathLike[str]
+
+_MAIN_CURVES = {
+    "train_loss": "Loss",
+    "val_knn_acc1": "kNN accuracy, %",
+    "val_acc1": "Linear accuracy, %",
+    "effective_rank": "Effective rank",
+    "embedding_std": "Spread of the features",
+    "lr": "Learning rate",
+    "images_per_second": "Images a second",
+}
+_COMPARED = ("val_knn_acc1", "val_acc1", "effective_rank", "train_loss", "step")
+
+
+def report(folders: Place | Sequence[Place], out: Place | None = None) -> Path:
+    """Write a page about one run, or comparing several. A sweep's folder stands for its runs.
+
+    By default it is report.html: in the folder if there is one, or else in the working directory.
+    """
+    given = [
+        Path(f).expanduser()
+        for f in ([folders] if isinstance(folders, str | os.PathLike) else folders)
+    ]
+    found = list(dict.fromkeys(run for folder in given for run in _runs_in(folder)))
+    if not found:
+        raise ConfigError("Name at least one run folder.")
+    if out and Path(out).suffix.lower() not in (".html", ".htm"):
+        raise ConfigError(f"--out must end in .html, not {out}.")
+    path = files.writable(out or Path("" if given[1:] else given[0], runs.REPORT), "--out")
+    if len(found) == 1:
+        write_run_report(found[0], path)
+    else:
+        write_comparison(found, path)
+    return path
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    if runs.has_started(folder):
+        return [folder]
+    inside = sorted(filter(runs.has_started, folder.iterdir())) if folder.is_dir() else []
+    if not inside:
+        raise DataError(f"{folder} is not a run folder: it lacks {runs.CONFIG} or {runs.METRICS}.")
+    return inside
+
+
+def write_run_report(
+    folder: Path, path: Path, source: Source | None = None, device: str = "auto"
+) -> list[Gallery]:
+    run, drawn, note = Run.read(folder), [], ""
+    try:
+        sample = Sample(run, source or _training_images(run), device)
+        if not sample.feats.isfinite().all():
+            raise DataError("The backbone's features are not finite.")
+        run.measures += sample.measures()
+        drawn = galleries(sample)
+    except (SoloError, RuntimeError) as error:  # the latter when a device runs out of memory
+        if path.exists() and 'class="gallery' in path.read_text("utf-8", "replace"):
+            raise DataError(
+                f"{path} has pictures that cannot be drawn again, so it stays. {error} "
+                "Give --out for a report without them."
+            ) from error
+        note = "This report has no pictures, because the images or the backbone could not be read."
+        log.warning("%s %s", note, error)
+    _write(path, [run], title=str(run.tree.get("name")), run=run, galleries=drawn, note=note)
+    return drawn
+
+
+def _training_images(run: Run) -> Source:
+    cfg = run.inputs()
+    if cfg.data.dataset in ("custom", "imagenet", "imagenet100") and not is_at_hand(cfg):
+        raise DataError("data.train_path does not lead to the images.")
+    return open_dataset(cfg).train
+
+
+def write_comparison(folders: list[Path], path: Path) -> None:
+    each = [Run.read(folder) for folder in folders]
+    settings = [run.keys for run in each]
+    keys = dict.fromkeys(key for values in settings for key in values if key != "name")
+    rows = {key: [values.get(key, "") for values in settings] for key in keys}
+    differing = {key: row for key, row in rows.items() if len(set(map(repr, row))) > 1}
+    compared = [name for name in _COMPARED if any(name in run.curves for run in each)]
+    title = f"{len(each)} run{'s' * (len(each) > 1)} compared"
+    _write(path, each, title=title, differing=differing, compared=compared)
+
+
+def _write(path: Path, each: list[Run], **content: Any) -> None:
+    names = dict.fromkeys([*_MAIN_CURVES, *(name for run in each for name in run.curves)])
+    drawn = [
+        charts.chart(_MAIN_CURVES.get(name, name), name, curves)
+        for name in names
+        if name not in ("step", "epoch")
+        if (curves := {n: run.curves[name] for n, run in enumerate(each) if name in run.curves})
+    ]
+    labels = [run.folder.absolute().name for run in each]
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("solo.reports", "."),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = environment.get_template("page.html").render(
+        runs=each,
+        labels=labels if len(set(labels)) == len(labels) else [str(run.folder) for run in each],
+        curves=[chart for chart in drawn if chart.metric in _MAIN_CURVES],
+        more_curves=[chart for chart in drawn if chart.metric not in _MAIN_CURVES],
+        names=_MAIN_CURVES,
+        frame=charts,
+        version=solo.__version__,
+        **content,
+    )
+    files.write_text(path, page)

@@ -1,0 +1,113 @@
+"""A fixed sample of a run's training images, seen by its backbone before and after training."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import PurePath
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+
+from solo import rng
+from solo.backbones import load_backbone
+from solo.backbones.configured import backbone_for
+from solo.batch import NO_LABEL
+from solo.data import skipping
+from solo.data.order import eval_jobs
+from solo.data.recipes import Augmented
+from solo.data.sources import Source
+from solo.eval.knn import neighbours
+from solo.reports.run import Measure, Run
+from solo.tools.features import Extractor
+from solo.tools.pictures import Display
+
+THUMBNAIL = 96
+SHOWN = 8  # images whose views, neighbours and patches are drawn
+_MOST, _FEWEST = 600, 64
+_BATCH = 32
+_VOTERS = 10
+
+
+@dataclass
+class Item:
+    thumbnail: Image.Image
+    name: str
+    label: int
+    class_name: str
+
+
+class Sample:
+    first: Tensor  # the first few images, normalised
+
+    def __init__(self, run: Run, source: Source, device: str) -> None:
+        self.run, self.source, self.cfg = run, source, run.inputs()
+        self.extractor = Extractor(
+            load_backbone(run.folder), device=device, batch_size=_BATCH, workers=0
+        )
+        spec = self.extractor.spec
+        self.display = Display(spec.mean, spec.std)
+        # Small next to the run itself, so that a short trial is not held up by its report.
+        seen = (run.last("step") or 0) * (run.keys.get("optimizer.global_batch_size") or 0)
+        count = int(min(max(seen / 16, _FEWEST), _MOST))
+        wanted = rng.permutation(rng.key("report"), len(source))[:count]
+        self.nets = [self.extractor.net, *([] if run.is_linear else [self._at_the_start()])]
+        self.items: list[Item] = []
+        kept, feats = [], []
+        for indexes, images in self.extractor.images(source, wanted):
+            self.first = self.first if kept else images[:SHOWN]
+            self.items += map(self._item, indexes.tolist(), self.display(images))
+            kept.append(indexes)
+            feats.append(self._seen(images))
+        if len(self.items) < 2:
+            raise skipping.too_many(self.extractor.pipeline.skipped, "Too few images can be read.")
+        self.indexes, self.feats = np.concatenate(kept), torch.cat(feats, dim=1)  # (nets, N, D)
+
+    def _at_the_start(self) -> nn.Module:
+        with rng.seeded(self.cfg.seed, "weights"):
+            return backbone_for(self.cfg, self.extractor.spec).to(self.extractor.device).eval()
+
+    @torch.no_grad()
+    def _seen(self, images: Tensor) -> Tensor:
+        return torch.stack([F.normalize(net(images), dim=1).cpu() for net in self.nets])
+
+    def _item(self, index: int, image: Image.Image) -> Item:
+        image.thumbnail((THUMBNAIL, THUMBNAIL), Image.Resampling.BICUBIC)
+        label, name = self.source.label(index), PurePath(self.source.name(index)).parts[-2:]
+        return Item(image, "/".join(name), label, [*self.source.classes, ""][label])
+
+    def views(self, count: int, entries: int | None = None) -> Iterator[list[Tensor]]:
+        """Training's views of the first `count` images, batch by batch."""
+        recipe = Augmented(self.cfg.augmentations[:entries], self.cfg.seed)
+        jobs = eval_jobs(self.indexes[:count], _BATCH, 0, 1)
+        return (b.views for b in self.extractor.pipeline.streamed(self.source, recipe, jobs))
+
+    def nearest(self, k: int, net: int = 0) -> tuple[Tensor, Tensor]:
+        """(cosines, positions) of each image's neighbours among the others."""
+        cosines = (self.feats[net] @ self.feats[net].T).fill_diagonal_(-math.inf)
+        return tuple(cosines.topk(min(k, len(cosines) - 1)))
+
+    def measures(self) -> list[Measure]:
+        if len(self.nets) < 2:
+            return []
+        size, found = len(self.items), []
+        margin = 100 / math.sqrt(size)  # two standard errors, at most
+        labels = torch.tensor([item.label for item in self.items])
+        if not self.run.measures and (labels != NO_LABEL).all():
+            after, before = (self._knn(labels, net) for net in (0, 1))
+            where = f"among {size} training images; knn_eval.enabled measures it in full"
+            found.append(Measure("kNN accuracy in a sample", where, before, after, margin))
+        views = torch.cat([self._seen(views[0]) for views in self.views(size, entries=1)], dim=1)
+        matches = (
+            neighbours(v, f, 1, "cosine")[1][:, 0] for v, f in zip(views, self.feats, strict=True)
+        )
+        after, before = (100 * float((m == torch.arange(size)).double().mean()) for m in matches)
+        what = f"augmented views that find their own image among {size}; needs no labels"
+        return [*found, Measure("view matching", what, before, after, margin)]
+
+    def _knn(self, labels: Tensor, net: int) -> float:
+        cosines, places = self.nearest(_VOTERS, net)
+        votes = (F.one_hot(labels[places]) * (cosines / 0.07).softmax(1)[..., None]).sum(1)
+        return 100 * float((votes.argmax(1) == labels).double().mean())
