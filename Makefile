@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo install lint test test-all test-gpu bench
+.PHONY: demo install lint test test-all test-gpu bench reference curves
 
 demo: $(VENV)/.core
 	$(BIN)/solo pretrain --config quickstart
@@ -28,6 +28,12 @@ test-gpu: $(VENV)/.test
 # As in: make bench ARGS="views --images PHOTOS --peer-python ENV/bin/python"
 bench: $(VENV)/.core
 	$(BIN)/python scripts/bench.py $(ARGS)
+
+reference: $(VENV)/.core
+	$(BIN)/python scripts/reference.py
+
+curves: $(VENV)/.test
+	SOLO_RENEW_CURVES=1 $(BIN)/python -m pytest tests/methods/test_curves.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,45 +1,120 @@
-"""The manual names what exists, and all of it."""
+"""The manual is current, and its commands and examples run."""
 
-import dataclasses
+import glob
 import re
+import runpy
+import shlex
+import shutil
+from pathlib import Path
 
 import pytest
+import torch
+from PIL import Image
 
-from solo.config.convert import _paths, keys_of
+import solo
+from solo.cli import main
 from solo.config.experiment import INCIDENTAL
-from solo.config.registry import declaration
-from solo.config.schema import Config, View
-from tests.support import ALL_METHODS, ROOT
+from solo.config.sweep import load_sweep
+from tests.support import ROOT, photo, saved_backbone, tiny
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def page(name):
-    return (ROOT / "docs" / name).read_text()
+def blocks(page):
+    return re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(), re.S)
 
 
-def test_every_key_is_in_the_reference():
-    keys = [
-        key for key in _paths(Config) if not any(k.startswith(f"{key}.") for k in _paths(Config))
-    ]
-    text = page("config.md")
-    assert [key for key in (*keys, *keys_of(View)) if f"`{key}`" not in text] == []
-    assert [key for key in INCIDENTAL if f"`{key}`" not in page("resuming.md")] == []
+def commands(code):
+    """Each line's words, as a shell would pass them."""
+    for line in code.replace("\\\n", " ").splitlines():
+        words = shlex.split(line, comments=True)
+        yield [match for word in words for match in ("*" in word and glob.glob(word)) or [word]]
 
 
-@pytest.mark.parametrize("method", ALL_METHODS)
-def test_the_table_of_methods_is_current(method):
-    [row] = re.findall(rf"^\| `{method}` \|.*", page("methods.md"), re.M)
-    options = dataclasses.asdict(declaration(method).Config())
-    assert row.endswith(f"| {', '.join(f'`{k}` {str(v).lower()}' for k, v in options.items())} |")
+def test_the_reference_is_current():
+    for path, text in runpy.run_path(ROOT / "scripts/reference.py")["pages"]().items():
+        assert path.read_text() == text, "run `make reference`"
+    assert [
+        key for key in INCIDENTAL if f"`{key}`" not in (ROOT / "docs/resuming.md").read_text()
+    ] == []
 
 
-@pytest.mark.parametrize(
-    "path", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("path", PAGES, ids=lambda p: p.name)
 def test_links_lead_somewhere(path):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
-        text = (path.parent / file if file else path).read_text()
-        headings = [
-            re.sub(r"[^\w -]", "", h).lower().replace(" ", "-")
-            for h in re.findall(r"^#+ (.*)", text, re.M)
+    prose = re.sub(r"```.*?```", "", path.read_text(), flags=re.S)
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        text = (path.parent / file if file else path).read_text(errors="replace")
+        headings = re.findall(r"^#+ (.*)", text, re.M)
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings
         ]
-        assert not anchor or anchor in headings
+
+
+@pytest.mark.slow
+def test_the_tutorial():
+    scope = {}
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        for language, code in blocks("docs/tutorial.md"):
+            if language == "python":
+                exec(code, scope)
+            for words in commands(code) if language == "bash" else ():
+                assert main(words[1:]) == 0, words
+    assert "view matching" in Path("run/report.html").read_text()
+    assert scope["losses"][-1] < scope["losses"][0] / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page",
+    [
+        "docs/evaluation.md",
+        "docs/sweeps.md",
+        "docs/weights.md",
+        pytest.param("README.md", marks=pytest.mark.matrix),
+        pytest.param("docs/data.md", marks=pytest.mark.matrix),
+    ],
+)
+def test_commands(page, images, monkeypatch):
+    """Training is cut to one small step, and a tiny model stands in for the Hub's."""
+    Path("photos/train").mkdir(parents=True)
+    for number in range(16):
+        Image.fromarray(photo(32, 32, number)).save(f"photos/{'train/' * (number > 0)}{number}.jpg")
+    shutil.copytree(images, "images")
+    saved_backbone("MODEL", "vit_tiny", 28, patch_size=14, embed_dim=12, depth=1)
+    monkeypatch.setattr("solo.backbones.hub.download", lambda _: Path("MODEL"))
+    if page == "docs/evaluation.md":
+        shutil.copytree(solo.pretrain(tiny(images, run_dir="RUN", max_steps=1)), "OTHER_RUN")
+    lines = [
+        w for kind, code in blocks(page) if kind == "bash" for w in commands(code) if w[0] == "solo"
+    ]
+    for words in lines:
+        short = ["max_steps=1", "optimizer.global_batch_size=8"] * (
+            words[1] in ("pretrain", "linear")
+        )
+        assert main(words[1:] + short) == 0, words
+    assert lines
+
+
+def test_yaml_examples_load():
+    [(_, config)], [(_, sweep), _] = blocks("docs/config.md"), blocks("docs/sweeps.md")
+    Path("c.yaml").write_text(config)
+    Path("s.yaml").write_text(sweep)
+    assert solo.load_config("c.yaml").method == "dino" and len(load_sweep("s.yaml").points) == 8
+
+
+@pytest.mark.slow
+@pytest.mark.matrix
+@pytest.mark.filterwarnings("ignore")
+def test_the_python_page():
+    first, trainer, loop = (code for _, code in blocks("docs/python.md"))
+    scope = {}
+    exec(
+        first.replace('"method=byol"', '"method=byol", "max_steps=2", "knn_eval.enabled=false"'),
+        scope,
+    )
+    batches = [next(solo.data.pretrain_batches(scope["cfg"]))]
+    scope |= {"train_loader": torch.utils.data.DataLoader(batches, None), "val_loader": None}
+    exec(trainer.replace("=100", "=2"), scope | {"images": batches[0].views[0]})
+    exec(loop, scope := scope | {"model": solo.methods.BYOL(scope["cfg"])})
+    assert scope["model"].step == 46

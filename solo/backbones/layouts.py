@@ -44,13 +44,14 @@ _NAMES = {
     r"mlp\.w3\.": "mlp.fc2.",
     r"^masked_embed$": MASK_TOKEN,
 }
-_RESNETS = {
+_RESNETS: dict[tuple[int, ...], str] = {  # by (bottleneck, depth of each stage)
     (False, 2, 2, 2, 2): "resnet18",
     (False, 3, 4, 6, 3): "resnet34",
     (True, 3, 4, 6, 3): "resnet50",
     (True, 3, 4, 23, 3): "resnet101",
     (True, 3, 8, 36, 3): "resnet152",
 }
+_FIRST_LAYERS = [f"{name}.weight" for name in ("conv1", "patch_embed.proj", "stem.0", "conv_stem")]
 _SIZES = {192: "tiny", 384: "small", 768: "base", 1024: "large"}
 _HEADS_OF_WIDTH = {192: 3, 384: 6, 768: 12, 1024: 16, 1280: 16, 1536: 24}
 
@@ -96,7 +97,7 @@ def imported(path: Path, checkpoint: Any, hints: Hints) -> Stored:
             left_out.add(name)
         else:
             weights[name] = tensor
-    kwargs = {}
+    kwargs: dict[str, Any] = {}
     if "patch_embed.proj.weight" in weights and "cls_token" in weights:
         if prefix in ("base_encoder.", "momentum_encoder.") and weights["cls_token"].numel() == 384:
             kwargs["num_heads"] = 12
@@ -128,8 +129,7 @@ def _place(
 
 
 def _assumed(path: Path, name: str, kwargs: dict[str, Any], weights: Weights) -> BackboneSpec:
-    first = next((weights[n] for n in weights if weights[n].ndim == 4), None)
-    first = weights.get("conv1.weight", weights.get("patch_embed.proj.weight", first))
+    first = next((weights[n] for n in _FIRST_LAYERS if n in weights), None)
     channels = 3 if first is None else first.shape[1]
     small = name.startswith("resnet") and first is not None and first.shape[-1] == 3
     small = small and "conv1.weight" in weights

@@ -65,8 +65,8 @@ def imported(path: Path, checkpoint: Any, hints: Hints) -> Stored:
     if name in ("vit_tiny", "vit_small") and not method and "num_heads" not in kwargs:
         raise DataError(
             f"{path} has no args.json beside it, and the tensors of a {name} do not show its "
-            "number of heads. Name the method that trained it: pretrain_method=NAME, --method NAME or "
-            "load_backbone(path, method=NAME)."
+            "number of heads. Name the method that trained it: pretrain_method=NAME, "
+            "--method NAME or load_backbone(path, method=NAME)."
         )
     padded = name.startswith("resnet") and weights["conv1.weight"].shape[-1] == 3
     size, mean, std = _inputs(args, path, size or (32 if padded else None))

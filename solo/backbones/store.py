@@ -132,7 +132,7 @@ def load_backbone(
     backbone: str | None = None,
     **kwargs: Any,
 ) -> nn.Module:
-    """The backbone of a run folder, a checkpoint, an export or a hub name, in float32 and eval mode.
+    """The backbone of a run, a checkpoint, an export or a hub name, in float32 and eval mode.
 
     It maps normalised images (N, C, H, W) to features (N, D). Its `spec` holds the input size,
     the mean and the standard deviation that it was trained with.

@@ -12,7 +12,7 @@ from solo.files import printable
 _RUNNING = ("device", "batch_size", "workers", "size")
 
 
-def add_imports(parser: argparse.ArgumentParser) -> None:
+def add_imports(parser: Any) -> None:
     explanation = "a Python file or module that registers your own backbone"
     parser.add_argument("--imports", metavar="PY", action="append", default=[], help=explanation)
 
@@ -31,7 +31,7 @@ def _command(commands: Any, name: str, run: Any, summary: str) -> argparse.Argum
         networks.add_argument(f"--{network}", help=f"take the {network}'s weights", **how)
     group.add_argument("--backbone", metavar="NAME", help="for weights that do not show it")
     group.add_argument("--method", metavar="NAME", help="for solo-learn's, without args.json")
-    add_imports(group)  # type: ignore[arg-type]
+    add_imports(group)
     if name != "export":
         group.add_argument("--size", type=int, help="pixels; default: the model's own")
         group.add_argument("--device", default="auto", help="cpu, cuda or cuda:N (auto)")

@@ -29,7 +29,7 @@ def merge(base: Tree, layer: Tree) -> Tree:
     # Of two keys that say the same thing in different ways, the later one counts.
     if batch_keys:
         old.pop((_BATCH_KEYS - batch_keys).pop(), None)
-    if "lr" in new:
+    if "lr" in new or layer.get("finetune") is True:
         old.pop("lr_grid", None)
     if layer.get("max_epochs") is not None:
         base.pop("max_steps", None)

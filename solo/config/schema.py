@@ -1,4 +1,4 @@
-"""Every key of a config, with its type and its default. docs/config.md explains them."""
+"""Every key of a config, with its type and its default. The comments become docs/keys.md."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -37,46 +37,52 @@ Strategy = Literal[
 
 @dataclass(slots=True)
 class Backbone:
+    # Any timm name, solo-learn's (`vit_small`, `swin_tiny`, ...) or `small_cnn`. `auto` is the
+    # weights' or `resnet18`.
     name: str = AUTO
+    # For its constructor, as in `{drop_path_rate: 0.1}`
     kwargs: Options = field(default_factory=Options)
+    # For ResNets. `cifar` is 3×3 without pooling, and `cifar_padded` is solo-learn's.
     stem: Literal["auto", "standard", "cifar", "cifar_padded"] = AUTO
-    weights: PathText | None = None
-    frozen_share: Probability | Auto = AUTO
-    train_last_blocks: PositiveInt | None = None
-    grad_checkpointing: bool = False
+    weights: PathText | None = None  # A [MODEL](weights.md) to start from
+    frozen_share: Probability | Auto = AUTO  # The share of the run in which only the heads train
+    train_last_blocks: PositiveInt | None = None  # Keep all before these blocks fixed
+    grad_checkpointing: bool = False  # [Saves memory](distributed.md#when-memory-is-short)
 
 
 @dataclass(slots=True)
 class Momentum:
-    base_tau: Probability | Auto = AUTO
-    final_tau: Probability = 1.0
+    base_tau: Probability | Auto = AUTO  # The teacher's momentum at the start
+    final_tau: Probability = 1.0  # At the end, reached on a cosine
 
 
 @dataclass(slots=True)
 class Data:
-    dataset: Dataset = "custom"
-    train_path: PathText | list[PathText] | None = None
-    val_path: PathText | list[PathText] | None = None
-    val_fraction: Annotated[float, Range(0, 0.9)] = 0.0
-    format: Literal["image_folder", "dali", "h5"] = "image_folder"
-    no_labels: bool = False
-    fraction: Share | None = None
-    num_classes: Count | None = None
-    channels: PositiveInt | Auto = AUTO
-    mean: list[float] | Auto = AUTO
-    std: list[Positive] | Auto = AUTO
-    max_pixels: PositiveInt = MAX_PIXELS
-    max_skipped: Probability = 0.1
+    dataset: Dataset = "custom"  # See [Sources](data.md#sources)
+    train_path: PathText | list[PathText] | None = None  # Folders, lists, archives or patterns
+    val_path: PathText | list[PathText] | None = None  # The same, for validation
+    val_fraction: Annotated[float, Range(0, 0.9)] = 0.0  # Hold out this share of each class
+    format: Literal["image_folder", "dali", "h5"] = "image_folder"  # solo-learn's; it has no effect
+    no_labels: bool = False  # Ignore the classes
+    fraction: Share | None = None  # Train on this share of each class
+    num_classes: Count | None = None  # Give it only to build a method without data
+    channels: PositiveInt | Auto = AUTO  # Of the images
+    mean: list[float] | Auto = AUTO  # Of each channel, from 0 to 1
+    std: list[Positive] | Auto = AUTO  # Of each channel
+    max_pixels: PositiveInt = MAX_PIXELS  # Larger images are skipped
+    max_skipped: Probability = 0.1  # The share of unreadable images that stops a run
+    # [Where augmentation runs](data.md#executors)
     executor: Literal["auto", "workers", "device"] = AUTO
-    num_workers: Count | Auto = AUTO
+    num_workers: Count | Auto = AUTO  # For each process
+    # Of the loader's workers
     worker_start_method: Literal["auto", "fork", "spawn", "forkserver"] = AUTO
 
 
 @dataclass(slots=True)
 class ResizedCrop:
-    enabled: bool = True
-    crop_min_scale: Share | Auto = 0.08
-    crop_max_scale: Share = 1.0
+    enabled: bool = True  # If not, the view is the central square
+    crop_min_scale: Share | Auto = 0.08  # Of the image's area
+    crop_max_scale: Share = 1.0  # Of the image's area
 
 
 @dataclass(slots=True)
@@ -105,18 +111,18 @@ class View:
     """One entry of `augmentations`. The operations run in this order."""
 
     rrc: ResizedCrop = field(default_factory=ResizedCrop)
-    color_jitter: ColorJitter = field(default_factory=ColorJitter)
-    grayscale: Chance = field(default_factory=Chance)
-    gaussian_blur: Blur = field(default_factory=Blur)
-    solarization: Chance = field(default_factory=Chance)
-    equalization: Chance = field(default_factory=Chance)
-    horizontal_flip: Chance = field(default_factory=Chance)
-    vertical_flip: Chance = field(default_factory=Chance)
-    rotate90: Chance = field(default_factory=Chance)
-    rand_augment: str | None = None
-    crop_size: PositiveInt | Auto = AUTO
-    relative_size: Share = 1.0
-    num_crops: Count | Auto = 1
+    color_jitter: ColorJitter = field(default_factory=ColorJitter)  # As in torchvision
+    grayscale: Chance = field(default_factory=Chance)  # To grey
+    gaussian_blur: Blur = field(default_factory=Blur)  # Sigma is in pixels
+    solarization: Chance = field(default_factory=Chance)  # Invert the brighter half
+    equalization: Chance = field(default_factory=Chance)  # Flatten the histogram
+    horizontal_flip: Chance = field(default_factory=Chance)  # Left to right
+    vertical_flip: Chance = field(default_factory=Chance)  # Upside down
+    rotate90: Chance = field(default_factory=Chance)  # One to three quarter turns
+    rand_augment: str | None = None  # timm's policy, as `rand-m9-mstd0.5-inc1`
+    crop_size: PositiveInt | Auto = AUTO  # The view's side, in pixels
+    relative_size: Share = 1.0  # An `auto` size, as a share of the global views'
+    num_crops: Count | Auto = 1  # How many such views
 
     @property
     def count(self) -> int:
@@ -127,19 +133,22 @@ class View:
 @dataclass(slots=True)
 class Optimizer:
     name: Literal["adamw", "adam", "lars", "sgd"] = "adamw"
+    # Images in a step, over all devices; 256 if neither is given
     global_batch_size: PositiveInt | None = None
-    batch_size: PositiveInt | None = None
+    batch_size: PositiveInt | None = None  # In its place: for each device and accumulation part
+    # [Saves memory](distributed.md#when-memory-is-short)
     micro_batch_size: PositiveInt | None = None
-    lr: NonNegative | Auto = AUTO
-    lr_grid: list[Positive] | Auto | None = AUTO
+    lr: NonNegative | Auto = AUTO  # Before scaling
+    lr_grid: list[Positive] | Auto | None = AUTO  # In linear evaluation, one classifier for each
+    # The rate is `lr` × global batch / 256, × its root, or `lr`
     lr_scaling: Literal["linear", "sqrt", "none"] = "linear"
-    classifier_lr: NonNegative | Auto = AUTO
-    scale_classifier_lr: bool = False
+    classifier_lr: NonNegative | Auto = AUTO  # The online probe's rate
+    scale_classifier_lr: bool = False  # Scale that with the batch too
     weight_decay: NonNegative | Auto = AUTO
-    final_weight_decay: NonNegative | None = None
-    layer_decay: Probability | None = None
-    exclude_bias_n_norm_wd: bool | Auto = AUTO
-    kwargs: Options = field(default_factory=Options)
+    final_weight_decay: NonNegative | None = None  # Reached on a cosine
+    layer_decay: Probability | None = None  # Each layer's rate, as a share of the next one's
+    exclude_bias_n_norm_wd: bool | Auto = AUTO  # No decay for biases, norms, tokens and positions
+    kwargs: Options = field(default_factory=Options)  # See below
 
 
 @dataclass(slots=True)
@@ -158,10 +167,10 @@ class SGDOptions:
 
 @dataclass(slots=True)
 class LARSOptions(SGDOptions):
-    eta: Positive = 1e-3
+    eta: Positive = 1e-3  # The trust coefficient
     eps: NonNegative = 1e-8
-    clip_lr: bool = False
-    exclude_bias_n_norm: bool = False
+    clip_lr: bool = False  # Never let the trust ratio raise the step
+    exclude_bias_n_norm: bool = False  # No trust ratio for biases and norms
 
 
 OPTIMIZER_OPTIONS: dict[str, type] = {
@@ -174,34 +183,37 @@ OPTIMIZER_OPTIONS: dict[str, type] = {
 
 @dataclass(slots=True)
 class Scheduler:
+    # `reduce` follows a plateau of `val_loss`
     name: Literal["warmup_cosine", "step", "exponential", "reduce", "none"] = "warmup_cosine"
+    # If it would last the whole run, `auto` is used, with a warning
     warmup_epochs: NonNegative | Auto = AUTO
-    warmup_start_lr: NonNegative = 3e-5
-    min_lr: NonNegative = 0.0
+    warmup_start_lr: NonNegative = 3e-5  # Not scaled
+    min_lr: NonNegative = 0.0  # Not scaled
+    # The epochs at which `step` multiplies by `gamma`
     lr_decay_steps: list[NonNegative] | None = None
-    gamma: Share | Auto = AUTO
-    interval: Literal["step", "epoch"] = "step"
+    gamma: Share | Auto = AUTO  # `exponential` multiplies by it at every epoch
+    interval: Literal["step", "epoch"] = "step"  # How often the rate moves
 
 
 @dataclass(slots=True)
 class Checkpoint:
-    enabled: bool = True
-    dir: PathText = "trained_models"
-    frequency: PositiveInt = 1
-    every_n_steps: PositiveInt | None = None
-    keep_prev: bool = False
+    enabled: bool = True  # If not, it still saves on a signal and at the end
+    dir: PathText = "trained_models"  # Where run folders go
+    frequency: PositiveInt = 1  # In epochs
+    every_n_steps: PositiveInt | None = None  # Also in mid-epoch
+    keep_prev: bool = False  # Also keep each as `step-N.ckpt`
 
 
 @dataclass(slots=True)
 class AutoResume:
-    enabled: bool = True
+    enabled: bool = True  # If not, a numbered sibling is started
 
 
 @dataclass(slots=True)
 class KNN:
-    enabled: bool = False
-    k: PositiveInt = 20
-    temperature: Positive = 0.07
+    enabled: bool = False  # At each validation, and before training
+    k: PositiveInt = 20  # Neighbours that vote
+    temperature: Positive = 0.07  # Of the votes, with `cosine`
     distance_func: Literal["cosine", "euclidean"] = "cosine"
 
 
@@ -210,18 +222,18 @@ class Wandb:
     enabled: bool = False
     project: str = "solo"
     entity: str | None = None
-    group: str | None = None
-    offline: bool = False
+    group: str | None = None  # A sweep sets its own name
+    offline: bool = False  # Log into the run folder, for a later `wandb sync`
 
 
 @dataclass(slots=True)
 class TensorBoard:
-    enabled: bool = False
+    enabled: bool = False  # Needs the extra `tensorboard`
 
 
 @dataclass(slots=True)
 class Report:
-    enabled: bool = True
+    enabled: bool = True  # Write `report.html` at the end
 
 
 @dataclass(slots=True)
@@ -233,52 +245,55 @@ class Performance:
 class Config:
     """An experiment, and how to launch it."""
 
-    name: str | None = None
-    method: str = "simclr"
+    name: str | None = None  # Of the folder and in wandb; by default from the method
+    method: str = "simclr"  # See [Methods](methods.md)
+    # Python files or modules with your own methods and timm backbones
     imports: list[str] = field(default_factory=list)
     backbone: Backbone = field(default_factory=Backbone)
-    method_kwargs: Options = field(default_factory=Options)
-    momentum: Momentum | None = None
+    method_kwargs: Options = field(default_factory=Options)  # The method's options
+    momentum: Momentum | None = None  # For methods with a teacher.
     data: Data = field(default_factory=Data)
+    # A [preset](data.md#views), or a list of entries with these keys.
     augmentations: list[View] = field(default_factory=list)
     optimizer: Optimizer = field(default_factory=Optimizer)
     scheduler: Scheduler = field(default_factory=Scheduler)
     knn_eval: KNN = field(default_factory=KNN)
     seed: int = 5
-    max_epochs: PositiveInt | None = None
-    max_steps: PositiveInt | None = None
-    accumulate_grad_batches: PositiveInt = 1
-    gradient_clip_val: NonNegative | None = None
+    max_epochs: PositiveInt | None = None  # 100 if no length is given
+    max_steps: PositiveInt | None = None  # Where given, the length of the run and of every schedule
+    accumulate_grad_batches: PositiveInt = 1  # Parts of the global batch
+    gradient_clip_val: NonNegative | None = None  # The probe is left out
     gradient_clip_algorithm: Literal["norm", "value"] = "norm"
-    sync_batchnorm: bool = True
-    precision: Precision | Auto = AUTO
+    sync_batchnorm: bool = True  # BatchNorm over the global batch
+    precision: Precision | Auto = AUTO  # On a GPU, float32 products use TF32
 
-    pretrain_method: str | None = None
-    finetune: bool = False
-    precompute: bool = False
+    pretrain_method: str | None = None  # For solo-learn's checkpoint without its `args.json`
+    finetune: bool = False  # In `solo linear`, as are the next five: train the backbone too
+    precompute: bool = False  # Extract the features once
     label_smoothing: Probability = 0.0
-    mixup: NonNegative = 0.0
-    cutmix: NonNegative = 0.0
-    auto_augment: bool = False
+    mixup: NonNegative = 0.0  # Needs an even batch on each device
+    cutmix: NonNegative = 0.0  # Needs an even batch on each device
+    auto_augment: bool = False  # RandAugment
 
     accelerator: Literal["auto", "cpu", "gpu", "cuda"] = AUTO
+    # A number, or a list of GPUs; see [Launching](distributed.md#launching)
     devices: PositiveInt | list[Count] | Auto = AUTO
     num_nodes: PositiveInt = 1
-    strategy: Strategy = AUTO
-    distributed_timeout: Positive = 1800.0
-    deterministic: bool = False
-    compile: bool | Auto = AUTO
+    strategy: Strategy = AUTO  # `ddp_find_unused_parameters_true` allows unused parameters
+    distributed_timeout: Positive = 1800.0  # Seconds to wait for another rank
+    deterministic: bool = False  # Repeatable GPU kernels
+    compile: bool | Auto = AUTO  # [torch.compile](performance.md#compiling)
     performance: Performance = field(default_factory=Performance)
 
-    run_dir: PathText | None = None
+    run_dir: PathText | None = None  # See [Run folders](resuming.md#which-folder)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     auto_resume: AutoResume = field(default_factory=AutoResume)
     wandb: Wandb = field(default_factory=Wandb)
     tensorboard: TensorBoard = field(default_factory=TensorBoard)
     report: Report = field(default_factory=Report)
-    log_every_n_steps: PositiveInt = 10
-    check_val_every_n_epoch: Count = 1
-    val_check_interval: PositiveInt | None = None
+    log_every_n_steps: PositiveInt = 10  # A row of `metrics.csv`
+    check_val_every_n_epoch: Count = 1  # And at the end; 0 is never
+    val_check_interval: PositiveInt | None = None  # In its place, a number of steps
     enable_progress_bar: bool = True
 
     # Key -> (text as written, value) for `${...}` texts. What solo stores holds the former,

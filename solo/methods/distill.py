@@ -23,20 +23,22 @@ class Distill(BaseMethod):
     @dataclass
     class Config:
         teacher: PathText = "facebook/dinov2-small"  # any MODEL
-        teacher_size: PositiveInt | Auto = "auto"  # its own, but at most twice the student's
-        patch_loss_weight: NonNegative = 1.0
+        teacher_size: PositiveInt | Auto = "auto"  # its own, but at most 2.5 times the student's
+        patch_loss_weight: NonNegative = 0.5
 
-    defaults = {"augmentations": "crop_and_flip"}
-    needs = Needs(frozen_teacher=True, small_views=False)
+    defaults = {
+        "augmentations": [{"rrc": {"crop_min_scale": 0.5}, "horizontal_flip": {"prob": 0.5}}]
+    }
+    needs = Needs(frozen_teacher=True, small_views=False, rate=2)
 
     def build(self, cfg: Config) -> None:
         self.teacher = self.add_frozen(load_backbone(cfg.teacher))
         ours, theirs = self.spec, vars(self.teacher)["spec"]
         if len(ours.mean) != len(theirs.mean) and len(ours.mean) != 1:
             raise ConfigError(f"data.channels must be {len(theirs.mean)} for {cfg.teacher}.")
-        doubled = rounded(2 * ours.input_size, patch_size(theirs.architecture, theirs.kwargs))
+        enlarged = rounded(2.5 * ours.input_size, patch_size(theirs.architecture, theirs.kwargs))
         asked = cfg.teacher_size
-        self.teacher_size = min(doubled, theirs.input_size) if asked == "auto" else asked
+        self.teacher_size = min(enlarged, theirs.input_size) if asked == "auto" else asked
         width = feature_width(
             self.teacher, theirs, {self.teacher_size}, "method_kwargs.teacher_size"
         )

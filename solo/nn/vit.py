@@ -30,7 +30,7 @@ def xavier_init(net: nn.Module) -> None:
 
 @torch.no_grad()
 def use_fixed_positions(net: Any) -> None:
-    """The start of MAE, MoCo v3 and I-JEPA: Xavier's weights, and position embeddings that are not learned."""
+    """As MAE and MoCo v3 start: Xavier's weights, and position embeddings that are not learned."""
     xavier_init(net)
     if net.pos_embed is not None:
         fixed = sincos(net.patch_embed.grid_size[0], net.embed_dim, net.pos_embed)

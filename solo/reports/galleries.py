@@ -65,7 +65,9 @@ def _views(sample: Sample) -> Gallery:
     for view in views[:4]:
         style = "small" if view.shape[-1] < views[0].shape[-1] else ""
         rows.append([Tile(_reduced(i), f"{i.width} px", style=style) for i in sample.display(view)])
-    text = "Images, and below each the views that training makes of it. What differs between them, the model learns to ignore."
+    text = (
+        "Images, and below each the views that training makes of it. They should keep what matters."
+    )
     return Gallery("views", "Augmented views", text, rows)
 
 
@@ -82,7 +84,7 @@ def _neighbours(sample: Sample) -> Gallery:
             item = sample.items[place]
             style = "other" if item.label != query.label else ""
             rows[-1].append(_tile(item, f"{cosine:.2f} {item.class_name}".strip(), style))
-    text = f"Each row has an image, then the nearest of {len(sample.items)} by the cosine of their features."
+    text = f"Each row has an image, then the nearest of {len(sample.items)} by cosine."
     text += " Red captions mark another class." if sample.source.labelled else ""
     return Gallery("neighbours", "Nearest neighbours", text, rows)
 
@@ -112,7 +114,7 @@ def _map(sample: Sample) -> Gallery:
         item, (column, line) = sample.items[number], cells[cell]
         rows[line][column] = _tile(item, style=f"c{item.label}" if coloured else "")
     legend = [(f"c{number}", name) for number, name in enumerate(classes)] if coloured else []
-    text = "A t-SNE of the features, snapped to a grid. Images that the model finds alike lie together."
+    text = "A t-SNE of the features, snapped to a grid. Images that are alike lie together."
     return Gallery("map", "Map of the embeddings", text, rows, legend)
 
 
@@ -141,5 +143,5 @@ def _patches(sample: Sample) -> Gallery:
         shares = (looks / looks.amax(1, keepdim=True).clamp(min=1e-12)).numpy()
         heat = [np.interp(shares, np.linspace(0, 1, len(_HEAT)), channel) for channel in _HEAT.T]
         rows.append(tiles(np.stack(heat, axis=-1), "attention"))
-    text = "The patches' first three principal components as colours, and where the last block looks, averaged over its heads."
+    text = "Three principal components of the patches as colours, and where the last block looks."
     return Gallery("patches", "Patches and attention", text, rows)

@@ -55,7 +55,7 @@ class Sample:
         wanted = rng.permutation(rng.key("report"), len(source))[:count]
         self.nets = [self.extractor.net, *([] if run.is_linear else [self._at_the_start()])]
         self.items: list[Item] = []
-        kept, feats = [], []
+        kept, feats = list[np.ndarray](), []
         for indexes, images in self.extractor.images(source, wanted):
             self.first = self.first if kept else images[:SHOWN]
             self.items += map(self._item, indexes.tolist(), self.display(images))
@@ -87,7 +87,8 @@ class Sample:
     def nearest(self, k: int, net: int = 0) -> tuple[Tensor, Tensor]:
         """(cosines, positions) of each image's neighbours among the others."""
         cosines = (self.feats[net] @ self.feats[net].T).fill_diagonal_(-math.inf)
-        return tuple(cosines.topk(min(k, len(cosines) - 1)))
+        best = cosines.topk(min(k, len(cosines) - 1))
+        return best.values, best.indices
 
     def measures(self) -> list[Measure]:
         if len(self.nets) < 2:

@@ -21,7 +21,7 @@ Row = dict[str, Any]
 def write(plan: Sweep, folder: Path, errors: dict[str, str]) -> tuple[list[Row], str]:
     """Returns the rows, the best first, and the table."""
     keys = list(dict.fromkeys(key for point in plan.points for key in point.values))
-    rows = []
+    rows: list[Row] = []
     for point in plan.points:
         run = folder / point.name
         done = runs.is_finished(run)

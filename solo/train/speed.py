@@ -62,6 +62,13 @@ def compile_networks(model: BaseMethod) -> None:
             part.compile(dynamic=None if masked else False)
 
 
+def _unfuse_attention(model: nn.Module) -> None:
+    """Without AMX, torch's fused bf16 attention is several times slower than plain products."""
+    for module in model.modules():
+        if vars(module).get("fused_attn"):
+            vars(module)["fused_attn"] = False
+
+
 @contextlib.contextmanager
 def tuned(plan: Plan) -> Iterator[None]:
     cfg, model = plan.cfg, plan.model
@@ -74,6 +81,8 @@ def tuned(plan: Plan) -> Iterator[None]:
             torch.set_float32_matmul_precision("high")  # TF32
         else:
             machine.keep_freed_memory()
+            if cfg.precision == "bf16-mixed" and not machine.has_amx():
+                _unfuse_attention(model)
         if wants_compiling(plan):
             compile_networks(model)
             # All heads share the code of nn.Sequential, and so its count of graphs.

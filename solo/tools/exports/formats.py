@@ -88,7 +88,7 @@ def to_timm(net: nn.Module, stored: Stored, folder: Path) -> Written:
     del arguments["num_classes"]
     known, channels = timm.get_pretrained_cfg(name), len(spec.mean)
     inputs = {"input_size": [channels, spec.input_size, spec.input_size], "mean": spec.mean}
-    inputs |= {"std": spec.std, "crop_pct": spec.crop_pct, "interpolation": "bicubic"}  # type: ignore[dict-item]
+    inputs |= {"std": spec.std, "crop_pct": spec.crop_pct, "interpolation": "bicubic"}
     layers = {"classifier": getattr(known, "classifier", None)}
     # Named, timm would convert it as if it had three channels.
     layers["first_conv"] = getattr(known, "first_conv", None) if channels == 3 else None

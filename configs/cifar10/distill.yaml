@@ -1,0 +1,3 @@
+defaults: [_small]
+method: distill
+backbone: {name: resnet18}

@@ -1,0 +1,3 @@
+defaults: [_small]
+method: ibot
+backbone: {name: vit_tiny, kwargs: {patch_size: 4}}

@@ -1,0 +1,3 @@
+defaults: [_small]
+method: lejepa
+backbone: {name: resnet18}

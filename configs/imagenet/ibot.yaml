@@ -1,0 +1,17 @@
+# The 800-epoch ViT-S/16 setting of Zhou et al. (2022).
+defaults: [_base, ../_views/ibot]
+method: ibot
+backbone: {name: vit_small, kwargs: {drop_path_rate: 0.1}}
+method_kwargs:
+  proj_hidden_dim: 2048
+  proj_output_dim: 256
+  num_prototypes: 8192
+  norm_last_layer: false
+  teacher_temperature: 0.07
+  teacher_patch_temperature: 0.07
+  warmup_teacher_temperature_epochs: 30
+  freeze_last_layer: 1
+momentum: {base_tau: 0.996}
+optimizer: {global_batch_size: 1024, lr: 5e-4, weight_decay: 0.04, final_weight_decay: 0.4}
+scheduler: {warmup_start_lr: 0, min_lr: 1e-6}
+max_epochs: 800
