@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -18,6 +19,7 @@ from tests.support import (
     make_folders,
     random_batch,
     rows,
+    saved_backbone,
     tiny,
 )
 from tests.train.test_resume import stop_after
@@ -109,3 +111,22 @@ def test_compiling(images):
     torch.testing.assert_close(
         *(checkpoint(run)["state_dict"] for run in runs), atol=1e-2, rtol=1e-2
     )
+
+
+@pytest.mark.parametrize("name", ["small_cnn", "test_vit"])
+def test_the_tools_give_the_cpus_result(images, name):
+    model, found = saved_backbone("m", name), {}
+    for device in ("cpu", "cuda"):
+        arrays = np.load(solo.embed(model, images / "val", f"{device}.npz", True, device=device))
+        accuracy = solo.knn(model, images / "train", images / "val", device=device)["acc1"]
+        found[device] = arrays["embeddings"], arrays["patches"], accuracy
+    torch.testing.assert_close(found["cuda"], found["cpu"], atol=1e-2, rtol=1e-2)
+
+
+def test_a_precomputed_evaluation_and_its_report(images):
+    config = {"pretrained_feature_extractor": saved_backbone("m", "small_cnn"), "precompute": True}
+    config |= {"data": tiny(images)["data"], "precision": "64-true", "max_steps": 6}
+    config |= {"optimizer": {"global_batch_size": 32}}
+    run = solo.linear(config | GPU, ["run_dir=gpu"])
+    assert_same_run(run, solo.linear(config, ["accelerator=cpu"]), 1e-7)
+    assert 'id="map"' in (run / "report.html").read_text()

@@ -13,7 +13,7 @@ import numba
 import numpy as np
 from numpy import float32 as f32
 
-# Numba renews its cache only when this file changes, so touch it if these columns ever move.
+# Numba renews its cache only when this file changes, so touch it if anything below does.
 from solo.data.draws import (
     BRIGHTNESS,
     CONTRAST,
@@ -33,8 +33,7 @@ from solo.data.draws import (
     TRANSPOSE,
     WIDTH,
 )
-
-_STRIP = 16  # rows that are transposed together, while they are in the first-level cache
+from solo.data.simd import TILE, transpose_tile
 
 
 def _compiled(function: Callable[..., Any], **options: Any) -> Any:
@@ -104,30 +103,33 @@ def _mix(source: Any, start: int, stride: int, weights: Any, target: Any) -> Non
 
 
 @_compiled
+def _whole_tiles(count: int) -> int:
+    return (count + TILE - 1) // TILE * TILE
+
+
+@_compiled
 def _resize(image: Any, box: Any, gain: Any, slack: Any, planes: Any) -> None:
     height, width, channels = image.shape
     size = planes.shape[1]
     rows, row_weights, _, _ = _bicubic_taps(box[0], box[2], size, height)
     columns, column_weights, left, right = _bicubic_taps(box[1], box[3], size, width)
     pixels, n = image.reshape(-1), (right - left) * channels
-    strip = np.empty((_STRIP, n), f32)
-    turned = np.empty((n, size), f32)
-    for top in range(0, size, _STRIP):
-        count = min(_STRIP, size - top)
-        for i in range(count):
-            start = (rows[top + i] * width + left) * channels
-            _mix(pixels, start, width * channels, row_weights[top + i], strip[i])
-        for j in range(n):
-            for i in range(count):
-                turned[j, np.uint64(top + i)] = strip[i, j]
-    flat = turned.reshape(-1)
+    # Both sides are padded to whole tiles. What is in the padding is moved, but never used.
+    wide, tall = _whole_tiles(n), _whole_tiles(size)
+    strip, turned = np.empty(TILE * wide, f32), np.empty(wide * tall, f32)
+    lines = np.arange(TILE) * wide
+    for top in range(0, size, TILE):
+        for i in range(min(TILE, size - top)):
+            start, line = (rows[top + i] * width + left) * channels, strip[i * wide : i * wide + n]
+            _mix(pixels, start, width * channels, row_weights[top + i], line)
+        for j in range(0, n, TILE):
+            transpose_tile(strip, lines, j, turned, j * tall + top, tall)
+    mixed = np.empty(channels * tall, f32)
     for x in range(size):
+        _mix(turned, (columns[x] - left) * len(mixed), len(mixed), column_weights[x], mixed)
         for c in range(channels):
-            start = ((columns[x] - left) * channels + c) * size
-            _mix(flat, start, channels * size, column_weights[x], planes[c, x])
-    values = planes.reshape(-1)
-    for i in range(len(values)):
-        values[i] = _clip(gain * values[i], slack)
+            for y in range(size):
+                planes[c, x, y] = _clip(gain * mixed[np.uint64(c * tall + y)], slack)
 
 
 @_compiled
@@ -216,19 +218,26 @@ def _blur(planes: Any, sigma: float) -> None:
     total = weights.sum()
     for k in range(len(weights)):
         weights[k] /= total
-    line = np.empty(size + 2 * radius, f32)
-    padded = np.empty((size + 2 * radius, size), f32)
+    # Several lines go through `_mix` as one long one. What that mixes across their ends is unused.
+    wide = size + 2 * radius
+    strip, half_done = np.zeros(TILE * wide + 2 * radius, f32), np.empty(wide * wide, f32)
     for c in range(len(planes)):
-        for x in range(size + 2 * radius):
-            source, middle = planes[c, size - 1 - abs(size - 1 - abs(x - radius))], line[radius:]
-            for y in range(size):
-                middle[y] = source[y]
-            for k in range(1, radius + 1):
-                line[radius - k] = source[k]
-                line[radius + size - 1 + k] = source[size - 1 - k]
-            _mix(line, 0, 1, weights, padded[x])
-        for x in range(size):
-            _mix(padded.reshape(-1), x * size, size, weights, planes[c, x])
+        for top in range(0, wide, TILE):
+            count = min(TILE, wide - top)
+            for i in range(count):
+                x, start = size - 1 - abs(size - 1 - abs(top + i - radius)), i * wide + radius
+                for y in range(size):
+                    strip[np.uint64(start + y)] = planes[c, np.uint64(x), y]
+                for k in range(1, radius + 1):
+                    strip[start - k] = strip[start + k]
+                    strip[start + size - 1 + k] = strip[start + size - 1 - k]
+            _mix(strip, 0, 1, weights, half_done[top * wide : (top + count) * wide])
+        for top in range(0, size, TILE):
+            count = min(TILE, size - top)
+            _mix(half_done, top * wide, wide, weights, strip[: count * wide])
+            for i in range(count):
+                for y in range(size):
+                    planes[c, np.uint64(top + i), y] = strip[np.uint64(i * wide + y)]
 
 
 @_compiled
@@ -253,12 +262,20 @@ def _equalize(values: Any) -> None:
 @_compiled
 def _store(planes: Any, row: Any, out: Any) -> None:
     channels, size, _ = planes.shape
-    if channels == 3 and out.itemsize == 1 and not (row[FLIP_DOWN] or row[TRANSPOSE]):
+    if out.itemsize == 1 and not row[TRANSPOSE]:
+        n, values = size * channels, planes.reshape(-1)
+        wide = _whole_tiles(n)
+        lines, strip = np.zeros(wide, np.int64), np.empty(TILE * wide, f32)
         for x in range(size):
-            column = size - 1 - x if row[FLIP] else x
-            for y in range(size):
-                for c in range(3):
-                    out[y, x, c] = np.int32(planes[c, np.uint64(column), y] + f32(0.5))
+            for c in range(channels):
+                lines[x * channels + c] = (c * size + (size - 1 - x if row[FLIP] else x)) * size
+        for top in range(0, size, TILE):
+            for j in range(0, n, TILE):
+                transpose_tile(values, lines[j:], top, strip, j, wide)
+            for y in range(top, min(top + TILE, size)):
+                line = out[size - 1 - y if row[FLIP_DOWN] else y].reshape(-1)
+                for j in range(n):
+                    line[j] = np.int32(strip[np.uint64((y - top) * wide + j)] + f32(0.5))
         return
     half = f32(0.5 if out.itemsize == 1 else 0)
     for y in range(size):
@@ -279,7 +296,8 @@ def render(image: Any, reduction: int, row: Any, crop_only: bool, out: Any, gain
     `crop_only` stops after the crop and the flips, and leaves the rest to the device.
     """
     size, _, channels = out.shape
-    planes = np.empty((channels, size, size), f32)
+    count = channels * size * size
+    planes = np.empty(count + TILE, f32)[:count].reshape(channels, size, size)  # `_store` reads on
     r = reduction
     box = row[TOP] / r, row[LEFT] / r, row[HEIGHT] / r, row[WIDTH] / r
     _resize(image, box, f32(gain), f32(row[SLACK]), planes)
@@ -298,3 +316,12 @@ def render(image: Any, reduction: int, row: Any, crop_only: bool, out: Any, gain
             for c in range(channels):
                 _equalize(planes[c].reshape(-1))
     _store(planes, row, out)
+
+
+@_compiled
+def normalise(lines: Any, scale: Any, shift: Any, out: Any) -> None:
+    """out = lines * scale + shift, for (N, L) lines, in one pass over the memory."""
+    for i in range(len(lines)):
+        line, target = lines[i], out[i]
+        for j in range(len(line)):
+            target[j] = f32(line[j]) * scale[j] + shift[j]

@@ -16,6 +16,7 @@ from solo.config.auto import run_length
 from solo.config.fields import AUTO, known
 from solo.config.load import Source as ConfigSource
 from solo.data import device as on_device
+from solo.data import kernels
 from solo.data.dataset import decoder_for, fit_to_data, open_dataset
 from solo.data.decode import Decoder, UnreadableImage
 from solo.data.order import Job, TrainOrder, eval_jobs
@@ -144,8 +145,13 @@ class _Normaliser:
         """(B, C, H, W) from 0 to 255 -> normalised floats, channels last."""
         batch, channels, height, width = view.shape
         # Whole rows of pixels at a time: broadcasting over three channels is slow on a CPU.
-        lines = view.permute(0, 2, 3, 1).reshape(-1, width * channels).to(self.scale.dtype)
-        lines = lines.mul_(self.scale.repeat(width)).add_(self.shift.repeat(width))
+        lines = view.permute(0, 2, 3, 1).reshape(-1, width * channels)
+        scale, shift = self.scale.repeat(width), self.shift.repeat(width)
+        if lines.is_cpu and (lines.dtype, scale.dtype) == (torch.uint8, torch.float32):
+            levels, lines = lines, torch.empty(lines.shape, dtype=scale.dtype)
+            kernels.normalise(*(t.numpy() for t in (levels, scale, shift, lines)))
+        else:
+            lines = lines.to(scale.dtype).mul_(scale).add_(shift)
         return lines.view(batch, height, width, channels).permute(0, 3, 1, 2)
 
 

@@ -126,6 +126,7 @@ def _slots(points: list[Point], jobs: int) -> list[dict[str, str]]:
                 f"--jobs {jobs} leaves {share} of {count} GPUs for a point, and devices is "
                 f"{point.cfg.devices}. Lower one of them."
             )
+        point.cfg.devices = share if point.cfg.devices == AUTO else point.cfg.devices
     names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
     return [
         threads | {"CUDA_VISIBLE_DEVICES": ",".join(names[job * share : (job + 1) * share])}

@@ -9,6 +9,7 @@ import pytest
 import timm
 import torch
 import torchvision
+from torchvision.models.resnet import BasicBlock
 
 from solo import DataError, load_backbone
 
@@ -76,8 +77,8 @@ def test_architectures_from_their_tensors(name):
 def test_what_does_not_fit_is_an_error(resnet):
     with pytest.raises(DataError, match="none of solo-learn's"):
         load_backbone(save(torch.nn.Linear(2, 2)))
-    with pytest.raises(DataError, match=r"resnet34|unexpected"):
-        load_backbone(save(torchvision.models.resnet34()))
+    with pytest.raises(DataError, match="unexpected"):
+        load_backbone(save(torchvision.models.ResNet(BasicBlock, [2, 2, 3, 2])))
     with pytest.raises(DataError, match="says resnet50"):
         load_backbone(save(resnet, {"backbone": {"name": "resnet50"}}))
 

@@ -154,6 +154,8 @@ def test_an_experiment_is_not_its_layout():
     layout = "devices=4", "optimizer.batch_size=64", "data.num_workers=3", "wandb.enabled=true"
     assert differences(saved, resolved(4, *layout)) == {}
     assert differences(saved, resolved(1, "seed=1")) == {"seed": (5, 1)}
+    del saved["precompute"], saved["seed"]  # as a release without those keys would have stored it
+    assert differences(saved, resolved(1, "seed=1")) == {"seed": (5, 1)}
 
 
 def test_values_from_the_environment_are_not_stored(monkeypatch):

@@ -5,6 +5,8 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 from scipy import stats
 from torchvision import transforms
@@ -211,3 +213,17 @@ def test_views_and_epochs_draw_afresh():
         drawn(EVERYTHING, 50, (300, 300), epoch=1),
     ):
         assert (first != other).any(axis=1).all()
+
+
+@given(
+    st.integers(1, 40),
+    st.integers(1, 40),
+    st.integers(1, 35),
+    st.integers(1, 5),
+    st.integers(0, 99),
+)
+def test_the_executors_agree_at_sizes_that_fill_no_tile(height, width, size, channels, seed):
+    image = np.random.default_rng(seed).integers(0, 256, (height, width, channels), np.uint8)
+    [row] = draws.draw(EVERYTHING, 0, np.array([seed]), np.array([[height, width]]))
+    row[draws.EQUALIZE] = 0  # it turns a difference in rounding into a whole step
+    assert_within(in_workers(image, row, size), on_device(image, row, size), 1)

@@ -66,7 +66,7 @@ MATRIX = pytest.mark.matrix
     [
         ("SIGINT", "group", 1),
         ("SIGTERM", "group", 2),
-        ("SIGUSR1", "one-rank", 2),
+        pytest.param("SIGUSR1", "one-rank", 2, marks=MATRIX),
         pytest.param("SIGTERM", "command", 2, marks=MATRIX),
         pytest.param("SIGINT", "group", 2, marks=MATRIX),
         pytest.param("SIGINT", "one-rank", 2, marks=MATRIX),
