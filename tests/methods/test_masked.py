@@ -14,7 +14,7 @@ import solo
 from solo import losses, rng
 from solo.methods import METHODS, Batch
 from solo.nn import masks, sinkhorn
-from tests.support import build, random_batch, saved_backbone, take_step, tiny
+from tests.support import build, checkpoint, random_batch, saved_backbone, take_step, tiny
 
 close = torch.testing.assert_close
 VIT = {"patch_size": 4, "embed_dim": 12, "depth": 3}
@@ -146,8 +146,6 @@ def test_ijepa_predicts_the_teachers_view_of_the_targets():
 
 @pytest.mark.parametrize("method", ["ibot", "ijepa"])
 def test_accumulation_parts_get_the_whole_batchs_masks(images, method):
-    from tests.support import checkpoint
-
     config = tiny(
         images,
         method,
@@ -216,13 +214,11 @@ def test_fresh_heads_train_alone_and_then_the_backbones_rate_rises():
     model = continued()
     optimizer, moved, rates = model.prepare(20), [], []
     for step in range(5):
-        before = (
-            [net.norm.bias.clone() for net in (model.backbone,)],
-            model.head.mlp[0].bias.clone(),
-        )
+        before = model.backbone.norm.bias.clone(), model.head.mlp[0].bias.clone()
         take_step(model, optimizer, random_batch(model.cfg, seed=step))
         assert not torch.equal(before[1], model.head.mlp[0].bias)
-        moved.append(not torch.equal(before[0][0], model.backbone.norm.bias))
+        assert (model.backbone.norm.bias in optimizer.state) == (step >= 2)  # no early momentum
+        moved.append(not torch.equal(before[0], model.backbone.norm.bias))
         rates.append(
             next(g["lr"] / model.rate for g in optimizer.param_groups if g["name"] == "backbone")
         )

@@ -109,6 +109,7 @@ def look_first(model):
     compute = model.compute_loss
 
     def twice(batch):
+        assert not torch.is_autocast_cache_enabled()  # the cause, which not every torch shows
         with torch.no_grad():
             compute(batch)
         return compute(batch)
