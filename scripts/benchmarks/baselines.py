@@ -127,7 +127,9 @@ def solo_learn_training(task: Task) -> None:
     }
     values = {
         "method": ours["method"],
-        "method_kwargs": ours["method_kwargs"],
+        "method_kwargs": {
+            k: int(v) if k.endswith("epochs") else v for k, v in ours["method_kwargs"].items()
+        },
         "momentum": ours["momentum"] or {},
         "backbone": {key: ours["backbone"][key] for key in ("name", "kwargs")},
         "optimizer": {**optimizer, "batch_size": task["batch"]},

@@ -146,7 +146,7 @@ def memory(args: Namespace) -> None:
     for chunk in (None, 32):
         config |= {"optimizer": {"global_batch_size": 512, "micro_batch_size": chunk}}
         task = {
-            "config": config | {"enable_progress_bar": False},
+            "config": config | {"enable_progress_bar": False, "report": {"enabled": False}},
             "gpu": args.gpu,
             "scratch": str(args.scratch),
         }
@@ -184,7 +184,7 @@ def scale(args: Namespace) -> None:
     files, commands, listing = _files(args.small_images, 2048), {}, []
     for count in (50_000, 500_000):
         folder = _class_folders(args.scratch / f"scale-{count}", files, count)
-        overrides = ["backbone.name=small_cnn", f"data.train_path={folder}"]
+        overrides = ["backbone.name=small_cnn", "report.enabled=false", f"data.train_path={folder}"]
         first_step = ["max_steps=1", "auto_resume.enabled=false", f"run_dir={args.scratch}/run"]
         commands[f"{count:,} files"] = ["-m", "solo", "pretrain", *overrides, *first_step]
         start = time.perf_counter()

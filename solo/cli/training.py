@@ -56,7 +56,7 @@ def _run(cfg: Config, args: argparse.Namespace) -> Path | None:
 def _pretrain(args: argparse.Namespace) -> None:
     cfg = api.pretraining_config(_source(args), args.overrides)
     folder = _run(cfg, args)
-    if folder and os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0":
+    if folder and all(os.environ.get(k, "0") == "0" for k in ("RANK", "SLURM_PROCID", "NODE_RANK")):
         print(_next_steps(cfg, folder))
 
 

@@ -99,8 +99,10 @@ def _external_ranks() -> tuple[int, int, int, int] | None:
     if int(env.get("SLURM_NTASKS", 1)) > 1 and "SLURM_PROCID" in env and not alone:
         from lightning.pytorch.plugins.environments import SLURMEnvironment
 
-        slurm = SLURMEnvironment()
-        env.update(MASTER_ADDR=slurm.main_address, MASTER_PORT=str(slurm.main_port))
-        local_size = -(-slurm.world_size() // int(env.get("SLURM_NNODES", 1)))
-        return slurm.global_rank(), slurm.world_size(), slurm.local_rank(), local_size
+        # Not an instance of it, which would refuse a job that was given --ntasks.
+        first = SLURMEnvironment.resolve_root_node_address(env.get("SLURM_NODELIST", "127.0.0.1"))
+        env.setdefault("MASTER_ADDR", first)
+        env.setdefault("MASTER_PORT", str(15000 + int(env.get("SLURM_JOB_ID", 0)) % 10000))
+        rank, world, local_rank = (int(env[f"SLURM_{k}"]) for k in ("PROCID", "NTASKS", "LOCALID"))
+        return rank, world, local_rank, -(-world // int(env.get("SLURM_NNODES", 1)))
     return None

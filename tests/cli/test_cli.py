@@ -7,7 +7,7 @@ import yaml
 
 from solo.cli import main
 from solo.config.files import recipe_names
-from tests.support import ALL_METHODS, ROOT, finish, start
+from tests.support import ALL_METHODS, ROOT, finish, saved_backbone, start
 
 
 @pytest.mark.parametrize(
@@ -53,8 +53,11 @@ def test_dry_run(capsys):
     "recipe",
     [name for name in recipe_names() if not name.startswith(("linear", "finetune", "cifar100"))],
 )
-def test_every_recipe_builds(recipe, capsys):
-    assert main(["pretrain", "--config", recipe, "--dry-run"]) == 0
+def test_every_recipe_builds(recipe, capsys, monkeypatch):
+    model = saved_backbone("m", "vit_tiny", 28, patch_size=14, embed_dim=12, depth=1)
+    monkeypatch.setattr("solo.backbones.hub.download", lambda _: Path(model))
+    data = ["data.dataset=sample"] * recipe.startswith(("continue", "distill"))
+    assert main(["pretrain", "--config", recipe, "--dry-run", *data]) == 0
     assert capsys.readouterr().err == ""
 
 

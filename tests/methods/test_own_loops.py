@@ -271,6 +271,16 @@ def test_the_trainer_gives_the_length_the_parts_and_the_clipping():
     assert how == [0.5, "norm"] and not any(p is model.classifier.weight for p in params)
 
 
+class OwnShare:
+    """In the global batch's order, which queues and masks follow and Lightning's sampler mixes."""
+
+    def __iter__(self):
+        return iter(distributed.own_rows(range(32)))
+
+    def __len__(self):
+        return 16
+
+
 SPAWNING = """
 import sys, torch
 from lightning.pytorch.loggers import WandbLogger
@@ -281,8 +291,9 @@ if __name__ == "__main__":
         model = build(method).double()
         [(indexes, views, targets)] = batches(model, 1)
         samples = list(zip(indexes, zip(*views), targets))
-        whole = DataLoader(samples, 16)
+        whole = DataLoader(samples, 16, sampler=OwnShare())
         options = dict(devices=2, strategy=sys.argv[1], logger=WandbLogger(offline=True))
+        options["use_distributed_sampler"] = False
         trainer(precision="64-true", max_steps=1, **options).fit(model, whole)
         torch.save(model.state_dict(), f"{method}.pt")
 """
