@@ -18,7 +18,7 @@ SMALL_SIDE = 64  # up to here, images get the CIFAR stem and milder crops
 REFERENCE_BATCH = 256
 CONTINUED_RATE = 0.1  # of the rate for fresh weights
 WARMUP_SHARE = 0.05
-RATE_GRID = (0.1, 0.3, 1, 3, 10)  # times the automatic rate of a linear evaluation
+RATE_GRID = (0.1, 0.3, 1, 3, 10, 30, 100)  # times the automatic rate of a linear evaluation
 
 IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 

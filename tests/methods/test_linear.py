@@ -149,7 +149,7 @@ def test_precomputing_gives_the_same_run_from_one_pass(images):
         run, summary = evaluated(images, "precompute=true")
     assert sum(len(call.args[1]) for call in head.call_args_list if len(call.args[1]) > 1) == 141
     assert_same_run(run, streamed)
-    assert len([name for name in summary if name.startswith("val_acc1_lr_")]) == 5
+    assert len([name for name in summary if name.startswith("val_acc1_lr_")]) == 7
     _, *classes = csv.reader((run / "per_class.csv").read_text().splitlines())
     assert [row[:2] for row in classes] == [["ant", "4"], ["bee", "4"], ["cat", "3"]]
     assert sum(int(n) * float(acc) for _, n, acc in classes) / 11 == pytest.approx(
