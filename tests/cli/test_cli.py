@@ -81,12 +81,20 @@ def test_scripts_report_a_mistake_without_importing_torch(script):
 
 
 @pytest.mark.slow
-def test_the_quickstart_learns_and_its_advice_works(capsys):
+@pytest.mark.matrix
+def test_the_quickstart_learns():
     assert main(["pretrain", "--config", "quickstart"]) == 0
     [path] = Path().glob("trained_models/*/summary.json")
     summary = json.loads(path.read_text())
     assert summary["val_knn_acc1"] >= summary["initial_val_knn_acc1"] + 4
+
+
+@pytest.mark.slow
+def test_the_quickstarts_advice_works(capsys):
+    assert (
+        main(["pretrain", "--config", "quickstart", "max_steps=20", "knn_eval.enabled=false"]) == 0
+    )
     [advice] = [line for line in capsys.readouterr().out.splitlines() if " linear " in line]
     words = shlex.split(advice)
-    assert main([*words[words.index("linear") :], "max_steps=20", "run_dir=linear"]) == 0
+    assert main([*words[words.index("linear") :], "run_dir=linear"]) == 0
     assert json.loads(Path("linear/summary.json").read_text())["val_acc1"] > 60
