@@ -1,11 +1,10 @@
 # A first run that needs no download and no GPU: SimCLR on 6,000 Fashion-MNIST images.
 name: quickstart
 method: simclr
-method_kwargs: {temperature: 0.1}
 backbone: {name: small_cnn}
 data: {dataset: sample}
 augmentations:
-  - rrc: {crop_min_scale: 0.2}
+  - rrc: {crop_min_scale: 0.15}
     color_jitter: {prob: 0.8, brightness: 0.8, contrast: 0.8}
     horizontal_flip: {prob: 0.5}
     num_crops: 2
