@@ -9,8 +9,7 @@ from numba.extending import intrinsic
 TILE = 8
 
 
-@intrinsic
-def transpose_tile(
+def _typed(
     _: Any, source: Any, rows: Any, column: Any, target: Any, start: Any, stride: Any
 ) -> Any:
     """target[start + j * stride + i] = source[rows[i] + column + j], for i and j below TILE.
@@ -46,3 +45,6 @@ def transpose_tile(
         return context.get_dummy_value()
 
     return types.void(source, rows, types.int64, target, types.int64, types.int64), generate
+
+
+transpose_tile: Any = intrinsic(_typed)  # callers leave out the first argument
