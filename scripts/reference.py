@@ -91,7 +91,9 @@ def _method_row(name: str) -> str:
 def pages() -> dict[Path, str]:
     shipped = sorted(n for n, m in solo.methods.METHODS.items() if m.__module__.startswith("solo."))
     table, methods = "".join(map(_method_row, shipped)), (DOCS / "methods.md").read_text()
-    methods = re.sub(r"(^\| `\w+` \|.*\n)+", table, methods, count=1, flags=re.M)
+    head = re.search(r"^\| Method \| Paper .*\n\| --- .*\n", methods, flags=re.M)
+    assert head, "docs/methods.md has lost the heading of its table"
+    methods = methods[: head.end()] + table + re.sub(r"\A(\|.*\n)*", "", methods[head.end() :])
     return {DOCS / "keys.md": keys_page(), DOCS / "methods.md": methods}
 
 

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import statistics
 import sys
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from torch import nn
 import solo
 from solo import runs
 from solo.backbones.spec import Stored
-from solo.backbones.store import save_backbone
+from solo.backbones.store import read_model, save_backbone
 from solo.checkpoints import fingerprint
 from solo.config import Config
 from solo.config.convert import plain
@@ -43,26 +44,42 @@ def stored_once(stored: Stored, scratch: Path) -> Path:
     return folder
 
 
+def untrained(cfg: Config, scratch: Path) -> Path:
+    fresh = solo.methods.METHODS[cfg.method](cfg)
+    return stored_once(Stored(fresh.spec, fresh.backbone.state_dict()), scratch)
+
+
+def raw(run: Path, scratch: Path) -> Path:
+    spec = replace(read_model(run).spec, architecture="raw_pixels", kwargs={})
+    return stored_once(Stored(spec, {}), scratch)
+
+
+def images_a_second(cfg: Config) -> float:
+    """Timed here and alone, since the points of a sweep may have shared the machine."""
+    short = ["max_steps=20", "log_every_n_steps=4", "check_val_every_n_epoch=0"]
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
+        run = solo.pretrain(cfg, [*short, "report.enabled=false", f"run_dir={folder}/run"])
+        return statistics.median(v for _, v in runs.read_curves(run)["images_per_second"][1:])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sweep", type=Path, help="the --out of `solo sweep sweeps/methods`")
     sweep = parser.parse_args().sweep
     (scratch := sweep / "evaluations").mkdir(exist_ok=True)
+    finished = filter(runs.is_finished, sweep.iterdir())
+    configs = {run: solo.load_config(run / runs.CONFIG) for run in finished}
+    if not configs:
+        parser.error(f"{sweep} holds no finished run")
     print("| Method | Backbone | kNN | Untrained | Linear | Untrained | Images a second |")
     print("| --- " * 7 + "|")
-    for run in sorted(filter(runs.is_finished, sweep.iterdir())):
-        cfg = solo.load_config(run / runs.CONFIG)
-        fresh = solo.methods.METHODS[cfg.method](cfg)
-        start = stored_once(Stored(fresh.spec, fresh.backbone.state_dict()), scratch)
-        after, before = evaluated(run, cfg, scratch), evaluated(start, cfg, scratch)
+    for run, cfg in sorted(configs.items(), key=lambda item: item[1].method):
+        after, before = (evaluated(m, cfg, scratch) for m in (run, untrained(cfg, scratch)))
         cells = [f"{m[name]:.1f}" for name in ("val_knn_acc1", "val_acc1") for m in (after, before)]
-        speed = statistics.median(value for _, value in runs.read_curves(run)["images_per_second"])
-        print(f"| `{cfg.method}` | {cfg.backbone.name} | {' | '.join(cells)} | {speed:.0f} |")
-    pixels = stored_once(
-        Stored(replace(fresh.spec, architecture="raw_pixels", kwargs={}), {}), scratch
-    )
-    raw = evaluated(pixels, cfg, scratch)
-    print(f"| Raw pixels | | {raw['val_knn_acc1']:.1f} | | {raw['val_acc1']:.1f} | | |")
+        cells.append(f"{images_a_second(cfg):.0f}")
+        print(f"| `{cfg.method}` | {cfg.backbone.name} | {' | '.join(cells)} |", flush=True)
+    pixels = evaluated(raw(run, scratch), cfg, scratch)
+    print(f"| Raw pixels | | {pixels['val_knn_acc1']:.1f} | | {pixels['val_acc1']:.1f} | | |")
 
 
 if __name__ == "__main__":

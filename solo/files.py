@@ -1,4 +1,4 @@
-"""Writes that leave the old file or the whole new one, whenever the process dies."""
+"""Paths, JSON files, and writes that leave the old file or the whole new one at any moment."""
 
 import contextlib
 import csv
@@ -6,11 +6,23 @@ import io
 import json
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 from solo.errors import ConfigError, DataError, TrainingError
+
+Place = str | os.PathLike[str]
+Places = Place | Sequence[Place]
+
+
+def listed(places: Places) -> list[Place]:
+    return [places] if isinstance(places, str | os.PathLike) else list(places)
+
+
+def may_match(path: str) -> bool:
+    """Whether `path` exists, or is a pattern that could match something."""
+    return os.path.exists(path) or not set(path).isdisjoint("*?[{")
 
 
 @contextlib.contextmanager
@@ -76,7 +88,7 @@ def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
     write_text(path, out.getvalue())
 
 
-def writable(path: str | os.PathLike[str], key: str) -> Path:
+def writable(path: Place, key: str) -> Path:
     """The path of a file to come, with its folder made and tried before any work is spent."""
     path = Path(path).expanduser()
     if path.is_dir():
@@ -94,12 +106,20 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def read_json(path: Path, newest_version: int) -> dict[str, Any]:
-    """Read one of our JSON files, which all carry a `format_version`."""
+def read_object(path: Path) -> dict[str, Any]:
+    """Anyone's JSON file of keys and values."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise DataError(f"Cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise DataError(f"Cannot read {path}: it must hold keys and values.")
+    return content
+
+
+def read_json(path: Path, newest_version: int) -> dict[str, Any]:
+    """One of our JSON files, which all carry a `format_version`."""
+    content = read_object(path)
     check_version(content, path, newest_version)
     return content
 

@@ -50,6 +50,14 @@ def test_links_lead_somewhere(path):
         ]
 
 
+@pytest.mark.parametrize("path", PAGES, ids=lambda p: p.name)
+def test_tables_have_one_heading_and_whole_rows(path):
+    for table in re.findall(r"(?:^\|.*\n)+", path.read_text(), re.M):
+        rows = table.splitlines()
+        assert [n for n, row in enumerate(rows) if row.startswith("| ---")] == [1], rows[0]
+        assert len({len(re.findall(r"(?<!\\)\|", row)) for row in rows}) == 1, rows[0]
+
+
 @pytest.mark.slow
 def test_the_tutorial():
     scope = {}

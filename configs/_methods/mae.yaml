@@ -11,4 +11,4 @@ optimizer:
   classifier_lr: 2e-4
   weight_decay: 0.05
   exclude_bias_n_norm_wd: false
-backbone: {name: vit_small, kwargs: {num_heads: 12}}
+backbone: {name: vit_small, kwargs: {num_heads: 12, global_pool: token}}

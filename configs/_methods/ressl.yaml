@@ -2,6 +2,7 @@ method: ressl
 method_kwargs:
   proj_hidden_dim: 4096
   proj_output_dim: 256
+  proj_batchnorm: false
   queue_size: 65536
   temperature_q: 0.1
   temperature_k: 0.04

@@ -16,9 +16,9 @@ from solo.data.decode import Decoder, read_image
 from solo.data.folders import Files
 from solo.data.loader import Pipeline
 from solo.data.order import Job, TrainOrder
-from solo.data.recipes import Augmented
 from solo.data.render import Renderer
 from solo.data.sources import ArraySource, Source
+from solo.data.viewers import Augmented
 from solo.methods import METHODS
 from solo.nn import teacher
 from solo.train.layout import find_layout

@@ -5,7 +5,7 @@ from typing import Literal
 
 from torch import nn
 
-from solo.backbones.build import ALIASES, build_backbone, check_name, is_resnet, timm_arguments
+from solo.backbones.build import build_backbone, check_name, is_resnet, timm_arguments
 from solo.backbones.positions import AnySizeViT
 from solo.backbones.spec import BackboneSpec, Hints, Stored, Weights, crop_share
 from solo.backbones.store import load_weights, read_model
@@ -34,17 +34,12 @@ def spec_for(cfg: Config) -> BackboneSpec:
         return BackboneSpec(asked.name, dict(asked.kwargs), stem, size, crop_share(size), mean, std)
 
     stored = read_configured(cfg).spec
-    for key, ours, theirs in (
-        ("name", asked.name, stored.architecture),
-        ("stem", asked.stem, stored.stem),
-    ):
-        if ours != AUTO and ALIASES.get(ours, ours) != ALIASES.get(theirs, theirs):
-            raise ConfigError(
-                f"backbone.{key} is {ours}, but {asked.weights} holds {theirs}. Set "
-                f"backbone.{key}=auto: the weights say what they are."
-            )
-    spec = at_size(replace(stored, kwargs={**stored.kwargs, **asked.kwargs}), size)
-    return replace(spec, mean=mean, std=std)
+    if asked.stem not in (AUTO, stored.stem):
+        raise ConfigError(
+            f"backbone.stem is {asked.stem}, but {asked.weights} holds {stored.stem}. Set "
+            "backbone.stem=auto: the weights say what they are."
+        )
+    return replace(at_size(stored, size), mean=mean, std=std)
 
 
 def at_size(spec: BackboneSpec, size: int) -> BackboneSpec:

@@ -52,7 +52,7 @@ _RESNETS: dict[tuple[int, ...], str] = {  # by (bottleneck, depth of each stage)
     (True, 3, 8, 36, 3): "resnet152",
 }
 _FIRST_LAYERS = [f"{name}.weight" for name in ("conv1", "patch_embed.proj", "stem.0", "conv_stem")]
-_SIZES = {192: "tiny", 384: "small", 768: "base", 1024: "large"}
+VIT_SIZES = {192: "tiny", 384: "small", 768: "base", 1024: "large"}
 _HEADS_OF_WIDTH = {192: 3, 384: 6, 768: 12, 1024: 16, 1280: 16, 1536: 24}
 
 
@@ -199,7 +199,7 @@ def _vit(
                 "backbone.kwargs.num_heads, or load_backbone(path, num_heads=N)."
             )
         kwargs["num_heads"] = _HEADS_OF_WIDTH[width]
-    size = _SIZES.get(width, "base")
+    size = VIT_SIZES.get(width, "base")
     name = f"vit_{size}"
     if swiglu or (scaled and patch == 14 and size != "tiny"):
         name = f"vit_{'giant' if swiglu else size}_patch14{'_reg4' * (registers == 4)}_dinov2"

@@ -1,13 +1,12 @@
 """Folders as timm and transformers publish them: a config.json beside the weights."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from solo import checkpoints
+from solo import checkpoints, files
 from solo.backbones import layouts
 from solo.backbones.spec import BackboneSpec, Hints, Stored, Weights
 from solo.config.auto import IMAGENET_MEAN, IMAGENET_STD
@@ -42,13 +41,6 @@ _RESNET_NAMES: dict[str, Any] = {
 _TYPES = ("vit", "vit_mae", "dinov2", "dinov2_with_registers", "resnet")
 # Settings that no tensor shows, with the only values that our networks have.
 _FIXED = {"downsample_in_first_stage": False, "downsample_in_bottleneck": False}
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise DataError(f"Cannot read {path}: {error}") from error
 
 
 def imported(folder: Path, config: dict[str, Any]) -> Stored:
@@ -117,7 +109,7 @@ def _inputs(
 ) -> tuple[int, float, list[float], list[float]]:
     """(input size, crop share, mean, std), from the image processor's settings."""
     file = path.with_name("preprocessor_config.json")
-    stated = read_config(file) if file.is_file() else {}
+    stated = files.read_object(file) if file.is_file() else {}
     channels = config.get("num_channels", 3)
     usual = config["model_type"] != "vit" and channels == 3
     mean, std = (IMAGENET_MEAN, IMAGENET_STD) if usual else ([0.5] * channels, [0.5] * channels)

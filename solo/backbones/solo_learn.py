@@ -1,6 +1,5 @@
 """Backbones in solo-learn's checkpoints, which say nothing of their architecture themselves."""
 
-import json
 import math
 import re
 from pathlib import Path
@@ -10,8 +9,9 @@ import torch
 from timm.models import convnext, metaformer, swin_transformer
 from torch import Tensor
 
+from solo import files
 from solo.backbones.build import build_backbone
-from solo.backbones.layouts import count, resnet_name, under
+from solo.backbones.layouts import VIT_SIZES, count, resnet_name, under
 from solo.backbones.spec import BackboneSpec, Hints, Network, Stored, Weights, crop_share
 from solo.config.auto import PUBLISHED, UNSEEN
 from solo.config.dialect import vit_heads
@@ -79,10 +79,7 @@ def imported(path: Path, checkpoint: Any, hints: Hints) -> Stored:
 def _arguments(path: Path) -> dict[str, Any]:
     if not path.exists():
         return {}
-    try:
-        args = dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise DataError(f"Cannot read {path}: {error}") from error
+    args = files.read_object(path)
     if not isinstance(args.get("backbone"), dict):  # its releases before YAML had flat arguments
         name = args.get("backbone") or args.get("encoder")
         args |= {
@@ -101,8 +98,7 @@ def _from_shapes(weights: Weights) -> tuple[str, dict[str, Any], int | None]:
     if "cls_token" in weights:
         width, _, patch, _ = weights["patch_embed.proj.weight"].shape
         size = math.isqrt(weights["pos_embed"].shape[1] - 1) * patch
-        name = {192: "tiny", 384: "small", 768: "base", 1024: "large"}[width]
-        return f"vit_{name}", {"patch_size": patch, "img_size": size}, size
+        return f"vit_{VIT_SIZES[width]}", {"patch_size": patch, "img_size": size}, size
     if "network.0.0.mlp.fc1.weight" in weights:
         kind = {64: "s", 96: "m"}[len(weights["patch_embed.proj.weight"])]
         depth = 2 * count(weights, r"network\.4\.(\d+)")

@@ -1,7 +1,7 @@
 """Reading any MODEL, and writing our own format: a folder of safetensors and JSON."""
 
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import nn
 
 from solo import checkpoints, files, rng
 from solo.backbones import hub, layouts, published, solo_learn
-from solo.backbones.build import build_backbone
+from solo.backbones.build import ALIASES, build_backbone
 from solo.backbones.spec import MASK_TOKEN, BackboneSpec, Hints, Network, Stored, Weights
 from solo.config.convert import convert, plain
 from solo.errors import ConfigError, DataError
@@ -21,7 +21,7 @@ EXPORTED = "solo"  # in an export's config.json, the key of our own description
 _ORIGIN = ("method", "network", "released")
 _NO_HINTS = Hints()
 
-Model = str | os.PathLike[str]
+Model = files.Place
 
 
 def describe(stored: Stored) -> dict[str, Any]:
@@ -66,14 +66,21 @@ def _spec(values: Any, path: Path) -> BackboneSpec:
 
 def read_model(model: Model, hints: Hints = _NO_HINTS) -> Stored:
     path = _locate(model, hints.network)
-    stored = _read_folder(path, hints) if path.is_dir() else _read_file(path, hints)
+    stored = _read_folder(path) if path.is_dir() else _read_file(path, hints)
     if hints.network and hints.network != (stored.network or "student"):
         raise DataError(f"{model} holds no {hints.network}'s weights.")
-    return stored
+    spec, held = stored.spec, stored.spec.architecture
+    if hints.name and ALIASES.get(hints.name, hints.name) != ALIASES.get(held, held):
+        raise ConfigError(
+            f"backbone.name is {hints.name}, but {model} holds {held}. Set backbone.name=auto, "
+            "or leave out --backbone: the weights say what they are."
+        )
+    # An argument that the network does not take, such as a mistyped option, fails the build.
+    return stored._replace(spec=replace(spec, kwargs=spec.kwargs | hints.kwargs))
 
 
-def _read_folder(folder: Path, hints: Hints) -> Stored:
-    config = published.read_config(folder / "config.json")
+def _read_folder(folder: Path) -> Stored:
+    config = files.read_object(folder / "config.json")
     values = dict(config.get(EXPORTED, config))
     if "format_version" not in values:
         return published.imported(folder, config)
@@ -140,6 +147,7 @@ def load_backbone(
     Args:
         method: what trained a checkpoint of solo-learn's that has lost its args.json.
         network: `student` or `teacher`, where both are stored.
-        backbone: the architecture, and `kwargs` its arguments, for weights that do not show them.
+        backbone: the architecture, for weights that do not show it.
+        kwargs: arguments of the architecture, over any that are stored.
     """
     return network_of(read_model(model, Hints(method, backbone, kwargs, network)), model)

@@ -19,7 +19,6 @@ def _list(args: argparse.Namespace) -> None:
 
         names = backbone_names()
     else:
-        names = {"methods": method_names, "recipes": recipe_names, "sweeps": sweep_names}[
-            args.what
-        ]()
+        listers = {"methods": method_names, "recipes": recipe_names, "sweeps": sweep_names}
+        names = listers[args.what]()
     print("\n".join(names))

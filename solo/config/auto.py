@@ -17,6 +17,7 @@ SMALLEST_VIEW = 16
 SMALL_SIDE = 64  # up to here, images get the CIFAR stem and milder crops
 REFERENCE_BATCH = 256
 CONTINUED_RATE = 0.1  # of the rate for fresh weights
+WIDE = 384  # features of a ViT-Small
 WARMUP_SHARE = 0.05
 RATE_GRID = (0.1, 0.3, 1, 3, 10, 30, 100)  # times the automatic rate of a linear evaluation
 
@@ -140,10 +141,11 @@ def rate_factor(cfg: Config, batch: int) -> float:
     return {"linear": ratio, "sqrt": math.sqrt(ratio), "none": 1.0}[cfg.optimizer.lr_scaling]
 
 
-def fit_to_length(cfg: Config, length: Length, batch_norm: bool) -> Config:
+def fit_to_length(cfg: Config, length: Length, batch_norm: bool, width: int = WIDE) -> Config:
     """A copy of `cfg` with its rates, weight decay and teacher's momentum filled in.
 
-    `batch_norm` says whether the backbone has it: such networks stand higher rates.
+    `batch_norm` says whether the backbone has it: such networks stand higher rates. So do others
+    whose `width`, the number of their features, is small.
     """
     cfg = copy.deepcopy(cfg)
     optimizer, batch = cfg.optimizer, length.global_batch_size
@@ -152,7 +154,8 @@ def fit_to_length(cfg: Config, length: Length, batch_norm: bool) -> Config:
     if optimizer.lr == AUTO:
         if adam:
             # Adam's best rate grows with the root of the batch, whichever scaling is chosen.
-            rate = 5e-4 if cfg.finetune else 1e-2 if linear else 4e-3 if batch_norm else 7e-4
+            fresh = 4e-3 if batch_norm else 7e-4 * min(max(WIDE / width, 1), 4)
+            rate = 5e-4 if cfg.finetune else 1e-2 if linear else fresh
             rate *= CONTINUED_RATE if cfg.backbone.weights and not linear else 1
             rate *= declaration(cfg.method).needs.rate * math.sqrt(batch / REFERENCE_BATCH)
         else:

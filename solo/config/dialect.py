@@ -42,6 +42,7 @@ _OPERATIONS = (
 _QUEUE = {"queue_size": 65536}
 _METHOD_DEFAULTS: dict[str, Tree] = {
     "simclr": {"proj_batchnorm": False},
+    "barlow_twins": {"lamb": 0.0051},
     "byol": {"proj_last_batchnorm": False},
     "dino": {
         "proj_output_dim": 256,
@@ -56,10 +57,11 @@ _METHOD_DEFAULTS: dict[str, Tree] = {
     "mae": {"norm_pix_loss": False},
     "mocov3": {"freeze_patch_embed": False},
     "nnbyol": {**_QUEUE, "proj_last_batchnorm": False},
-    "swav": {**_QUEUE, "freeze_prototypes_epochs": 1},
+    "swav": {**_QUEUE, "num_prototypes": 3000, "freeze_prototypes_epochs": 1},
     "vibcreg": {"iternorm": False},
     "wmse": {"whitening_size": 256},
-    **dict.fromkeys(("all4one", "mocov2plus", "nnclr", "nnsiam", "ressl"), _QUEUE),
+    **dict.fromkeys(("mocov2plus", "ressl"), _QUEUE | {"proj_batchnorm": False}),
+    **dict.fromkeys(("all4one", "nnclr", "nnsiam"), _QUEUE),
 }
 _DEFAULTS: Tree = {
     "optimizer": {

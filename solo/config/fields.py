@@ -12,6 +12,7 @@ __all__ = [
     "PositiveInt",
     "Probability",
     "Range",
+    "Width",
 ]
 
 AUTO: Final = "auto"
@@ -40,6 +41,7 @@ PositiveInt = Annotated[int, Range(1)]
 NonNegative = Annotated[float, Range(0)]
 Positive = Annotated[float, Range(0, open_low=True)]
 Probability = Annotated[float, Range(0, 1)]
+Width = PositiveInt | Auto  # of a head's layer; `BaseMethod.width` settles `auto`
 Share = Annotated[float, Range(0, 1, open_low=True)]
 PathText = Annotated[str, "path"]  # `~` and environment variables are expanded
 

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from solo.errors import ConfigError, nearest
+from solo.files import Place
 
 Tree = dict[str, Any]
 
@@ -104,7 +105,7 @@ def _shipped() -> list[str]:
     return sorted(n.as_posix() for n in names if not any(p.startswith("_") for p in n.parts))
 
 
-def find(source: str | os.PathLike[str]) -> Path:
+def find(source: Place) -> Path:
     """The file that a path or a recipe's name means."""
     text = os.path.expanduser(source)
     found = existing(Path(text)) or existing(RECIPES / text)

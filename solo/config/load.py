@@ -26,8 +26,9 @@ from solo.config.schema import (
     View,
 )
 from solo.errors import ConfigError, log
+from solo.files import Place
 
-Source = str | os.PathLike[str] | Mapping[str, Any] | DictConfig | Config | None
+ConfigSource = Place | Mapping[str, Any] | DictConfig | Config | None
 
 _DEFAULTS = {
     "augmentations": "symmetric",
@@ -38,7 +39,7 @@ _PRETRAINING_ONLY = ("name", "method_kwargs", "momentum", "augmentations", "sche
 
 
 def load_config(
-    source: Source = None,
+    source: ConfigSource = None,
     overrides: Iterable[str | Override] | None = None,
     *,
     linear: bool = False,
@@ -62,7 +63,7 @@ def load_config(
 
 
 def _load(
-    source: Source, parsed: list[Override], linear: bool, origins: list[tuple[Path, str]]
+    source: ConfigSource, parsed: list[Override], linear: bool, origins: list[tuple[Path, str]]
 ) -> Config:
     last = merge.as_layer(parsed)
     layers = _layers(source, last, origins)
@@ -103,7 +104,7 @@ def _listed(overrides: Iterable[str | Override] | None) -> list[str | Override]:
     return [overrides] if isinstance(overrides, str) else list(overrides or ())
 
 
-def _layers(source: Source, choices: Tree, origins: list[tuple[Path, str]]) -> list[Tree]:
+def _layers(source: ConfigSource, choices: Tree, origins: list[tuple[Path, str]]) -> list[Tree]:
     if source is None:
         return []
     if isinstance(source, str | os.PathLike):

@@ -17,6 +17,7 @@ from solo.config.load import load_config
 from solo.config.overrides import Override, parse_override
 from solo.config.schema import Config
 from solo.errors import ConfigError, nearest
+from solo.files import Place
 
 MAX_POINTS = 10_000
 
@@ -64,7 +65,7 @@ class Sweep:
     points: list[Point]
 
 
-def load_sweep(source: str | os.PathLike[str], overrides: Iterable[str] | None = None) -> Sweep:
+def load_sweep(source: Place, overrides: Iterable[str] | None = None) -> Sweep:
     """Read a sweep file, or a shipped one by name, and check every point's config."""
     path = files.existing(Path(source).expanduser()) or files.existing(files.RECIPES / source)
     if not path:

@@ -1,6 +1,5 @@
 """From the `data` block to sources, and to the facts that settle `auto`."""
 
-import os
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,8 +17,9 @@ from solo.data.decode import Decoder
 from solo.data.locate import holds_splits, open_images
 from solo.data.sources import Source, Subset, share_of_each_class
 from solo.data.survey import survey
-from solo.data.tables import TorchImages
+from solo.data.torch_datasets import TorchImages
 from solo.errors import ConfigError, DataError, log
+from solo.files import may_match
 
 Given = tuple[Any, Any]  # a caller's own training and validation Datasets, or None for each
 
@@ -60,18 +60,10 @@ def _sources(cfg: Config, given: Given) -> tuple[Source, Source | None]:
             )
         return builtin.sample(train=True), builtin.sample(train=False)
     if builtin.is_download(data):
-        return builtin.from_torchvision(data, True, cfg.method != LINEAR), builtin.from_torchvision(
-            data, False, False
-        )
-    train, val = (
-        TorchImages(own) if own is not None else open_images(path, key) if path else None
-        for own, path, key in zip(
-            given,
-            (data.train_path, data.val_path),
-            ("data.train_path", "data.val_path"),
-            strict=True,
-        )
-    )
+        downloaded = builtin.from_torchvision(data, train=True, unlabelled=cfg.method != LINEAR)
+        return downloaded, builtin.from_torchvision(data, train=False, unlabelled=False)
+    train = _users(given[0], data.train_path, "data.train_path")
+    val = _users(given[1], data.val_path, "data.val_path")
     if train is None:
         raise ConfigError(
             "data.train_path is not set. Give a folder of images, or try data.dataset=sample."
@@ -83,6 +75,12 @@ def _sources(cfg: Config, given: Given) -> tuple[Source, Source | None]:
             "to train on all of them."
         )
     return train, val
+
+
+def _users(dataset: Any, paths: str | list[str] | None, key: str) -> Source | None:
+    if dataset is not None:
+        return TorchImages(dataset)
+    return open_images(paths, key) if paths else None
 
 
 def _open(cfg: Config, given: Given = (None, None)) -> Dataset:
@@ -138,7 +136,7 @@ def match_classes(val: Source, train: Source, val_key: str, train_key: str) -> N
 def is_at_hand(cfg: Config) -> bool:
     """Whether `open_dataset` would find the user's own images, with nothing to download."""
     path = cfg.data.train_path
-    there = isinstance(path, list) or bool(path and (os.path.exists(path) or set(path) & set("*{")))
+    there = isinstance(path, list) or bool(path and may_match(path))
     return there and not builtin.is_download(cfg.data)
 
 
@@ -150,17 +148,10 @@ def assumed_facts(cfg: Config) -> Facts:
 
 
 def is_fitted(cfg: Config) -> bool:
-    data = cfg.data
-    views = [
-        (v.crop_size, v.num_crops, v.rrc.crop_min_scale, v.gaussian_blur.max_sigma)
-        for v in cfg.augmentations
-    ]
-    return data.num_classes is not None and AUTO not in (
-        data.channels,
-        data.mean,
-        data.std,
-        *sum(views, ()),
-    )
+    values: list[Any] = [cfg.data.channels, cfg.data.mean, cfg.data.std]
+    for v in cfg.augmentations:
+        values += v.crop_size, v.num_crops, v.rrc.crop_min_scale, v.gaussian_blur.max_sigma
+    return cfg.data.num_classes is not None and AUTO not in values
 
 
 def fit_to_data(cfg: Config, facts: Facts) -> Config:

@@ -14,6 +14,7 @@ from solo.config.schema import MAX_PIXELS
 from solo.data import formats
 from solo.data.draws import LUMA
 from solo.errors import DataError
+from solo.files import Place
 
 EXTENSIONS = tuple(
     f".{name}"
@@ -155,7 +156,7 @@ def read_file(path: str) -> bytes:
         raise UnreadableImage(path, str(error.strerror).lower()) from error
 
 
-def read_image(path: str | os.PathLike[str], channels: int | None = None) -> np.ndarray:
+def read_image(path: Place, channels: int | None = None) -> np.ndarray:
     """An image file as an upright H×W×C array, decoded as training decodes it.
 
     It is uint8, uint16 or float32, as the file is. Without `channels`, grey and colour images get

@@ -1,9 +1,8 @@
 """Finished batches on the device, from either executor."""
 
 import contextlib
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,21 +10,18 @@ from torch import Tensor
 
 from solo import distributed
 from solo.batch import NO_LABEL, Batch
-from solo.config import Config, load_config
-from solo.config.auto import run_length
+from solo.config import Config
 from solo.config.fields import AUTO, known
-from solo.config.load import Source as ConfigSource
 from solo.data import device as on_device
 from solo.data import kernels
-from solo.data.dataset import decoder_for, fit_to_data, open_dataset
+from solo.data.dataset import decoder_for
 from solo.data.decode import Decoder, UnreadableImage
-from solo.data.order import Job, TrainOrder, eval_jobs
-from solo.data.recipes import Augmented, Centred
+from solo.data.order import Job, eval_jobs
 from solo.data.render import RawBatch, Renderer
-from solo.data.skipping import Skipped, check_share
+from solo.data.skipping import Skipped
 from solo.data.sources import Source
+from solo.data.viewers import Augmented, Centred
 from solo.data.workers import raw_batches
-from solo.errors import log
 from solo.machine import usable_cores
 
 RESIDENT_BYTES = 1 << 30  # a data set of one image size, up to this large, lives on the device
@@ -55,52 +51,52 @@ class Pipeline:
         how = data.executor, workers, data.worker_start_method
         return cls(known(data.mean), known(data.std), decoder_for(cfg), *how, device, dtype)
 
-    def training(self, source: Source, recipe: Augmented, jobs: Iterable[Job]) -> Batches:
+    def training(self, source: Source, viewer: Augmented, jobs: Iterable[Job]) -> Batches:
         images = _resident(source, self.decoder) if self.executor == "device" else None
         if images is None:
-            return self._ahead(self.streamed(source, recipe, jobs))
-        return self._from_resident(images.to(self.device), source, recipe, jobs)
+            return self._ahead(self.streamed(source, viewer, jobs))
+        return self._from_resident(images.to(self.device), source, viewer, jobs)
 
     def evaluation(
-        self, source: Source, recipe: Centred, batch_size: int, indexes: np.ndarray | None = None
+        self, source: Source, viewer: Centred, batch_size: int, indexes: np.ndarray | None = None
     ) -> Batches:
         """This rank's share of `indexes`, by default of the labelled images."""
         if indexes is None:
             indexes = np.flatnonzero(source.labels != NO_LABEL)
         jobs = eval_jobs(indexes, batch_size, distributed.rank(), distributed.world_size())
-        return self.streamed(source, recipe, jobs)
+        return self.streamed(source, viewer, jobs)
 
-    def streamed(self, source: Source, recipe: Augmented | Centred, jobs: Iterable[Job]) -> Batches:
-        split = self.executor == "device" and isinstance(recipe, Augmented)
-        renderer, pin = Renderer(source, recipe, self.decoder, split), self.device.type == "cuda"
+    def streamed(self, source: Source, viewer: Augmented | Centred, jobs: Iterable[Job]) -> Batches:
+        split = self.executor == "device" and isinstance(viewer, Augmented)
+        renderer, pin = Renderer(source, viewer, self.decoder, split), self.device.type == "cuda"
         normalise = self._normaliser()
         raws = raw_batches(renderer, jobs, self.workers, self.start_method, pin)
         with contextlib.closing(raws):
             for raw in raws:
                 self.skipped |= raw.skipped
                 views = [self.send(view).permute(0, 3, 1, 2) for view in raw.views]
-                if split and isinstance(recipe, Augmented):
-                    views = self._recoloured([v.to(self.dtype) for v in views], raw, recipe)
+                if split and isinstance(viewer, Augmented):
+                    views = self._recoloured([v.to(self.dtype) for v in views], raw, viewer)
                 views = [normalise(view) for view in views]
                 yield Batch(self.send(raw.indexes), views, self.send(raw.targets))
 
-    def _recoloured(self, views: list[Tensor], raw: RawBatch, recipe: Augmented) -> list[Tensor]:
+    def _recoloured(self, views: list[Tensor], raw: RawBatch, viewer: Augmented) -> list[Tensor]:
         rows = self.send(raw.rows.to(self.dtype))
-        return list(map(on_device.recolour, views, rows, recipe.each))
+        return list(map(on_device.recolour, views, rows, viewer.each))
 
     def _from_resident(
-        self, images: Tensor, source: Source, recipe: Augmented, jobs: Iterable[Job]
+        self, images: Tensor, source: Source, viewer: Augmented, jobs: Iterable[Job]
     ) -> Batches:
         labels = torch.from_numpy(source.labels).long().to(self.device)
         normalise = self._normaliser()
         for job in jobs:
             sizes = np.tile(images.shape[2:], (len(job.indexes), 1))
-            all_rows = self.send(torch.from_numpy(recipe.rows(job, sizes)).to(self.dtype))
+            all_rows = self.send(torch.from_numpy(viewer.rows(job, sizes)).to(self.dtype))
             indexes = self.send(torch.from_numpy(job.indexes))
             chosen = images[indexes].to(self.dtype)
             views = [
                 normalise(on_device.recolour(on_device.crop(chosen, rows, size), rows, view))
-                for view, size, rows in zip(recipe.each, recipe.sizes, all_rows, strict=True)
+                for view, size, rows in zip(viewer.each, viewer.sizes, all_rows, strict=True)
             ]
             yield Batch(indexes, views, labels[indexes])
 
@@ -182,29 +178,3 @@ def default_workers(device: torch.device, local_ranks: int = 1) -> int:
     """A CPU does better to alternate between loading and computing, with all its threads."""
     cores = usable_cores() // local_ranks
     return min(max(cores - 1, 1), 16) if device.type == "cuda" else 0
-
-
-def pretrain_batches(cfg: ConfigSource, epoch: int = 0, dataset: Any = None) -> Iterator[Batch]:
-    """One epoch of `(indexes, views, targets)` on the CPU, as training would see them.
-
-    Inside a process group, each rank gets its own share. `dataset` is a torch Dataset to use in
-    place of `data.train_path`.
-    """
-    cfg = load_config(cfg)
-    opened = open_dataset(cfg, (dataset, None))
-    cfg = fit_to_data(cfg, opened.facts)
-    rank, ranks, size = distributed.rank(), distributed.world_size(), len(opened.train)
-    length = run_length(cfg, size, ranks)
-    steps = range(epoch * length.steps_per_epoch, (epoch + 1) * length.steps_per_epoch)
-    parts = cfg.accumulate_grad_batches
-    order = TrainOrder(cfg.seed, size, length.global_batch_size, steps, parts, rank, ranks)
-    pipeline = Pipeline.of(cfg, _CPU, worker_count(cfg, _CPU, ranks))
-
-    def batches() -> Iterator[Batch]:
-        for batch in pipeline.training(opened.train, Augmented(cfg.augmentations, cfg.seed), order):
-            check_share(pipeline.skipped, size, cfg.data.max_skipped)
-            yield batch
-        for name, reason in pipeline.skipped.items():
-            log.warning("Skipped %s: %s.", name, reason)
-
-    return batches()

@@ -3,7 +3,6 @@
 import glob
 import os
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
 from solo.data import archives, lists, packs
@@ -12,8 +11,7 @@ from solo.data.folders import Files, files_below, images_among, is_image, top_fo
 from solo.data.sources import Chain, Source
 from solo.data.tables import H5Images, ParquetImages
 from solo.errors import DataError, log
-
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+from solo.files import Places, listed
 
 _CONTAINERS = {
     ".tar": archives.read_tar,
@@ -25,10 +23,9 @@ _CONTAINERS = {
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing", "unlabeled"}
 
 
-def open_images(paths: Paths, key: str, in_order: bool = False) -> Source:
+def open_images(paths: Places, key: str, in_order: bool = False) -> Source:
     """`key` names them in messages. `in_order` promises to read them front to back."""
-    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
-    found = [match for path in listed for match in _matches(os.path.abspath(path), key)]
+    found = [match for path in listed(paths) for match in _matches(os.path.abspath(path), key)]
     parts = [part for path in found for part in _open(path, key) if len(part)]
     if not parts:
         where = ", ".join(found) or "it"

@@ -13,9 +13,9 @@ from solo.batch import NO_LABEL
 from solo.data import draws, kernels, skipping
 from solo.data.decode import Decoder, Picture, UnreadableImage
 from solo.data.order import Job
-from solo.data.recipes import Augmented, Centred
 from solo.data.sources import Source
 from solo.data.survey import full_scale
+from solo.data.viewers import Augmented, Centred
 from solo.errors import SoloError
 
 
@@ -32,7 +32,7 @@ class Renderer(Dataset[RawBatch | SoloError]):
     """Job -> RawBatch. With `crop_only`, colour and blur are left to the device."""
 
     source: Source
-    recipe: Augmented | Centred
+    viewer: Augmented | Centred
     decoder: Decoder
     crop_only: bool
 
@@ -61,19 +61,19 @@ class _Rendering:
     """One batch in the making."""
 
     def __init__(self, renderer: Renderer, job: Job) -> None:
-        self.source, self.recipe, self.decoder = renderer.source, renderer.recipe, renderer.decoder
+        self.source, self.viewer, self.decoder = renderer.source, renderer.viewer, renderer.decoder
         self.job, self.crop_only, self.skipped = job, renderer.crop_only, skipping.Skipped()
         self.targets = self.source.labels[job.indexes].astype(np.int64)
         self.pictures = [self._open(index) for index in job.indexes.tolist()]
         self.sizes = np.array([p[:2] if p else (1, 1) for p in self.pictures], np.int64).reshape(
             -1, 2
         )
-        self.rows = self.recipe.rows(job, self.sizes)
+        self.rows = self.viewer.rows(job, self.sizes)
         # Decode small only where every crop keeps at least as many pixels as its view has.
         sides = self.rows[:, :, draws.HEIGHT : draws.WIDTH + 1].min(axis=2)
-        self.spare = (sides / np.array(self.recipe.sizes)[:, None]).min(axis=0).tolist()
+        self.spare = (sides / np.array(self.viewer.sizes)[:, None]).min(axis=0).tolist()
         self.channels = self.decoder.channels or 3
-        self.views = [_shippable((len(self.sizes), s, s, self.channels)) for s in self.recipe.sizes]
+        self.views = [_shippable((len(self.sizes), s, s, self.channels)) for s in self.viewer.sizes]
         self.arrays = [view.numpy() for view in self.views]
         self.deep: dict[int, list[np.ndarray]] = {}
 
@@ -93,11 +93,11 @@ class _Rendering:
 
     def _stand_in(self, i: int) -> tuple[np.ndarray, int]:
         """Training takes another image under this one's index. Evaluation counts nothing twice."""
-        if isinstance(self.recipe, Centred):
+        if isinstance(self.viewer, Centred):
             self.targets[i] = NO_LABEL
             return np.zeros((1, 1, self.channels), np.uint8), 1
         job, size = self.job, len(self.source)
-        for other in skipping.stand_ins(int(job.indexes[i]), size, self.recipe.seed, job.epoch):
+        for other in skipping.stand_ins(int(job.indexes[i]), size, self.viewer.seed, job.epoch):
             if decoded := self._decode(self._open(other), 1):
                 self.targets[i] = self.source.labels[other]
                 return decoded
@@ -108,7 +108,7 @@ class _Rendering:
         pixels, reduction = self._decode(picture, self.spare[i]) or self._stand_in(i)
         if reduction == 1 and pixels.shape[:2] != (picture[:2] if picture else (1, 1)):
             alone = Job(self.job.epoch, self.job.indexes[i : i + 1])
-            self.rows[:, i] = self.recipe.rows(alone, np.array([pixels.shape[:2]]))[:, 0]
+            self.rows[:, i] = self.viewer.rows(alone, np.array([pixels.shape[:2]]))[:, 0]
         outs, gain = [array[i] for array in self.arrays], 1.0
         if pixels.dtype != np.uint8:
             outs = self.deep[i] = [np.empty(out.shape, np.float32) for out in outs]
@@ -123,8 +123,8 @@ class _Rendering:
         for i, outs in self.deep.items():
             for view, out in zip(views, outs, strict=True):
                 view[i] = torch.from_numpy(out)
-        if isinstance(self.recipe, Augmented):
-            self.recipe.rand_augment(self.job, [view.numpy() for view in views])
+        if isinstance(self.viewer, Augmented):
+            self.viewer.rand_augment(self.job, [view.numpy() for view in views])
         indexes, targets, rows = map(torch.from_numpy, (self.job.indexes, self.targets, self.rows))
         return RawBatch(indexes, views, targets, rows, self.skipped)
 

@@ -63,9 +63,8 @@ class Source(ABC):
     def labels_in(self, classes: list[str]) -> np.ndarray:
         """The labels as positions in `classes`, which must hold all of ours."""
         numbers = {name: number for number, name in enumerate(classes)}
-        return np.array([*(numbers[name] for name in self.classes), NO_LABEL], np.int32)[
-            self.labels
-        ]
+        table = np.array([*(numbers[name] for name in self.classes), NO_LABEL], np.int32)
+        return table[self.labels]
 
 
 def composed(name: str) -> str:

@@ -45,14 +45,17 @@ def knn_hits(
 ) -> Tensor:
     """The numbers of top-1 and top-5 hits. A neighbour's vote weighs exp(cosine / temperature),
     or the inverse of its Euclidean distance."""
-    total = labels.new_zeros(2)
     if not len(queries):
-        return total
+        return labels.new_zeros(2)
     scores, positions = neighbours(queries, bank, k, distance)
     cosine = distance == "cosine"
     weights = (scores / temperature).softmax(1) if cosine else 1 / (1e-5 - scores)
-    voters = bank_labels.to(queries.device)[positions]
-    classes = int(max(voters.max(), labels.max())) + 1
+    return voted_hits(weights, bank_labels.to(queries.device)[positions], labels)
+
+
+def voted_hits(weights: Tensor, voters: Tensor, labels: Tensor) -> Tensor:
+    """Top-1 and top-5 hits of (M,) `labels`, from their neighbours' (M, k) weights and labels."""
+    total, classes = labels.new_zeros(2), int(max(voters.max(), labels.max())) + 1
     for weight, voter, label in zip(
         *(t.split(_QUERIES) for t in (weights, voters, labels)), strict=True
     ):

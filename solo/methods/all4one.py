@@ -6,13 +6,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from solo.batch import Batch, Output
-from solo.config.fields import Positive, PositiveInt, Range
+from solo.config.fields import Positive, PositiveInt, Range, Width
 from solo.config.registry import Needs
 from solo.losses import feature_loss_func, nnclr_loss_func
 from solo.methods.base import register
 from solo.methods.momentum import BaseMomentumMethod
 from solo.nn import Queue, mlp
-from solo.nn.queue import label_agreement
 
 NEIGHBOURS = 5
 
@@ -44,27 +43,27 @@ class All4One(BaseMomentumMethod):
 
     @dataclass
     class Config:
-        proj_hidden_dim: PositiveInt = 2048
-        proj_output_dim: PositiveInt = 256
-        pred_hidden_dim: PositiveInt = 4096
+        proj_hidden_dim: Width = "auto"
+        proj_output_dim: PositiveInt = 128
+        pred_hidden_dim: Width = "auto"
         queue_size: Annotated[int, Range(5)] = 8192
         temperature: Positive = 0.2
 
     defaults = {"augmentations": "asymmetric"}
-    needs = Needs(views=2, max_views=2, teacher=True, compares_samples=True)
+    needs = Needs(views=2, max_views=2, teacher=True, compares_samples=True, teacher_turnovers=60)
 
     def build(self, cfg: Config) -> None:
-        hidden, out = cfg.proj_hidden_dim, cfg.proj_output_dim
+        hidden, out = self.width(cfg.proj_hidden_dim), cfg.proj_output_dim
         self.projector = mlp(self.features_dim, hidden, hidden, out, last_norm="affine")
-        self.predictor, self.predictor2 = (mlp(out, cfg.pred_hidden_dim, out) for _ in range(2))
+        widths = out, self.width(cfg.pred_hidden_dim), out
+        self.predictor, self.predictor2 = (mlp(*widths) for _ in range(2))
         self.centroid, self.queue = Centroid(out), Queue(cfg.queue_size, out)
 
     def compute_loss(self, batch: Batch) -> Output:
         feats, t = self.encode(batch.views), self.options.temperature
         z1, z2 = map(self.projector, feats)
         k1, k2 = (F.normalize(k, dim=1) for k in self.teacher_projections(batch.views))
-        (near1, labels), (near2, _) = (self.queue.nearest(k, NEIGHBOURS) for k in (k1, k2))
-        self.queue.push(k1, batch.targets)
+        near1, near2, accuracy = self.queue.exchange(k1, k2, batch.targets, NEIGHBOURS)
         p1, p2 = self.predictor(z1), self.predictor(z2)
         nnclr = (nnclr_loss_func(near1[:, 0], p2, t) + nnclr_loss_func(near2[:, 0], p1, t)) / 2
         # The student's sequences are the teacher's, shifted to put its own prediction first.
@@ -77,5 +76,4 @@ class All4One(BaseMomentumMethod):
         feature = feature_loss_func(z1, z2, k1, k2)
         loss = (nnclr + centroid + feature) / 2
         terms = {"nnclr_loss": nnclr, "att_nnclr_loss": centroid, "feature_loss": feature}
-        accuracy = label_agreement(labels, batch.targets)
         return Output(loss, feats, metrics={"comb_loss": loss, "nn_acc": accuracy, **terms}, z=z1)

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from solo.batch import Batch, Output
-from solo.config.fields import NonNegative, Positive, PositiveInt
+from solo.config.fields import Auto, NonNegative, Positive, Width
 from solo.config.registry import Needs
 from solo.losses import barlow_loss_func
 from solo.methods.base import BaseMethod, register
@@ -14,19 +14,21 @@ class BarlowTwins(BaseMethod):
 
     @dataclass
     class Config:
-        proj_hidden_dim: PositiveInt = 2048
-        proj_output_dim: PositiveInt = 2048
-        lamb: NonNegative = 0.0051
+        proj_hidden_dim: Width = "auto"
+        proj_output_dim: Width = "auto"
+        lamb: NonNegative | Auto = "auto"  # 0.005 for 2048 outputs, and more for fewer
         scale_loss: Positive = 0.024
 
     defaults = {"augmentations": "asymmetric"}
     needs = Needs(views=2, max_views=2, compares_samples=True)
 
     def build(self, cfg: Config) -> None:
-        self.projector = mlp(self.features_dim, *[cfg.proj_hidden_dim] * 2, cfg.proj_output_dim)
+        hidden, out = self.width(cfg.proj_hidden_dim), self.width(cfg.proj_output_dim)
+        self.projector = mlp(self.features_dim, hidden, hidden, out)
+        self.lamb = 10.24 / out if cfg.lamb == "auto" else cfg.lamb
 
     def compute_loss(self, batch: Batch) -> Output:
         feats = self.encode(batch.views)
         z1, z2 = map(self.projector, feats)
-        loss = barlow_loss_func(z1, z2, self.options.lamb, self.options.scale_loss)
+        loss = barlow_loss_func(z1, z2, self.lamb, self.options.scale_loss)
         return Output(loss, feats, metrics={"barlow_loss": loss})

@@ -19,8 +19,8 @@ from solo.config import load_config, schema
 from solo.config.convert import convert, plain
 from solo.config.dialect import GUIDE
 from solo.config.experiment import stored
-from solo.config.fields import known
-from solo.config.load import Source
+from solo.config.fields import Width, known
+from solo.config.load import ConfigSource
 from solo.config.registry import METHODS, Declaration
 from solo.data.dataset import assumed_facts, fit_to_data, is_fitted
 from solo.errors import ConfigError, SoloError, log
@@ -73,7 +73,7 @@ class BaseMethod(Stepping, Declaration):
                 f"Porting a method takes a few lines: see {GUIDE}."
             )
 
-    def __init__(self, cfg: Source, backbone: nn.Module | None = None) -> None:
+    def __init__(self, cfg: ConfigSource, backbone: nn.Module | None = None) -> None:
         cfg = self._own_config(cfg)
         super().__init__(cfg)
         self.spec = spec_for(cfg)
@@ -109,7 +109,7 @@ class BaseMethod(Stepping, Declaration):
         self._batch_checked = False
 
     @classmethod
-    def _own_config(cls, source: Source) -> schema.Config:
+    def _own_config(cls, source: ConfigSource) -> schema.Config:
         if isinstance(source, schema.Config):
             cfg = copy.deepcopy(source)
         elif cls.method_name == schema.LINEAR:
@@ -134,6 +134,11 @@ class BaseMethod(Stepping, Declaration):
 
     def build(self, cfg: Any) -> None:
         """Create the heads and teachers. `cfg` is this method's `Config`."""
+
+    def width(self, asked: Width) -> int:
+        """A head's width. `auto` is twice the backbone's: on a small one, the heads that papers
+        size for a ResNet-50 cost more than the backbone and learn more slowly."""
+        return 2 * self.features_dim if asked == "auto" else asked
 
     def compute_loss(self, batch: Batch) -> Output:
         raise NotImplementedError(f"{type(self).__name__} must implement compute_loss")
@@ -182,10 +187,6 @@ class BaseMethod(Stepping, Declaration):
         self._draws += len(views)
         keys = [rng.key(self.cfg.seed, "encode", self.step, n) for n in numbers]
         return encoder(views, keys, self._indexes, masks, tokens, mask_token)
-
-    def grid_side(self, images: Tensor) -> int:
-        """A ViT's number of patches along one side of `images`."""
-        return images.shape[-1] // vars(self.backbone.get_submodule("patch_embed"))["patch_size"][0]
 
     def uniform(self, images: Tensor, count: int) -> Tensor:
         """(B, count) fresh random numbers in [0, 1) that follow the step's samples to any rank."""

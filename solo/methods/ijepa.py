@@ -10,7 +10,7 @@ from solo.losses import ijepa_loss_func
 from solo.methods.base import register
 from solo.methods.momentum import BaseMomentumMethod
 from solo.nn import masks
-from solo.nn.tokens import take
+from solo.nn.tokens import grid_side, take
 from solo.nn.vit import PatchPredictor, use_fixed_positions
 
 
@@ -36,7 +36,9 @@ class IJEPA(BaseMomentumMethod):
         "augmentations": [{"rrc": {"crop_min_scale": 0.3}}],
         "optimizer": {"weight_decay": 0.04, "final_weight_decay": 0.4},
     }
-    needs = Needs(vit=True, teacher=True, keeps_teacher=True, small_views=False)
+    needs = Needs(
+        vit=True, teacher=True, keeps_teacher=True, small_views=False, teacher_turnovers=2
+    )
 
     def build(self, cfg: Config) -> None:
         vit: Any = self.backbone
@@ -54,7 +56,7 @@ class IJEPA(BaseMomentumMethod):
         cfg, feats, loss = self.options, [], batch.views[0].new_zeros(())
         sizes = cfg.num_targets, cfg.target_scale, cfg.target_aspect, cfg.context_scale
         for number, view in enumerate(batch.global_views):
-            (places, total), side = self.places_in_batch(len(view)), self.grid_side(view)
+            (places, total), side = self.places_in_batch(len(view)), grid_side(self.backbone, view)
             key = rng.key(self.cfg.seed, "masks", self.step, number)
             drawn = masks.context_and_targets(key, total, side, *sizes)
             context, wanted = (masks.sent(array[places], view) for array in drawn)

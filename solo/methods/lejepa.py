@@ -7,7 +7,7 @@ from torch import Tensor
 
 from solo import rng
 from solo.batch import Batch, Output
-from solo.config.fields import PositiveInt, Probability, Range
+from solo.config.fields import PositiveInt, Probability, Range, Width
 from solo.config.registry import Needs
 from solo.losses import invariance_loss_func, sigreg_loss_func
 from solo.methods.base import BaseMethod, register
@@ -20,7 +20,7 @@ class LeJEPA(BaseMethod):
 
     @dataclass
     class Config:
-        proj_hidden_dim: PositiveInt = 1024
+        proj_hidden_dim: Width = "auto"
         proj_output_dim: PositiveInt = 64
         lamb: Probability = 0.05  # SIGReg's share of the loss
         num_slices: PositiveInt = 256
@@ -30,7 +30,8 @@ class LeJEPA(BaseMethod):
     needs = Needs(views=2, compares_samples=True)
 
     def build(self, cfg: Config) -> None:
-        self.projector = mlp(self.features_dim, *[cfg.proj_hidden_dim] * 2, cfg.proj_output_dim)
+        hidden = self.width(cfg.proj_hidden_dim)
+        self.projector = mlp(self.features_dim, hidden, hidden, cfg.proj_output_dim)
 
     def compute_loss(self, batch: Batch) -> Output:
         cfg, feats = self.options, self.encode(batch.views)

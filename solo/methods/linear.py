@@ -12,7 +12,7 @@ from solo import distributed, rng
 from solo.batch import NO_LABEL, Batch, Output
 from solo.config.auto import RATE_GRID, Length
 from solo.config.fields import AUTO
-from solo.config.load import Source
+from solo.config.load import ConfigSource
 from solo.config.registry import Needs
 from solo.errors import ConfigError
 from solo.eval.classes import ClassTally, ProbeGrid
@@ -34,8 +34,8 @@ class LinearModel(BaseMethod):
 
     def __init__(
         self,
-        backbone: nn.Module | Source = None,
-        cfg: Source = None,
+        backbone: nn.Module | ConfigSource = None,
+        cfg: ConfigSource = None,
         loss_func: Callable[[Tensor, Tensor], Tensor] | None = None,
         mixup_func: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None,
     ) -> None:
@@ -68,7 +68,6 @@ class LinearModel(BaseMethod):
 
     def set_length(self, length: Length, final: bool = True) -> None:
         super().set_length(length, final)
-        self._rate_factors.clear()
         for probe, rate in zip(self.probes, self._rates(), strict=False):
             self.scale_rate(probe, rate / float(self.cfg.optimizer.lr))
 
@@ -94,11 +93,9 @@ class LinearModel(BaseMethod):
                 list, zip(*(self._mixed(v, batch.targets) for v in views), strict=True)
             )
         feats, wanted = self.encode(views), torch.cat(targets)
-        each = [probe(torch.cat(feats)) for probe in self.probes]
-        losses, best = (
-            [self._loss(logits, wanted) for logits in each],
-            getattr(self.classifier, "best", 0),
-        )
+        joined, best = torch.cat(feats), getattr(self.classifier, "best", 0)
+        each = [probe(joined) for probe in self.probes]
+        losses = [self._loss(logits, wanted) for logits in each]
         sums = None if self.mixup_func else tally(each[best].detach(), wanted)
         self._pending = torch.stack(losses).sum(), sums
         return Output(losses[best], feats)

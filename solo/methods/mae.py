@@ -11,6 +11,7 @@ from solo.errors import ConfigError
 from solo.losses import mae_loss_func
 from solo.methods.base import BaseMethod, register
 from solo.nn.masks import random_patches
+from solo.nn.tokens import grid_side
 from solo.nn.vit import PatchDecoder, use_fixed_positions
 
 
@@ -27,7 +28,8 @@ class MAE(BaseMethod):
         norm_pix_loss: bool = True
 
     defaults = {
-        "backbone": {"name": "vit_small"},
+        # No loss reaches the class token's output, so the features are the mean of the patches'.
+        "backbone": {"name": "vit_small", "kwargs": {"global_pool": "avg", "fc_norm": False}},
         "augmentations": "crop_and_flip",
         "optimizer": {"kwargs": {"betas": [0.9, 0.95]}},
     }
@@ -45,7 +47,7 @@ class MAE(BaseMethod):
 
     def reconstruct(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """(features, predicted patches, a mask that is 1 where they were hidden)."""
-        side = self.grid_side(images)
+        side = grid_side(self.backbone, images)
         keep, mask = random_patches(self.uniform(images, side**2), self.options.mask_ratio)
         [tokens] = self.encode([images], masks=[keep], tokens=True)
         return tokens.pooled, self.decoder(tokens, keep, side), mask

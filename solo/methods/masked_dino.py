@@ -6,18 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from solo import rng, schedules
+from solo import rng
 from solo.backbones.configured import read_configured
 from solo.backbones.spec import MASK_TOKEN
 from solo.batch import Batch
 from solo.errors import ConfigError
 from solo.losses import DINOLoss, IBOTPatchLoss
-from solo.methods.momentum import BaseMomentumMethod
-from solo.nn import DINOHead, masks
-from solo.nn.tokens import Tokens
+from solo.methods.self_distillation import SelfDistillation
+from solo.nn import masks
+from solo.nn.tokens import Tokens, grid_side
 
 
-class MaskedDINO(BaseMomentumMethod):
+class MaskedDINO(SelfDistillation):
     def build_heads(self, cfg: Any, separate: bool, sinkhorn: bool) -> None:
         vit: Any = self.backbone
         if cfg.min_mask_ratio > cfg.max_mask_ratio:
@@ -25,24 +25,13 @@ class MaskedDINO(BaseMomentumMethod):
         stored = read_configured(self.cfg).weights if self.cfg.backbone.weights else {}
         token = stored.get(MASK_TOKEN, torch.zeros(vit.embed_dim)).flatten().float().clone()
         self.mask_token = nn.Parameter(token, vit.patch_embed.proj.weight.requires_grad)
-        widths: Any = {"hidden_dim": cfg.proj_hidden_dim, "bottleneck_dim": cfg.proj_output_dim}
         for name in ("head", "patch_head") if separate else ("head",):
-            head = DINOHead(vit.embed_dim, cfg.num_prototypes, False, cfg.norm_last_layer, **widths)
-            self.add_module(name, head)
-            self.add_module(f"momentum_{name}", self.add_teacher(head))
-            self.freeze(head.last_layer, *schedules.span(cfg.freeze_last_layer, auto=(1, 0.01)))
+            self.add_head(name, vit.embed_dim)
         how = {"student_temp": cfg.student_temperature, "center_momentum": cfg.center_momentum}
         how |= {"defer_center": True, "sinkhorn": sinkhorn}
         self.dino_loss_func = DINOLoss(cfg.num_prototypes, **how)
         self.patch_loss_func = IBOTPatchLoss(cfg.num_prototypes, **how)
         self.clip_each_gradient(cfg.clip_grad)
-
-    def teacher_temperature(self, end: float) -> float:
-        cfg = self.options
-        span = schedules.span(cfg.warmup_teacher_temperature_epochs, auto=(30, 0.3))
-        return schedules.linear(
-            cfg.warmup_teacher_temperature, end, self.step, self.steps_in(*span)
-        )
 
     def match_teacher(
         self, batch: Batch, temperature: float, patch_temperature: float
@@ -55,9 +44,9 @@ class MaskedDINO(BaseMomentumMethod):
         teacher = self.encode(large, net=self.momentum_backbone, tokens=True)
 
         feats = [view.pooled for view in student] + self.encode(batch.views[len(large) :])
-        targets = heads["momentum_head"](torch.cat([view.pooled for view in teacher]))
+        targets = self.momentum_head(torch.cat([view.pooled for view in teacher]))
         self.dino_loss_func.num_large_crops = len(large)
-        class_loss = self.dino_loss_func(heads["head"](torch.cat(feats)), targets, temperature)
+        class_loss = self.dino_loss_func(self.head(torch.cat(feats)), targets, temperature)
 
         places, weights = (masks.sent(array, large[0]) for array in masks.listed(hidden))
         name = "patch_head" if "patch_head" in heads else "head"
@@ -74,10 +63,6 @@ class MaskedDINO(BaseMomentumMethod):
         parents = (rng.key(self.cfg.seed, "masks", self.step, v) for v in range(len(views)))
         keys = np.concatenate([rng.split(parent, places) for parent in parents])
         ratios = cfg.min_mask_ratio, cfg.max_mask_ratio
-        return masks.blockwise(keys, self.grid_side(views[0]), cfg.mask_probability, *ratios)
-
-    def project(self, feats: Tensor) -> dict[str, Tensor]:
-        return {"z": self.get_submodule("head")(feats)}
-
-    def momentum_project(self, feats: Tensor) -> dict[str, Tensor]:
-        return {"z": self.get_submodule("momentum_head")(feats)}
+        return masks.blockwise(
+            keys, grid_side(self.backbone, views[0]), cfg.mask_probability, *ratios
+        )

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from solo.batch import Batch, Output
-from solo.config.fields import Positive, PositiveInt
+from solo.config.fields import Positive, PositiveInt, Width
 from solo.config.registry import Needs
 from solo.losses import mocov2plus_loss_func
 from solo.methods.base import register
@@ -18,17 +18,18 @@ class MoCoV2Plus(BaseMomentumMethod):
 
     @dataclass
     class Config:
-        proj_hidden_dim: PositiveInt = 2048
+        proj_hidden_dim: Width = "auto"
         proj_output_dim: PositiveInt = 256
-        queue_size: PositiveInt = 8192
+        proj_batchnorm: bool = True
+        queue_size: PositiveInt = 2048
         temperature: Positive = 0.2
 
     needs = Needs(views=2, max_views=2, teacher=True)
     unit_z = True
 
     def build(self, cfg: Config) -> None:
-        widths = self.features_dim, cfg.proj_hidden_dim, cfg.proj_output_dim
-        self.projector = mlp(*widths, batch_norm=False)
+        widths = self.features_dim, self.width(cfg.proj_hidden_dim), cfg.proj_output_dim
+        self.projector = mlp(*widths, batch_norm=cfg.proj_batchnorm)
         self.queue = Queue(cfg.queue_size, 2, cfg.proj_output_dim)
 
     def compute_loss(self, batch: Batch) -> Output:

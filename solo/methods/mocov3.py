@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from solo.batch import Batch, Output
-from solo.config.fields import Positive, PositiveInt
+from solo.config.fields import Positive, PositiveInt, Width
 from solo.config.registry import Needs
 from solo.losses import mocov3_loss_func
 from solo.methods.base import register
@@ -19,20 +19,21 @@ class MoCoV3(BaseMomentumMethod):
 
     @dataclass
     class Config:
-        proj_hidden_dim: PositiveInt = 4096
+        proj_hidden_dim: Width = "auto"
         proj_output_dim: PositiveInt = 256
-        pred_hidden_dim: PositiveInt = 4096
+        pred_hidden_dim: Width = "auto"
         temperature: Positive = 0.2
         freeze_patch_embed: bool = True  # of a ViT, which steadies its training
 
     defaults = {"augmentations": "asymmetric"}
-    needs = Needs(views=2, max_views=2, teacher=True, compares_samples=True)
+    needs = Needs(views=2, max_views=2, teacher=True, compares_samples=True, teacher_turnovers=60)
 
     def build(self, cfg: Config) -> None:
         deep, out = "resnet" not in self.spec.architecture, cfg.proj_output_dim
-        hidden = [cfg.proj_hidden_dim] * (2 if deep else 1)
+        hidden = [self.width(cfg.proj_hidden_dim)] * (2 if deep else 1)
         self.projector = mlp(self.features_dim, *hidden, out, last_norm="plain")
-        self.predictor = mlp(out, cfg.pred_hidden_dim, out, last_norm="plain" if deep else None)
+        widths = out, self.width(cfg.pred_hidden_dim), out
+        self.predictor = mlp(*widths, last_norm="plain" if deep else None)
         if is_vit(self.backbone):
             if not self.cfg.backbone.weights:
                 use_fixed_positions(self.backbone)

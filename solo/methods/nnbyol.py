@@ -7,7 +7,6 @@ from solo.losses import byol_loss_func
 from solo.methods.base import register
 from solo.methods.momentum import BaseMomentumMethod
 from solo.nn import Queue, mlp
-from solo.nn.queue import label_agreement
 
 
 @register("nnbyol")
@@ -36,8 +35,6 @@ class NNBYOL(BaseMomentumMethod):
         z1, z2 = map(self.projector, feats)
         p1, p2 = self.predictor(z1), self.predictor(z2)
         k1, k2 = self.teacher_projections(batch.views)
-        (near1, labels), (near2, _) = self.queue.nearest(k1), self.queue.nearest(k2)
-        self.queue.push(k1, batch.targets)
+        near1, near2, accuracy = self.queue.exchange(k1, k2, batch.targets)
         loss = byol_loss_func(p1, near2[:, 0]) + byol_loss_func(p2, near1[:, 0])
-        accuracy = label_agreement(labels, batch.targets)
         return Output(loss, feats, metrics={"neg_cos_sim": loss, "nn_acc": accuracy}, z=z1)

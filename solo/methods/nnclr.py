@@ -1,12 +1,11 @@
 from dataclasses import dataclass
 
 from solo.batch import Batch, Output
-from solo.config.fields import Positive, PositiveInt
+from solo.config.fields import Positive, PositiveInt, Width
 from solo.config.registry import Needs
 from solo.losses import nnclr_loss_func
 from solo.methods.base import BaseMethod, register
 from solo.nn import Queue, mlp
-from solo.nn.queue import label_agreement
 
 
 @register("nnclr")
@@ -15,9 +14,9 @@ class NNCLR(BaseMethod):
 
     @dataclass
     class Config:
-        proj_hidden_dim: PositiveInt = 2048
+        proj_hidden_dim: Width = "auto"
         proj_output_dim: PositiveInt = 256
-        pred_hidden_dim: PositiveInt = 4096
+        pred_hidden_dim: Width = "auto"
         queue_size: PositiveInt = 8192
         temperature: Positive = 0.2
 
@@ -26,17 +25,15 @@ class NNCLR(BaseMethod):
     unit_z = True
 
     def build(self, cfg: Config) -> None:
-        hidden, out = cfg.proj_hidden_dim, cfg.proj_output_dim
+        hidden, out = self.width(cfg.proj_hidden_dim), cfg.proj_output_dim
         self.projector = mlp(self.features_dim, hidden, hidden, out, last_norm="affine")
-        self.predictor = mlp(out, cfg.pred_hidden_dim, out)
+        self.predictor = mlp(out, self.width(cfg.pred_hidden_dim), out)
         self.queue = Queue(cfg.queue_size, out)
 
     def compute_loss(self, batch: Batch) -> Output:
         feats, t = self.encode(batch.views), self.options.temperature
         z1, z2 = map(self.projector, feats)
         p1, p2 = self.predictor(z1), self.predictor(z2)
-        (near1, labels), (near2, _) = self.queue.nearest(z1), self.queue.nearest(z2)
-        self.queue.push(z1, batch.targets)
+        near1, near2, accuracy = self.queue.exchange(z1, z2, batch.targets)
         loss = (nnclr_loss_func(near1[:, 0], p2, t) + nnclr_loss_func(near2[:, 0], p1, t)) / 2
-        accuracy = label_agreement(labels, batch.targets)
         return Output(loss, feats, metrics={"nnclr_loss": loss, "nn_acc": accuracy})

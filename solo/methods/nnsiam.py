@@ -1,12 +1,11 @@
 from dataclasses import dataclass
 
 from solo.batch import Batch, Output
-from solo.config.fields import PositiveInt
+from solo.config.fields import PositiveInt, Width
 from solo.config.registry import Needs
 from solo.losses import simsiam_loss_func
 from solo.methods.base import BaseMethod, register
 from solo.nn import Queue, mlp
-from solo.nn.queue import label_agreement
 
 
 @register("nnsiam")
@@ -15,16 +14,16 @@ class NNSiam(BaseMethod):
 
     @dataclass
     class Config:
-        proj_hidden_dim: PositiveInt = 2048
-        proj_output_dim: PositiveInt = 2048
-        pred_hidden_dim: PositiveInt = 4096
+        proj_hidden_dim: Width = "auto"
+        proj_output_dim: PositiveInt = 256
+        pred_hidden_dim: PositiveInt = 2048
         queue_size: PositiveInt = 8192
 
-    needs = Needs(views=2, max_views=2)
+    needs = Needs(views=2, max_views=2, rate=0.53)
     unit_z = True
 
     def build(self, cfg: Config) -> None:
-        hidden, out = cfg.proj_hidden_dim, cfg.proj_output_dim
+        hidden, out = self.width(cfg.proj_hidden_dim), cfg.proj_output_dim
         self.projector = mlp(self.features_dim, hidden, hidden, out, last_norm="plain")
         self.predictor = mlp(out, cfg.pred_hidden_dim, out)
         self.scale_rate(self.predictor, scheduled=False)
@@ -34,8 +33,6 @@ class NNSiam(BaseMethod):
         feats = self.encode(batch.views)
         z1, z2 = map(self.projector, feats)
         p1, p2 = self.predictor(z1), self.predictor(z2)
-        (near1, labels), (near2, _) = self.queue.nearest(z1), self.queue.nearest(z2)
-        self.queue.push(z1, batch.targets)
+        near1, near2, accuracy = self.queue.exchange(z1, z2, batch.targets)
         loss = (simsiam_loss_func(p1, near2[:, 0]) + simsiam_loss_func(p2, near1[:, 0])) / 2
-        accuracy = label_agreement(labels, batch.targets)
         return Output(loss, feats, metrics={"neg_cos_sim": loss, "nn_acc": accuracy}, z=z1)

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 
 from solo.batch import Batch, Output
-from solo.config.fields import Positive, PositiveInt
+from solo.config.fields import Positive, PositiveInt, Width
 from solo.config.registry import Needs
 from solo.losses import ressl_loss_func
 from solo.methods.base import register
@@ -17,9 +17,10 @@ class ReSSL(BaseMomentumMethod):
 
     @dataclass
     class Config:
-        proj_hidden_dim: PositiveInt = 4096
+        proj_hidden_dim: Width = "auto"
         proj_output_dim: PositiveInt = 256
-        queue_size: PositiveInt = 8192
+        proj_batchnorm: bool = True
+        queue_size: PositiveInt = 2048
         temperature_q: Positive = 0.1
         temperature_k: Positive = 0.04
 
@@ -28,8 +29,8 @@ class ReSSL(BaseMomentumMethod):
     unit_z = True
 
     def build(self, cfg: Config) -> None:
-        widths = self.features_dim, cfg.proj_hidden_dim, cfg.proj_output_dim
-        self.projector = mlp(*widths, batch_norm=False)
+        widths = self.features_dim, self.width(cfg.proj_hidden_dim), cfg.proj_output_dim
+        self.projector = mlp(*widths, batch_norm=cfg.proj_batchnorm)
         self.queue = Queue(cfg.queue_size, cfg.proj_output_dim)
 
     def compute_loss(self, batch: Batch) -> Output:

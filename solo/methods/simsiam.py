@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from solo.batch import Batch, Output
-from solo.config.fields import PositiveInt
+from solo.config.fields import PositiveInt, Width
 from solo.config.registry import Needs
 from solo.losses import simsiam_loss_func
 from solo.methods.base import BaseMethod, register
@@ -14,14 +14,14 @@ class SimSiam(BaseMethod):
 
     @dataclass
     class Config:
-        proj_hidden_dim: PositiveInt = 2048
-        proj_output_dim: PositiveInt = 2048
-        pred_hidden_dim: PositiveInt = 512
+        proj_hidden_dim: Width = "auto"
+        proj_output_dim: PositiveInt = 256
+        pred_hidden_dim: PositiveInt = 2048
 
-    needs = Needs(views=2, max_views=2)
+    needs = Needs(views=2, max_views=2, rate=0.53)
 
     def build(self, cfg: Config) -> None:
-        hidden, out = cfg.proj_hidden_dim, cfg.proj_output_dim
+        hidden, out = self.width(cfg.proj_hidden_dim), cfg.proj_output_dim
         self.projector = mlp(self.features_dim, hidden, hidden, out, last_norm="plain")
         self.predictor = mlp(out, cfg.pred_hidden_dim, out)
         self.scale_rate(self.predictor, scheduled=False)

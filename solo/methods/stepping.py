@@ -61,6 +61,7 @@ class Stepping(LightningModule):
     """
 
     backbone: nn.Module
+    features_dim: int
 
     def __init__(self, cfg: Config) -> None:
         super().__init__()
@@ -71,7 +72,7 @@ class Stepping(LightningModule):
         self._frozen: list[tuple[nn.Module, float, float]] = []
         self._in_eval_mode: list[nn.Module] = []
         self._parts_begun = 0  # of the current step
-        self._rate_factors: list[tuple[nn.Module, float, bool]] = []
+        self._rate_factors: dict[nn.Module, tuple[float, bool]] = {}
         self.plateau = Plateau() if cfg.scheduler.name == "reduce" else None
         self.rate = 0.0  # of the last step, before any module's own factor
         self._stateful: list[Any] = []  # modules with a `finish_step`, such as queues
@@ -109,7 +110,7 @@ class Stepping(LightningModule):
 
     def scale_rate(self, module: nn.Module, factor: float = 1.0, scheduled: bool = True) -> None:
         """Train `module` at `factor` times the rate of the rest, or of its peak throughout."""
-        self._rate_factors.append((module, factor, scheduled))
+        self._rate_factors[module] = factor, scheduled
 
     def clip_each_gradient(self, max_norm: float) -> None:
         """Limit the norm of each parameter's gradient. 0 means no limit."""
@@ -194,7 +195,8 @@ class Stepping(LightningModule):
         return self
 
     def set_length(self, length: Length, final: bool = True) -> None:
-        self.cfg = fit_to_length(self._asked, length, bool(batch_norms(self.backbone)))
+        normalised = bool(batch_norms(self.backbone))
+        self.cfg = fit_to_length(self._asked, length, normalised, self.features_dim)
         self.length, self._length_given = length, final
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -211,7 +213,7 @@ class Stepping(LightningModule):
         decay = self.cfg.optimizer.layer_decay
         layers = layer_factors(self.backbone, decay) if decay else {}
         rates = {p: (factor, True) for p, factor in layers.items()}
-        for module, factor, scheduled in self._rate_factors:
+        for module, (factor, scheduled) in self._rate_factors.items():
             rates |= {p: (factor * layers.get(p, 1), scheduled) for p in module.parameters()}
         named = self.named_parameters()
         learnable = ((name, p, *rates.get(p, (1.0, True))) for name, p in named if p.requires_grad)

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from solo.batch import Batch, Output
-from solo.config.fields import NonNegative, PositiveInt
+from solo.config.fields import NonNegative, Width
 from solo.config.registry import Needs
 from solo.losses import vibcreg_loss_func
 from solo.methods.base import BaseMethod, register
@@ -16,8 +16,8 @@ class VIbCReg(BaseMethod):
 
     @dataclass
     class Config:
-        proj_hidden_dim: PositiveInt = 2048
-        proj_output_dim: PositiveInt = 2048
+        proj_hidden_dim: Width = "auto"
+        proj_output_dim: Width = "auto"
         sim_loss_weight: NonNegative = 25.0
         var_loss_weight: NonNegative = 25.0
         cov_loss_weight: NonNegative = 200.0
@@ -27,10 +27,10 @@ class VIbCReg(BaseMethod):
     needs = Needs(views=2, max_views=2, compares_samples=True)
 
     def build(self, cfg: Config) -> None:
-        widths = self.features_dim, cfg.proj_hidden_dim, cfg.proj_hidden_dim, cfg.proj_output_dim
-        self.projector = mlp(*widths, activation=nn.GELU)
+        hidden, out = self.width(cfg.proj_hidden_dim), self.width(cfg.proj_output_dim)
+        self.projector = mlp(self.features_dim, hidden, hidden, out, activation=nn.GELU)
         if cfg.iternorm:
-            self.projector.append(IterNorm(cfg.proj_output_dim))
+            self.projector.append(IterNorm(out))
         self.weights = cfg.sim_loss_weight, cfg.var_loss_weight, cfg.cov_loss_weight
 
     def compute_loss(self, batch: Batch) -> Output:

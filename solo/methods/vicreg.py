@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from solo.batch import Batch, Output
-from solo.config.fields import NonNegative, PositiveInt
+from solo.config.fields import NonNegative, Width
 from solo.config.registry import Needs
 from solo.losses import vicreg_loss_func
 from solo.methods.base import BaseMethod, register
@@ -14,8 +14,8 @@ class VICReg(BaseMethod):
 
     @dataclass
     class Config:
-        proj_hidden_dim: PositiveInt = 2048
-        proj_output_dim: PositiveInt = 2048
+        proj_hidden_dim: Width = "auto"
+        proj_output_dim: Width = "auto"
         sim_loss_weight: NonNegative = 25.0
         var_loss_weight: NonNegative = 25.0
         cov_loss_weight: NonNegative = 1.0
@@ -24,7 +24,8 @@ class VICReg(BaseMethod):
     needs = Needs(views=2, max_views=2, compares_samples=True)
 
     def build(self, cfg: Config) -> None:
-        self.projector = mlp(self.features_dim, *[cfg.proj_hidden_dim] * 2, cfg.proj_output_dim)
+        hidden, out = self.width(cfg.proj_hidden_dim), self.width(cfg.proj_output_dim)
+        self.projector = mlp(self.features_dim, hidden, hidden, out)
         self.weights = cfg.sim_loss_weight, cfg.var_loss_weight, cfg.cov_loss_weight
 
     def compute_loss(self, batch: Batch) -> Output:

@@ -55,7 +55,12 @@ class Queue(nn.Module):
         places = (z @ self.rows.T).topk(k).indices
         return self.rows[places], self.labels[places]
 
-
-def label_agreement(found: Tensor, targets: Tensor) -> Tensor:
-    """The percentage of images whose nearest neighbour, in (B, k) `found`, has their label."""
-    return 100 * ((found[:, 0] == targets) & (targets != NO_LABEL)).double().mean()
+    def exchange(
+        self, first: Tensor, second: Tensor, targets: Tensor, k: int = 1
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Two views' (B, k, D) neighbours, in exchange for the first view's rows. The last value
+        is the percentage of images whose nearest neighbour has their label."""
+        (near1, labels), (near2, _) = self.nearest(first, k), self.nearest(second, k)
+        self.push(first, targets)
+        agree = (labels[:, 0] == targets) & (targets != NO_LABEL)
+        return near1, near2, 100 * agree.double().mean()

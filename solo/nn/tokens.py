@@ -19,6 +19,11 @@ def is_vit(net: nn.Module) -> bool:
     return isinstance(net, VisionTransformer) and not hasattr(net, "dist_token")
 
 
+def grid_side(vit: Any, images: Tensor) -> int:
+    """The number of patches along one side of `images`."""
+    return images.shape[-1] // vit.patch_embed.patch_size[0]
+
+
 def take(tokens: Tensor, positions: Tensor) -> Tensor:
     """(B, L, D) at (B, K) positions -> (B, K, D)."""
     return tokens.gather(1, positions[..., None].expand(-1, -1, tokens.shape[2]))

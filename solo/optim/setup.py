@@ -89,9 +89,8 @@ def build_optimizer(
         peak = factor * peak_rate(cfg, length, probe=owner == PROBE)
         title = owner if decays or owner == PROBE else f"{owner}_no_decay"
         group = {"name": title, "params": [], "initial_lr": peak, "lr": peak, "decays": decays}
-        groups.setdefault((owner, decays, factor, scheduled), group | {"scheduled": scheduled})[
-            "params"
-        ].append(param)
+        kind = owner, decays, factor, scheduled
+        groups.setdefault(kind, group | {"scheduled": scheduled})["params"].append(param)
     options = dict(settings.kwargs)
     if "betas" in options:
         options["betas"] = tuple(options["betas"])

@@ -1,7 +1,5 @@
 """Putting a report together. All text reaches the page through the template's escaping."""
 
-import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +10,11 @@ from solo import files, runs
 from solo.data.dataset import is_at_hand, open_dataset
 from solo.data.sources import Source
 from solo.errors import ConfigError, DataError, SoloError, log
+from solo.files import Place, Places
 from solo.reports import charts
 from solo.reports.galleries import Gallery, galleries
 from solo.reports.run import Run
 from solo.reports.sample import Sample
-
-Place = str | os.PathLike[str]
 
 _MAIN_CURVES = {
     "train_loss": "Loss",
@@ -31,15 +28,12 @@ _MAIN_CURVES = {
 _COMPARED = ("val_knn_acc1", "val_acc1", "effective_rank", "train_loss", "step")
 
 
-def report(folders: Place | Sequence[Place], out: Place | None = None) -> Path:
+def report(folders: Places, out: Place | None = None) -> Path:
     """Write a page about one run, or comparing several. A sweep's folder stands for its runs.
 
     By default it is report.html: in the folder if there is one, or else in the working directory.
     """
-    given = [
-        Path(f).expanduser()
-        for f in ([folders] if isinstance(folders, str | os.PathLike) else folders)
-    ]
+    given = [Path(folder).expanduser() for folder in files.listed(folders)]
     found = list(dict.fromkeys(run for folder in given for run in _runs_in(folder)))
     if not found:
         raise ConfigError("Name at least one run folder.")

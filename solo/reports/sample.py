@@ -12,14 +12,13 @@ from PIL import Image
 from torch import Tensor, nn
 
 from solo import rng
-from solo.backbones import load_backbone
 from solo.backbones.configured import backbone_for
 from solo.batch import NO_LABEL
 from solo.data import skipping
 from solo.data.order import eval_jobs
-from solo.data.recipes import Augmented
 from solo.data.sources import Source
-from solo.eval.knn import neighbours
+from solo.data.viewers import Augmented
+from solo.eval.knn import neighbours, voted_hits
 from solo.reports.run import Measure, Run
 from solo.tools.features import Extractor
 from solo.tools.pictures import Display
@@ -44,9 +43,7 @@ class Sample:
 
     def __init__(self, run: Run, source: Source, device: str) -> None:
         self.run, self.source, self.cfg = run, source, run.inputs()
-        self.extractor = Extractor(
-            load_backbone(run.folder), device=device, batch_size=_BATCH, workers=0
-        )
+        self.extractor = Extractor(run.folder, device=device, batch_size=_BATCH, workers=0)
         spec = self.extractor.spec
         self.display = Display(spec.mean, spec.std)
         # Small next to the run itself, so that a short trial is not held up by its report.
@@ -80,9 +77,9 @@ class Sample:
 
     def views(self, count: int, entries: int | None = None) -> Iterator[list[Tensor]]:
         """Training's views of the first `count` images, batch by batch."""
-        recipe = Augmented(self.cfg.augmentations[:entries], self.cfg.seed)
+        viewer = Augmented(self.cfg.augmentations[:entries], self.cfg.seed)
         jobs = eval_jobs(self.indexes[:count], _BATCH, 0, 1)
-        return (b.views for b in self.extractor.pipeline.streamed(self.source, recipe, jobs))
+        return (b.views for b in self.extractor.pipeline.streamed(self.source, viewer, jobs))
 
     def nearest(self, k: int, net: int = 0) -> tuple[Tensor, Tensor]:
         """(cosines, positions) of each image's neighbours among the others."""
@@ -110,5 +107,5 @@ class Sample:
 
     def _knn(self, labels: Tensor, net: int) -> float:
         cosines, places = self.nearest(_VOTERS, net)
-        votes = (F.one_hot(labels[places]) * (cosines / 0.07).softmax(1)[..., None]).sum(1)
-        return 100 * float((votes.argmax(1) == labels).double().mean())
+        top1, _ = voted_hits((cosines / 0.07).softmax(1), labels[places], labels)
+        return 100 * int(top1) / len(labels)

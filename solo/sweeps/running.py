@@ -17,12 +17,11 @@ from solo.config.fields import AUTO
 from solo.config.schema import LINEAR
 from solo.config.sweep import Point, Sweep, describe, load_sweep
 from solo.errors import ConfigError, Interrupted
+from solo.files import Place
 from solo.machine import usable_cores
 from solo.runs import is_finished
 from solo.sweeps import results
 from solo.train.console import say, warnings_once
-
-Place = str | os.PathLike[str]
 
 
 @dataclass
@@ -89,7 +88,7 @@ def _folder(plan: Sweep, out: Place | None) -> Path:
 
 
 def _prepared(plan: Sweep, folder: Path, here: bool) -> list[Point]:
-    """Check all points, and write the configs of those that are unfinished."""
+    """Check all points and write their configs. Returns those that are unfinished."""
     from solo.sweeps.checking import check_points
 
     with warnings_once(True):

@@ -17,10 +17,11 @@ from solo.config import Config
 from solo.data.dataset import fit_to_data, open_dataset
 from solo.data.decode import Decoder, UnreadableImage
 from solo.data.loader import Pipeline
-from solo.data.locate import Paths, holds_splits, open_images
+from solo.data.locate import holds_splits, open_images
 from solo.data.order import Job
-from solo.data.recipes import Augmented, Centred
 from solo.data.sources import Source
+from solo.data.viewers import Augmented, Centred
+from solo.files import Places
 from solo.machine import usable_cores
 from solo.tools.pictures import Display, sheet
 
@@ -28,7 +29,7 @@ _SHOWN = 10
 _BATCH = 256
 
 
-def check(images: Paths, val: Paths | None = None) -> dict[str, Any]:
+def check(images: Places, val: Places | None = None) -> dict[str, Any]:
     """Decode every image. A folder that holds train/ and val/ is checked as those two.
 
     Returns `splits` (each one's counts, classes, sizes, modes and unreadable files), `duplicates`
@@ -125,11 +126,11 @@ def draw_views(cfg: Config, path: Path, count: int = 8) -> None:
     """A sheet with a column for each image: the image, and below it its views."""
     dataset = open_dataset(cfg)
     cfg = fit_to_data(cfg, dataset.facts)
-    pipeline, recipe = Pipeline.of(cfg), Augmented(cfg.augmentations, cfg.seed)
+    pipeline, viewer = Pipeline.of(cfg), Augmented(cfg.augmentations, cfg.seed)
     indexes = rng.permutation(rng.key(cfg.seed, "sheet"), len(dataset.train))[:count]
-    [plain] = pipeline.evaluation(dataset.train, Centred(recipe.sizes[0], 1.0), count, indexes)
-    [batch] = pipeline.training(dataset.train, recipe, [Job(0, indexes)])
-    display, zoom = Display(pipeline.mean, pipeline.std), max(1, 128 // recipe.sizes[0])
+    [plain] = pipeline.evaluation(dataset.train, Centred(viewer.sizes[0], 1.0), count, indexes)
+    [batch] = pipeline.training(dataset.train, viewer, [Job(0, indexes)])
+    display, zoom = Display(pipeline.mean, pipeline.std), max(1, 128 // viewer.sizes[0])
     rows = [
         [
             image.resize((zoom * image.width,) * 2, Image.Resampling.NEAREST)

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import os
 import shutil
 import tempfile
 import zipfile
@@ -18,9 +17,10 @@ from torch import Tensor
 
 from solo import checkpoints, files
 from solo.backbones.store import Model
-from solo.data.locate import Paths, open_images
+from solo.data.locate import open_images
 from solo.data.sources import Source
 from solo.errors import ConfigError, DataError, extra
+from solo.files import Place, Places
 from solo.tools.features import Extractor, Features
 
 FORMAT_VERSION = 1
@@ -28,9 +28,7 @@ _ROW_GROUP_BYTES = 64 << 20
 _NAMES_AT_A_TIME = 4096
 
 
-def embed(
-    model: Model, images: Paths, out: str | os.PathLike[str], patches: bool = False, **options: Any
-) -> Path:
+def embed(model: Model, images: Places, out: Place, patches: bool = False, **options: Any) -> Path:
     """Write the features of `images`, in their order, to a .npz or .parquet file.
 
     Unreadable images are left out, with a warning. `options` are those of `solo.knn`.
@@ -41,8 +39,7 @@ def embed(
     if suffix == ".parquet":
         extra("pyarrow.parquet", "parquet", f"Writing {out}")
     source = open_images(images, "IMAGES", in_order=True)
-    inputs = [images] if isinstance(images, str | os.PathLike) else images
-    if Path(out).resolve() in [Path(given).resolve() for given in inputs]:
+    if Path(out).resolve() in [Path(given).resolve() for given in files.listed(images)]:
         raise ConfigError(f"--out would replace the images in {out}. Name another file.")
     extractor, path = Extractor(model, **options), files.writable(out, "--out")
     about: dict[str, Any] = {"format_version": FORMAT_VERSION}
@@ -119,12 +116,12 @@ def _write_parquet(
         return column
 
     with contextlib.ExitStack() as stack:
-        writer, waiting = None, []
+        writer, waiting, labelled = None, [], source.labelled
         for features in batches:
             names = (source.name(index) for index in features.indexes.tolist())
             columns = {"paths": [name.encode(errors="backslashreplace").decode() for name in names]}
             columns |= {name: nested(rows) for name, rows in _arrays(features).items()}
-            if source.labelled:
+            if labelled:
                 columns["labels"] = pa.array(source.labels[features.indexes].astype(np.int64))
             waiting.append(table := pa.table(columns, metadata={"solo": json.dumps(about)}))
             writer = writer or stack.enter_context(pq.ParquetWriter(file, table.schema))
@@ -135,7 +132,7 @@ def _write_parquet(
             writer.write_table(pa.concat_tables(waiting))
 
 
-def read_embeddings(path: str | os.PathLike[str], fingerprint: str) -> tuple[list[str], Tensor]:
+def read_embeddings(path: Place, fingerprint: str) -> tuple[list[str], Tensor]:
     try:
         with np.load(path, allow_pickle=False) as arrays:
             version = {"format_version": int(arrays["format_version"])}

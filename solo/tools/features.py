@@ -19,8 +19,8 @@ from solo.data import skipping
 from solo.data.decode import Decoder
 from solo.data.loader import Pipeline, default_workers
 from solo.data.order import eval_jobs
-from solo.data.recipes import Centred
 from solo.data.sources import Source
+from solo.data.viewers import Centred
 from solo.errors import ConfigError, log
 from solo.nn.tokens import tokens_of
 
@@ -55,15 +55,18 @@ class Extractor:
             if value is not None and value < lowest:
                 raise ConfigError(f"--{name} must be at least {lowest}, not {value}.")
         self.device, self.batch_size = _device(device), batch_size
-        net = (
-            copy.deepcopy(model) if isinstance(model, nn.Module) else load_backbone(model, **hints)
-        )
+        if not isinstance(model, nn.Module):
+            net = load_backbone(model, **hints)
+        elif given := [name for name, value in hints.items() if value is not None]:
+            raise ConfigError(f"{given[0]} is no option for a network that is loaded already.")
+        else:
+            net = copy.deepcopy(model)
         self.spec: BackboneSpec = vars(net)["spec"]
         if size:
             self.spec = at_size(self.spec, size)
             feature_width(net.cpu(), self.spec, {size}, "--size")
         self.net = net.to(self.device).eval()
-        self.recipe = Centred(self.spec.input_size, self.spec.crop_pct)
+        self.viewer = Centred(self.spec.input_size, self.spec.crop_pct)
         self.pipeline = Pipeline(
             self.spec.mean,
             self.spec.std,
@@ -77,7 +80,7 @@ class Extractor:
         marked = copy.copy(source)
         marked.labels = np.zeros(len(source), np.int32)  # an unreadable image loses its label
         jobs = eval_jobs(indexes, self.batch_size, 0, 1)
-        with contextlib.closing(self.pipeline.streamed(marked, self.recipe, jobs)) as batches:
+        with contextlib.closing(self.pipeline.streamed(marked, self.viewer, jobs)) as batches:
             for job, batch in zip(jobs, batches, strict=True):
                 readable = batch.targets != NO_LABEL
                 if readable.any():

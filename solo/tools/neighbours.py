@@ -12,9 +12,10 @@ from torch import Tensor
 from solo.backbones.store import Model
 from solo.batch import NO_LABEL
 from solo.data.dataset import match_classes
-from solo.data.locate import Paths, holds_splits, open_images
+from solo.data.locate import holds_splits, open_images
 from solo.errors import ConfigError, DataError
 from solo.eval.knn import knn_accuracy
+from solo.files import Place, Places, listed
 from solo.tools.embedding import model_fingerprint, read_embeddings
 from solo.tools.features import Extractor
 
@@ -25,7 +26,7 @@ class Match(NamedTuple):
 
 
 def knn(
-    model: Model, train: Paths, val: Paths, k: int = 20, temperature: float = 0.07, **options: Any
+    model: Model, train: Places, val: Places, k: int = 20, temperature: float = 0.07, **options: Any
 ) -> dict[str, Any]:
     """The weighted kNN accuracy of the DINO paper, in percent: `acc1` and `acc5`.
 
@@ -52,9 +53,7 @@ def knn(
     return {"acc1": top1, "acc5": top5, "k": k, "temperature": temperature, **counts}
 
 
-def search(
-    model: Model, images: Paths, query: str | os.PathLike[str], k: int = 10, **options: Any
-) -> list[Match]:
+def search(model: Model, images: Places, query: Place, k: int = 10, **options: Any) -> list[Match]:
     """The `k` images nearest to `query`, the nearest first. `images` may be the .npz that `embed`
     wrote with the same model. `options` are those of `knn`."""
     _check_k(k)
@@ -70,8 +69,8 @@ def search(
     return best
 
 
-def _candidates(extractor: Extractor, images: Paths) -> Iterator[tuple[list[str], Tensor]]:
-    first, *others = [images] if isinstance(images, str | os.PathLike) else images
+def _candidates(extractor: Extractor, images: Places) -> Iterator[tuple[list[str], Tensor]]:
+    first, *others = listed(images)
     if not others and os.fspath(first).lower().endswith(".npz"):
         yield read_embeddings(first, model_fingerprint(extractor))
         return

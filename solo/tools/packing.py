@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -18,16 +17,17 @@ from tqdm import tqdm
 from solo import files
 from solo.data import packs
 from solo.data.decode import Decoder, UnreadableImage
-from solo.data.locate import Paths, open_images
+from solo.data.locate import open_images
 from solo.data.skipping import Skipped, too_many, write_list
 from solo.data.sources import Source
 from solo.errors import SoloError, log
+from solo.files import Place, Places
 from solo.machine import usable_cores
 
 
 def pack(
-    images: Paths,
-    out: str | os.PathLike[str],
+    images: Places,
+    out: Place,
     size: int | None = None,
     shard_size: int = 2000,
     workers: int | None = None,

@@ -10,15 +10,16 @@ from typing import Any
 
 from solo.config import Config, load_config
 from solo.config.checks import global_batch_size
-from solo.config.load import Source
+from solo.config.load import ConfigSource
 from solo.config.schema import LINEAR
 from solo.errors import ConfigError, extra
+from solo.files import may_match
 from solo.train.launch import run_ranks
 from solo.train.layout import Layout, find_layout
 
 
 def pretrain(
-    cfg: Source,
+    cfg: ConfigSource,
     overrides: Iterable[str] | None = None,
     *,
     dataset: Any = None,
@@ -32,7 +33,7 @@ def pretrain(
 
 
 def linear(
-    cfg: Source,
+    cfg: ConfigSource,
     overrides: Iterable[str] | None = None,
     *,
     dataset: Any = None,
@@ -42,7 +43,7 @@ def linear(
     return launch(linear_config(cfg, overrides), given=(dataset, val_dataset))
 
 
-def pretraining_config(source: Source, overrides: Iterable[str] | None) -> Config:
+def pretraining_config(source: ConfigSource, overrides: Iterable[str] | None) -> Config:
     cfg = load_config(source, overrides)
     if cfg.method == LINEAR:
         raise ConfigError(
@@ -52,9 +53,9 @@ def pretraining_config(source: Source, overrides: Iterable[str] | None) -> Confi
     return cfg
 
 
-def linear_config(source: Source, overrides: Iterable[str] | None) -> Config:
+def linear_config(source: ConfigSource, overrides: Iterable[str] | None) -> Config:
     cfg = load_config(source, overrides, linear=True)
-    _check_weights(cfg)
+    _check_weights(cfg)  # here too, since a dry run launches nothing
     return cfg
 
 
@@ -81,7 +82,7 @@ def check_before_launch(cfg: Config) -> None:
         extra("tensorboard", "tensorboard", "tensorboard.enabled")
     for key in ("train_path", "val_path") if cfg.data.dataset == "custom" else ():
         path = getattr(cfg.data, key)
-        if isinstance(path, str) and not (os.path.exists(path) or set(path) & set("*?[{")):
+        if isinstance(path, str) and not may_match(path):
             raise ConfigError(f"data.{key}: there is no file or folder {os.path.abspath(path)}.")
 
 

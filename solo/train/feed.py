@@ -12,8 +12,8 @@ from solo.batch import NO_LABEL, Batch
 from solo.data.dataset import Dataset
 from solo.data.loader import Batches, Pipeline, worker_count
 from solo.data.order import Job, TrainOrder
-from solo.data.recipes import Augmented, Centred
 from solo.data.sources import Source
+from solo.data.viewers import Augmented, Centred
 from solo.train.console import counted
 from solo.train.plan import Plan
 
@@ -53,8 +53,8 @@ class Feed:
         return True
 
     def shuffled(self, jobs: Iterable[Job]) -> Batches:
-        recipe = Augmented(self.plan.cfg.augmentations, self.plan.cfg.seed)
-        return self.pipeline.training(self.dataset.train, recipe, jobs)
+        viewer = Augmented(self.plan.cfg.augmentations, self.plan.cfg.seed)
+        return self.pipeline.training(self.dataset.train, viewer, jobs)
 
     def in_order(self, source: Source) -> Batches:
         spec, chunk = self.plan.model.spec, self.plan.cfg.optimizer.micro_batch_size
@@ -80,9 +80,7 @@ class Feed:
         """Call `step` on each batch, in eval mode. False if `stop` asked for an end first."""
         modes = {module: module.training for module in self.plan.model.modules()}
         self.plan.model.eval()
-        eager = torch.compiler.set_stance(
-            "force_eager"
-        )  # uneven batches are not worth a graph each
+        eager = torch.compiler.set_stance("force_eager")  # uneven batches would each get a graph
         shown = self.plan.cfg.enable_progress_bar and self.plan.layout.rank == 0
         try:
             with contextlib.closing(batches), torch.no_grad(), eager:

@@ -14,6 +14,7 @@ from solo.config.fields import AUTO
 from solo.errors import ConfigError, log
 from solo.methods import BaseMethod
 from solo.nn.batchnorm import batch_norms
+from solo.nn.encoder import blocks
 from solo.train.plan import Plan
 
 # Compiling takes a minute or two and saves a tenth to a third of each step. It pays once a run's
@@ -52,14 +53,18 @@ def _missing_tool(device: str) -> str | None:
 def compile_networks(model: BaseMethod) -> None:
     """The backbone, heads and teachers, in place: one static graph for each size of view.
 
-    Methods that mask a ViT enter it at its blocks, and with lengths that may vary.
+    Methods that read patches enter a network at its blocks; with masks, the lengths may vary.
     """
     masked = model.needs.vit
     for name, child in model.named_children():
         if name != "classifier" and any(True for _ in child.parameters()):
-            by_tokens = (masked or model.needs.frozen_teacher) and hasattr(child, "blocks")
-            part = child.get_submodule("blocks") if by_tokens else child
-            part.compile(dynamic=None if masked else False)
+            for part in _trunk(child) if masked or model.needs.frozen_teacher else [child]:
+                part.compile(dynamic=None if masked else False)
+
+
+def _trunk(net: nn.Module) -> list[nn.Module]:
+    stack = getattr(net, "blocks", None)
+    return [stack] if isinstance(stack, nn.Sequential) else blocks(net) or [net]
 
 
 def _unfuse_attention(model: nn.Module) -> None:

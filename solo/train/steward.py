@@ -198,11 +198,8 @@ class Steward(Callback):
         }
         if not new:
             return
-        skipped, path, dataset = (
-            self.history.skipped,
-            self.folder / "skipped_images.csv",
-            self.feed.dataset,
-        )
+        skipped, dataset = self.history.skipped, self.feed.dataset
+        path = self.folder / "skipped_images.csv"
         if not skipped:
             name = min(new)
             log.warning("Skipping %s: %s. All such images are listed in %s.", name, new[name], path)

@@ -11,7 +11,7 @@ from solo.config import Config
 from solo.config.auto import default_executor
 from solo.config.checks import global_batch_size
 from solo.config.fields import Options
-from solo.config.load import Source
+from solo.config.load import ConfigSource
 from solo.config.schema import Scheduler
 from solo.errors import ConfigError
 from solo.train.api import launch, pretraining_config
@@ -48,7 +48,7 @@ class Verdict:
         )
 
 
-def verify(cfg: Source, overrides: Iterable[str] | None = None, steps: int = 3) -> Verdict:
+def verify(cfg: ConfigSource, overrides: Iterable[str] | None = None, steps: int = 3) -> Verdict:
     """Compare a few steps on one device with the same steps on the config's devices.
 
     Both use float64 and plain SGD, because Adam and LARS hide a gradient of the wrong size. A

@@ -6,6 +6,7 @@ import pytest
 from PIL import Image, ImageOps
 from torchvision import datasets
 
+import solo
 from solo import DataError, load_config
 from solo.data import read_image
 from solo.data.dataset import open_dataset
@@ -104,3 +105,9 @@ def test_jpegs_stand_upright(orientation):
     Image.fromarray(photo(16, 24)).save("a.jpg", exif=exif)
     expected = np.asarray(ImageOps.exif_transpose(Image.open("a.jpg")))
     assert np.abs(read_image("a.jpg").astype(int) - expected).max() <= 1
+
+
+@pytest.mark.parametrize("pattern", ["tr*", "tra?n", "[t]rain"])
+def test_a_method_built_alone_finds_the_classes_behind_a_pattern(images, pattern):
+    config = {"backbone": {"name": "small_cnn"}, "data": {"train_path": str(images / pattern)}}
+    assert solo.methods.SimCLR(config).cfg.data.num_classes == 3

@@ -42,6 +42,13 @@ def test_solo_learns_constructor_and_batches():
     assert fitting.callback_metrics["val_acc1"] == 100
 
 
+def test_a_rate_of_the_users_own_outlasts_the_grid():
+    tuned = model(finetune=True, optimizer={"lr": 1e-3})
+    tuned.scale_rate(tuned.backbone.norm, 0.5)
+    rates = {p: g["initial_lr"] for g in tuned.prepare(9).param_groups for p in g["params"]}
+    assert rates[tuned.backbone.norm.weight] == pytest.approx(5e-4)
+
+
 def test_layer_decay():
     tuned = model(finetune=True, optimizer={"lr": 1e-3, "layer_decay": 0.5})
     rates = {p: g["initial_lr"] for g in tuned.prepare(9).param_groups for p in g["params"]}

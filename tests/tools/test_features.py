@@ -68,6 +68,22 @@ def test_embeddings_follow_the_input_and_the_models_normalisation(channels, work
     assert arrays["patches"].shape == (5, 16, 12)
 
 
+def test_an_unknown_option_is_an_error(model, images):
+    for attempt in (
+        lambda: solo.load_backbone(model, batchsize=8),
+        lambda: solo.embed(model, images / "val", "f.npz", batchsize=8),
+        lambda: solo.embed(solo.load_backbone(model), images / "val", "f.npz", batchsize=8),
+        lambda: solo.export(model, "timm", "exported", batchsize=8),
+    ):
+        with pytest.raises(solo.ConfigError, match="batchsize"):
+            attempt()
+
+
+def test_arguments_reach_a_model_that_states_its_own():
+    net = solo.load_backbone(saved_backbone("model", "vit_tiny", **VIT), drop_rate=0.25)
+    assert net.head_drop.p == net.spec.kwargs["drop_rate"] == 0.25
+
+
 def test_parquet_holds_what_npz_holds(model, images):
     arrays = np.load(solo.embed(model, images / "val", "f.npz", patches=True))
     table = pq.read_table(
@@ -126,6 +142,7 @@ def test_search(model, images, capsys):
         ("embed MODEL IMAGES/val --out f.npz --batch-size 0", "--batch-size"),
         ("embed MODEL IMAGES/val --out f.npz --device tpu", "--device"),
         ("embed MODEL IMAGES/val --out f.npz --teacher", "no teacher"),
+        ("embed MODEL IMAGES/val --out f.npz --backbone resnet18", "holds small_cnn"),
         ("embed MODEL IMAGES/val --out bad.png/f.npz", "cannot write"),
         ("embed MODEL bad.png --out f.npz", "no image can be read"),
         ("search MODEL IMAGES/val --query IMAGES/val", "--query"),

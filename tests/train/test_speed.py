@@ -18,10 +18,10 @@ from solo.data import device, draws
 from solo.methods import BaseMethod
 from solo.train.layout import find_layout
 from solo.train.plan import make_plan
-from solo.train.speed import wants_compiling
+from solo.train.speed import compile_networks, wants_compiling
 from tests.data.test_augmentations import EVERYTHING
 from tests.data.test_loader import by_sample
-from tests.support import CASES, assert_same_run, on_ranks, photo, tiny
+from tests.support import CASES, assert_same_run, build, on_ranks, photo, tiny
 from tests.train.test_resume import stop_after
 
 
@@ -67,6 +67,17 @@ def test_compiling_has_no_break_and_no_recompile(images, case):
         compiled = solo.pretrain(tiny(images, *case, compile=True, run_dir="compiled"))
     assert graphs[0] >= 2 and set(graphs) == {graphs[0]} and not counters["graph_break"]
     assert_same_run(compiled, solo.pretrain(tiny(images, *case)))
+
+
+@pytest.mark.parametrize("name", ["resnet18", "small_cnn"])
+def test_a_student_that_gives_patches_is_compiled(name, monkeypatch):
+    model, compiled, ran = build("distill", backbone={"name": name}), [], []
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda part, **_: compiled.append(part))
+    compile_networks(model)
+    for part in compiled:
+        part.register_forward_hook(lambda part, *_: ran.extend(part.parameters()))
+    model.encode([torch.zeros(2, 3, 16, 16)], tokens=True)
+    assert sum(p.numel() for p in ran) > 0.99 * sum(p.numel() for p in model.backbone.parameters())
 
 
 @pytest.mark.slow

@@ -1,6 +1,5 @@
 """`solo export`: a backbone in another tool's format, read back and compared before it appears."""
 
-import os
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from solo import files, runs
 from solo.backbones.spec import BackboneSpec, Hints, Network
 from solo.backbones.store import Model, network_of, read_model
 from solo.errors import ConfigError, DataError, TrainingError, nearest
+from solo.files import Place
 from solo.tools.exports import formats
 
 TOLERANCE = 1e-3  # of the features' largest value; other runtimes round in other places
@@ -42,7 +42,7 @@ class Export:
 def export(
     model: Model,
     format: str,
-    out: str | os.PathLike[str],
+    out: Place,
     *,
     network: Network | None = None,
     backbone: str | None = None,

@@ -23,7 +23,7 @@ from solo.backbones.build import OWN, timm_arguments
 from solo.backbones.positions import AnySizeViT
 from solo.backbones.spec import BackboneSpec, Stored
 from solo.backbones.store import EXPORTED, describe, save_backbone
-from solo.errors import ConfigError, extra
+from solo.errors import ConfigError, DataError, extra
 
 _TORCHVISION = re.compile(r"resnet(18|34|50|101|152)|wide_resnet(50|101)_2|resnext\d+_\d+x\d+d")
 _DETECTRON2_NAMES: dict[str, Any] = {
@@ -64,8 +64,8 @@ def _refuse(format: str, spec: BackboneSpec, why: str = "") -> ConfigError:
 
 
 def is_export(folder: Path) -> bool:
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        return EXPORTED in json.loads((folder / "config.json").read_bytes())
+    with contextlib.suppress(DataError):
+        return EXPORTED in files.read_object(folder / "config.json")
     return False
 
 

@@ -1,4 +1,4 @@
-"""Which views to make of a batch: training's random ones, or evaluation's central one."""
+"""A viewer says which views to make of a batch: training's random ones, or the central one."""
 
 from dataclasses import dataclass
 

@@ -1,0 +1,44 @@
+"""Training's batches, for a loop of the user's own."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from solo import distributed
+from solo.batch import Batch
+from solo.config import load_config
+from solo.config.auto import run_length
+from solo.config.load import ConfigSource
+from solo.data.dataset import fit_to_data, open_dataset
+from solo.data.loader import Pipeline, worker_count
+from solo.data.order import TrainOrder
+from solo.data.skipping import check_share
+from solo.data.viewers import Augmented
+from solo.errors import log
+
+
+def pretrain_batches(cfg: ConfigSource, epoch: int = 0, dataset: Any = None) -> Iterator[Batch]:
+    """One epoch of `(indexes, views, targets)` on the CPU, as training would see them.
+
+    Inside a process group, each rank gets its own share. `dataset` is a torch Dataset to use in
+    place of `data.train_path`.
+    """
+    cfg = load_config(cfg)
+    opened = open_dataset(cfg, (dataset, None))
+    cfg = fit_to_data(cfg, opened.facts)
+    rank, ranks, size = distributed.rank(), distributed.world_size(), len(opened.train)
+    length = run_length(cfg, size, ranks)
+    steps = range(epoch * length.steps_per_epoch, (epoch + 1) * length.steps_per_epoch)
+    parts = cfg.accumulate_grad_batches
+    order = TrainOrder(cfg.seed, size, length.global_batch_size, steps, parts, rank, ranks)
+    pipeline = Pipeline.of(cfg, workers=worker_count(cfg, torch.device("cpu"), ranks))
+
+    def batches() -> Iterator[Batch]:
+        for batch in pipeline.training(opened.train, Augmented(cfg.augmentations, cfg.seed), order):
+            check_share(pipeline.skipped, size, cfg.data.max_skipped)
+            yield batch
+        for name, reason in pipeline.skipped.items():
+            log.warning("Skipped %s: %s.", name, reason)
+
+    return batches()
