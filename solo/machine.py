@@ -1,8 +1,11 @@
-"""What this machine has."""
+"""What this machine has, and settings of the process that make better use of it."""
 
+import contextlib
 import ctypes
+import gc
 import os
 import platform
+from collections.abc import Iterator
 
 
 def usable_cores() -> int:
@@ -22,6 +25,18 @@ def has_amx() -> bool:
     import torch
 
     return torch.cpu._is_amx_tile_supported()
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Pause the garbage collector, which would search the libraries' new objects many times."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def keep_freed_memory() -> None:

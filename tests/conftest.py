@@ -13,14 +13,24 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import make_folders
+from tests.support import ALL_METHODS, make_folders
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
 
+def _method_of(item):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    return params.get("method") or params.get("case", [None])[0]
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
+        # The quick loop tries the base with one method. Each method's own tests and curve stay.
+        on_the_base = item.path.name in ("test_base.py", "test_own_loops.py")
+        if on_the_base and _method_of(item) in set(ALL_METHODS) - {"byol"}:
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 

@@ -4,7 +4,7 @@ method: dinov2
 backbone:
   weights: facebook/dinov2-small
   frozen_share: 0.1  # the fresh heads train alone first
-method_kwargs: {warmup_teacher_temperature_epochs: 0}
+method_kwargs: {num_layers: 3, use_bn_in_head: false, warmup_teacher_temperature_epochs: 0}
 optimizer:
   global_batch_size: 64
   lr: 1e-4

@@ -7,6 +7,8 @@ method_kwargs:
   proj_hidden_dim: 2048
   proj_output_dim: 256
   num_prototypes: 65536
+  num_layers: 3
+  use_bn_in_head: false
   norm_last_layer: false
   separate_heads: false
   centering: mean

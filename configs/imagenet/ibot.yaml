@@ -6,6 +6,8 @@ method_kwargs:
   proj_hidden_dim: 2048
   proj_output_dim: 256
   num_prototypes: 8192
+  num_layers: 3
+  use_bn_in_head: false
   norm_last_layer: false
   teacher_temperature: 0.07
   teacher_patch_temperature: 0.07

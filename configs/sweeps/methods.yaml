@@ -32,6 +32,7 @@ points:
     method_kwargs: {decoder_embed_dim: 64, decoder_depth: 1, decoder_num_heads: 2}
   - method: ijepa
     backbone: *vit
-    method_kwargs: {predictor_dim: 48, predictor_depth: 2, predictor_num_heads: 2}
-  - {method: ibot, backbone: *vit}
-  - {method: dinov2, backbone: *vit}
+    method_kwargs: {predictor_dim: 64, predictor_depth: 1, predictor_num_heads: 2}
+  # These two run far more patches through the network, so theirs is smaller.
+  - {method: ibot, backbone: &smaller {name: vit_tiny, kwargs: {embed_dim: 64, depth: 2, num_heads: 2}}}
+  - {method: dinov2, backbone: *smaller}

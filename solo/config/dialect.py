@@ -57,7 +57,7 @@ _METHOD_DEFAULTS: dict[str, Tree] = {
     "mae": {"norm_pix_loss": False},
     "mocov3": {"freeze_patch_embed": False},
     "nnbyol": {**_QUEUE, "proj_last_batchnorm": False},
-    "swav": {**_QUEUE, "num_prototypes": 3000, "freeze_prototypes_epochs": 1},
+    "swav": {**_QUEUE, "num_prototypes": 3000, "sk_epsilon": 0.05, "freeze_prototypes_epochs": 1},
     "vibcreg": {"iternorm": False},
     "wmse": {"whitening_size": 256},
     **dict.fromkeys(("mocov2plus", "ressl"), _QUEUE | {"proj_batchnorm": False}),

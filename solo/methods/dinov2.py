@@ -25,6 +25,7 @@ class DINOv2(MaskedDINO):
         proj_output_dim: PositiveInt = 128
         num_prototypes: PositiveInt = 1024
         num_layers: PositiveInt | Auto = "auto"  # 3, or 2 for small images
+        use_bn_in_head: bool | Auto = "auto"  # the class token's alone; for small images
         norm_last_layer: bool = True
         separate_heads: bool = True  # for the class token and for the patches
         centering: Literal["sinkhorn", "mean"] = "sinkhorn"

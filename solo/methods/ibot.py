@@ -17,6 +17,7 @@ class IBOT(MaskedDINO):
         proj_output_dim: PositiveInt = 128
         num_prototypes: PositiveInt = 1024
         num_layers: PositiveInt | Auto = "auto"  # 3, or 2 for small images
+        use_bn_in_head: bool | Auto = "auto"  # the class token's alone; for small images
         norm_last_layer: bool = True
         patch_loss_weight: NonNegative = 1.0
         mask_probability: Probability = 0.5  # that a view has hidden patches

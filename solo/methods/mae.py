@@ -12,7 +12,7 @@ from solo.losses import mae_loss_func
 from solo.methods.base import BaseMethod, register
 from solo.nn.masks import random_patches
 from solo.nn.tokens import grid_side
-from solo.nn.vit import PatchDecoder, use_fixed_positions
+from solo.nn.vit import PatchDecoder, use_fixed_positions, xavier_init
 
 
 @register("mae")
@@ -40,6 +40,7 @@ class MAE(BaseMethod):
         if cfg.decoder_embed_dim % cfg.decoder_num_heads:
             raise ConfigError("method_kwargs.decoder_num_heads must divide decoder_embed_dim.")
         if not self.cfg.backbone.weights:
+            xavier_init(vit)
             use_fixed_positions(vit)
         self.patch_size = vit.patch_embed.patch_size[0]
         shape = cfg.decoder_embed_dim, cfg.decoder_depth, cfg.decoder_num_heads

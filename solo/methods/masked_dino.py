@@ -10,6 +10,7 @@ from solo import rng
 from solo.backbones.configured import read_configured
 from solo.backbones.spec import MASK_TOKEN
 from solo.batch import Batch
+from solo.config.auto import SMALL_SIDE
 from solo.errors import ConfigError
 from solo.losses import DINOLoss, IBOTPatchLoss
 from solo.methods.self_distillation import SelfDistillation
@@ -25,8 +26,12 @@ class MaskedDINO(SelfDistillation):
         stored = read_configured(self.cfg).weights if self.cfg.backbone.weights else {}
         token = stored.get(MASK_TOKEN, torch.zeros(vit.embed_dim)).flatten().float().clone()
         self.mask_token = nn.Parameter(token, vit.patch_embed.proj.weight.requires_grad)
-        for name in ("head", "patch_head") if separate else ("head",):
-            self.add_head(name, vit.embed_dim)
+        # Without BatchNorm, a short run's head gives all small images nearly the same targets.
+        small = self.spec.input_size <= SMALL_SIDE
+        use_bn = small if cfg.use_bn_in_head == "auto" else cfg.use_bn_in_head
+        self.add_head("head", vit.embed_dim, use_bn)
+        if separate or use_bn:  # the hidden patches' rows are padded, and would spoil a statistic
+            self.add_head("patch_head", vit.embed_dim)
         how = {"student_temp": cfg.student_temperature, "center_momentum": cfg.center_momentum}
         how |= {"defer_center": True, "sinkhorn": sinkhorn}
         self.dino_loss_func = DINOLoss(cfg.num_prototypes, **how)

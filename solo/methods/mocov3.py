@@ -10,7 +10,7 @@ from solo.methods.base import register
 from solo.methods.momentum import BaseMomentumMethod
 from solo.nn import mlp
 from solo.nn.tokens import is_vit
-from solo.nn.vit import use_fixed_positions
+from solo.nn.vit import use_fixed_positions, xavier_init
 
 
 @register("mocov3")
@@ -36,6 +36,7 @@ class MoCoV3(BaseMomentumMethod):
         self.predictor = mlp(*widths, last_norm="plain" if deep else None)
         if is_vit(self.backbone):
             if not self.cfg.backbone.weights:
+                xavier_init(self.backbone)
                 use_fixed_positions(self.backbone)
             self.backbone.get_submodule("patch_embed").requires_grad_(not cfg.freeze_patch_embed)
 

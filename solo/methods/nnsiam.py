@@ -17,7 +17,7 @@ class NNSiam(BaseMethod):
         proj_hidden_dim: Width = "auto"
         proj_output_dim: PositiveInt = 256
         pred_hidden_dim: PositiveInt = 2048
-        queue_size: PositiveInt = 8192
+        queue_size: PositiveInt = 2048
 
     needs = Needs(views=2, max_views=2, rate=0.53)
     unit_z = True

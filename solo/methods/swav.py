@@ -6,7 +6,7 @@ from torch import Tensor
 
 from solo import distributed
 from solo.batch import Batch, Output
-from solo.config.fields import Auto, Count, NonNegative, Positive, PositiveInt, Width
+from solo.config.fields import Auto, Count, NonNegative, Positive, PositiveInt
 from solo.config.registry import Needs
 from solo.losses import swav_loss_func
 from solo.methods.base import BaseMethod, register
@@ -20,22 +20,21 @@ class SwAV(BaseMethod):
 
     @dataclass
     class Config:
-        proj_hidden_dim: Width = "auto"
+        proj_hidden_dim: PositiveInt = 2048
         proj_output_dim: PositiveInt = 128
         num_prototypes: PositiveInt = 512
         temperature: Positive = 0.1
-        sk_epsilon: Positive = 0.05
+        sk_epsilon: Positive = 0.03
         sk_iters: PositiveInt = 3
         queue_size: Count = 3840
         epoch_queue_starts: NonNegative = 15.0
         freeze_prototypes_epochs: NonNegative | Auto = "auto"  # 1, or 1% of the run
 
     defaults = {"augmentations": "multicrop"}
-    needs = Needs(views=2, compares_samples=True)
+    needs = Needs(views=2, compares_samples=True, rate=0.7)
 
     def build(self, cfg: Config) -> None:
-        hidden = self.width(cfg.proj_hidden_dim)
-        self.projector = mlp(self.features_dim, hidden, cfg.proj_output_dim)
+        self.projector = mlp(self.features_dim, cfg.proj_hidden_dim, cfg.proj_output_dim)
         self.prototypes = Prototypes(cfg.proj_output_dim, cfg.num_prototypes)
         self.freeze(self.prototypes, *span(cfg.freeze_prototypes_epochs, auto=(1, 0.01)))
         shape = cfg.queue_size, self.cfg.num_global_views, cfg.proj_output_dim

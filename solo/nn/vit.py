@@ -30,8 +30,7 @@ def xavier_init(net: nn.Module) -> None:
 
 @torch.no_grad()
 def use_fixed_positions(net: Any) -> None:
-    """As MAE and MoCo v3 start: Xavier's weights, and position embeddings that are not learned."""
-    xavier_init(net)
+    """Position embeddings that are not learned, as in MAE, MoCo v3 and I-JEPA."""
     if net.pos_embed is not None:
         fixed = sincos(net.patch_embed.grid_size[0], net.embed_dim, net.pos_embed)
         net.pos_embed.requires_grad_(False).zero_()[0, -len(fixed) :] = fixed

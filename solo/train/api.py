@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from solo import machine
 from solo.config import Config, load_config
 from solo.config.checks import global_batch_size
 from solo.config.load import ConfigSource
@@ -87,7 +88,8 @@ def check_before_launch(cfg: Config) -> None:
 
 
 def _train(cfg: Config, quiet: bool, given: tuple[Any, Any], layout: Layout) -> Path:
-    from solo.train.run import train
+    with machine.importing():
+        from solo.train.run import train
 
     with contextlib.redirect_stdout(io.StringIO()) if quiet else contextlib.nullcontext():
         return train(cfg, layout, given)

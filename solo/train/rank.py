@@ -9,6 +9,7 @@ import threading
 import traceback
 from typing import Any, NoReturn
 
+from solo import machine
 from solo.config.registry import METHODS, run_imports
 from solo.errors import Interrupted, SoloError
 from solo.train.console import show_warnings
@@ -24,8 +25,9 @@ def _work() -> Any:
     pipe = sys.stdin.buffer
     sys.path[:], imports = pickle.load(pipe)
     layout = pickle.load(pipe)
-    run_imports(imports)
-    work, methods, backbones = pickle.load(pipe)
+    with machine.importing():
+        run_imports(imports)
+        work, methods, backbones = pickle.load(pipe)
     threading.Thread(target=_leave_with_supervisor, daemon=True).start()
     METHODS.update(methods)
     for entry in backbones.values():

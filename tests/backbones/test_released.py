@@ -18,6 +18,8 @@ from solo.backbones import hub
 from solo.methods import METHODS
 from tests.support import saved_backbone, tiny
 
+pytestmark = pytest.mark.slow
+
 close = torch.testing.assert_close
 
 

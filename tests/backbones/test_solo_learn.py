@@ -13,6 +13,8 @@ from torchvision.models.resnet import BasicBlock
 
 from solo import DataError, load_backbone
 
+pytestmark = pytest.mark.slow
+
 
 def save(net, args=None, name="run-ep=0.ckpt", **extra):
     state = {f"backbone.{k}": v for k, v in net.state_dict().items()}

@@ -91,6 +91,7 @@ def test_other_mistakes_are_still_errors():
         load_config("recipes/a.yaml", ["resume_from_checkpoint=a.ckpt"])
 
 
+@pytest.mark.slow
 def test_it_trains_and_is_evaluated(images):
     Path("recipes/linear.yaml").write_text(
         "hydra: {}\npretrained_feature_extractor: None\npretrain_method: simsiam\n"

@@ -41,7 +41,7 @@ def test_published_recipes_state_what_they_need(method):
     recipe = solo.load_config(f"cifar10/{method}")
     assert [key for key, value in leaves(dict(recipe.method_kwargs)) if value == "auto"] == []
     theirs = solo.load_config({"hydra": {}, "method": method}).method_kwargs
-    for key in ("proj_batchnorm", "proj_last_batchnorm", "lamb"):
+    for key in ("proj_batchnorm", "proj_last_batchnorm", "lamb", "sk_epsilon"):
         assert recipe.method_kwargs.get(key) == theirs.get(key)
     if declaration(method).needs.vit:
         assert recipe.backbone.kwargs["global_pool"] == "token"

@@ -14,6 +14,7 @@ import solo
 from solo import losses, rng
 from solo.methods import METHODS, Batch
 from solo.nn import masks, sinkhorn
+from solo.nn.batchnorm import batch_norms
 from tests.support import build, checkpoint, random_batch, saved_backbone, take_step, tiny
 
 close = torch.testing.assert_close
@@ -111,8 +112,11 @@ def test_ijepas_context_shows_no_target(key, side):
             assert (np.ptp(rows) + 1) * (np.ptp(columns) + 1) == len(rows)
 
 
-def test_ibots_student_is_blind_where_it_is_scored():
-    model = build("ibot", method_kwargs={"mask_probability": 1})
+@pytest.mark.parametrize(("use_bn", "head"), [(False, "head"), (True, "patch_head")])
+def test_ibots_student_is_blind_where_it_is_scored(use_bn, head):
+    model = build("ibot", method_kwargs={"mask_probability": 1, "use_bn_in_head": use_bn})
+    scorer = model.get_submodule(f"momentum_{head}")
+    assert bool(batch_norms(model.head)) == use_bn and not batch_norms(scorer)
     batch = Batch.of(random_batch(model.cfg))
     view = batch.views[0].requires_grad_()
     hidden = model.draw_masks(batch.global_views)
@@ -124,7 +128,7 @@ def test_ibots_student_is_blind_where_it_is_scored():
         :32
     ].tolist()
     whole = model.momentum_backbone.forward_features(torch.cat(batch.global_views))[:, 1:]
-    close(scored.call_args.args[1][: hidden.sum()], model.momentum_head(whole[hidden]))
+    close(scored.call_args.args[1][: hidden.sum()], scorer(whole[hidden]))
     assert model.mask_token.grad.any() and (hidden[:32] != hidden[32:]).any()
     model.clock.step += 1
     assert (model.draw_masks(batch.global_views) != hidden).any()
@@ -146,12 +150,8 @@ def test_ijepa_predicts_the_teachers_view_of_the_targets():
 
 @pytest.mark.parametrize("method", ["ibot", "ijepa"])
 def test_accumulation_parts_get_the_whole_batchs_masks(images, method):
-    config = tiny(
-        images,
-        method,
-        method_kwargs={"mask_probability": 0.5} if method == "ibot" else {},
-        max_steps=2,
-    )
+    options = {"mask_probability": 0.5, "use_bn_in_head": False} if method == "ibot" else {}
+    config = tiny(images, method, method_kwargs=options, max_steps=2)
     runs = (solo.pretrain(config, [f"accumulate_grad_batches={parts}"]) for parts in (1, 2))
     close(*(checkpoint(run)["state_dict"] for run in runs), atol=1e-9, rtol=0)
 
@@ -214,9 +214,9 @@ def test_fresh_heads_train_alone_and_then_the_backbones_rate_rises():
     model = continued()
     optimizer, moved, rates = model.prepare(20), [], []
     for step in range(5):
-        before = model.backbone.norm.bias.clone(), model.head.mlp[0].bias.clone()
+        before = model.backbone.norm.bias.clone(), model.head.mlp[0].weight.clone()
         take_step(model, optimizer, random_batch(model.cfg, seed=step))
-        assert not torch.equal(before[1], model.head.mlp[0].bias)
+        assert not torch.equal(before[1], model.head.mlp[0].weight)
         assert (model.backbone.norm.bias in optimizer.state) == (step >= 2)  # no early momentum
         moved.append(not torch.equal(before[0], model.backbone.norm.bias))
         rates.append(

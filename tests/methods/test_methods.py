@@ -37,13 +37,13 @@ def nearest(model, z):
 
 
 def swav(model, student, _):
-    codes = [sinkhorn(out["p"]) for out in student[:2]]
+    codes = [sinkhorn(out["p"], 0.03) for out in student[:2]]
     return losses.swav_loss_func([out["p"] for out in student], codes)
 
 
 # Method -> its loss from `forward` and `momentum_forward` on each view.
 EXPECTED = {
-    "barlow_twins": lambda m, s, t: losses.barlow_loss_func(s[0]["z"], s[1]["z"], 0.0051, 0.024),
+    "barlow_twins": lambda m, s, t: losses.barlow_loss_func(s[0]["z"], s[1]["z"], 0.64, 0.024),
     "vicreg": lambda m, s, t: losses.vicreg_loss_func(s[0]["z"], s[1]["z"]),
     "vibcreg": lambda m, s, t: losses.vibcreg_loss_func(s[0]["z"], s[1]["z"]),
     "supcon": lambda m, s, t: losses.supcon_loss_func(

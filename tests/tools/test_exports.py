@@ -14,6 +14,8 @@ from solo.cli import main
 from solo.tools.exports import formats
 from tests.support import checkpoint, finish, saved_backbone, start, tiny
 
+pytestmark = pytest.mark.slow
+
 VIT = {"patch_size": 4, "embed_dim": 12, "depth": 1}
 close = torch.testing.assert_close
 

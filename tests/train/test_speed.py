@@ -30,6 +30,7 @@ def compiles(*overrides):
     return wants_compiling(make_plan(cfg, find_layout(cfg), PUBLISHED["cifar10"]))
 
 
+@pytest.mark.slow
 def test_when_auto_compiles(monkeypatch, caplog):
     monkeypatch.setenv("CXX", "sh")
     assert compiles() and compiles("max_steps=20", "compile=true")
