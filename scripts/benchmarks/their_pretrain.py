@@ -23,7 +23,8 @@ def main() -> None:
 
     @functools.wraps(start)
     def start_on_cpu(trainer: Trainer, **options: Any) -> None:
-        start(trainer, **options | {"devices": 1})  # solo-learn wants a list, and a CPU a number
+        options["devices"] = 1  # solo-learn wants a list, and a CPU a number
+        start(trainer, **options)
 
     def fit_and_save(trainer: Trainer, model: Any, *args: Any, **kwargs: Any) -> None:
         fit(trainer, model, *args, **kwargs)

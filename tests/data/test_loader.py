@@ -8,17 +8,17 @@ from PIL import Image
 import solo
 from solo.data import pretrain_batches
 from solo.data.order import TrainOrder, eval_jobs
-from tests.support import photo, tiny
+from tests.support import finish, photo, start, tiny
 
 
 @given(
     st.integers(1, 3), st.integers(1, 4), st.integers(1, 3), st.integers(0, 30), st.integers(0, 9)
 )
-def test_ranks_and_parts_share_out_one_global_batch(parts, ranks, local, extra, start):
+def test_ranks_and_parts_share_out_one_global_batch(parts, ranks, local, extra, first):
     batch = parts * ranks * local
-    whole = [job.indexes for job in TrainOrder(1, batch + extra, batch, range(12))][start:]
+    whole = [job.indexes for job in TrainOrder(1, batch + extra, batch, range(12))][first:]
     shares = [
-        list(TrainOrder(1, batch + extra, batch, range(start, 12), parts, r, ranks))
+        list(TrainOrder(1, batch + extra, batch, range(first, 12), parts, r, ranks))
         for r in range(ranks)
     ]
     joined = np.concatenate([job.indexes for part in zip(*shares, strict=True) for job in part])
@@ -112,3 +112,27 @@ def test_a_workers_error_arrives_as_one_line(photographs, tmp_path):
 def test_too_few_images(images):
     with pytest.raises(solo.ConfigError, match=r"130 training images.*global_batch_size"):
         pretrain_batches(tiny(images, optimizer={"global_batch_size": 256}))
+
+
+RENDERING = """
+import hashlib, numpy as np
+from solo.data import draws, kernels
+
+random, digest = np.random.default_rng(0), hashlib.sha256()
+for number in range(300):
+    [row] = draws.plain_rows(np.array([[24, 20]]), random.uniform(0.3, 1))
+    row[draws.BRIGHTNESS : draws.HUE] = random.uniform(0.6, 1.4, 3)
+    row[draws.HUE], row[draws.SIGMA] = 0.05, 0.7 * (number % 2)
+    out = np.empty((16, 16, 3), np.float32)  # not rounded, so that the last bit shows
+    kernels.render(random.integers(0, 256, (24, 20, 3), np.uint8), 1, row, False, out, 1.0)
+    digest.update(out.tobytes())
+print(digest.hexdigest())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.matrix
+def test_kernels_from_the_cache_give_the_pixels_of_fresh_ones(tmp_path):
+    env = {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    fresh, cached = (finish(start(program=("-c", RENDERING), env=env))[0] for _ in range(2))
+    assert fresh == cached and any((tmp_path / "cache").rglob("*.nbc"))

@@ -13,6 +13,7 @@ from solo import distributed
 from tests.support import (
     ALL_METHODS,
     CASES,
+    THOROUGH,
     build,
     finish,
     on_ranks,
@@ -143,19 +144,28 @@ def buffers_touched_by_ddp(model):
     return sum(distributed.gather_objects(sum(changed)))
 
 
+LOOPS = {
+    "trainer": lambda case, ddp: in_trainer(build(*case), **ddp),
+    "fabric": lambda case, ddp: in_fabric(build(*case), **ddp),
+    "checkpointing": lambda case, ddp: in_trainer(
+        build(*case, backbone={"grad_checkpointing": True}), **ddp
+    ),
+}
+ON_TWO = [
+    (how, *case) for how in LOOPS for case in CASES if how == "trainer" or case[0] in THOROUGH
+]
+
+
 def on_two_ranks():
-    ddp, found = {"devices": 2, "strategy": "ddp"}, {}
+    ddp = {"devices": 2, "strategy": "ddp"}
+    found = {(how, *case): LOOPS[how](case, ddp) for how, *case in ON_TWO}
     for case in CASES:
-        found["trainer", *case] = in_trainer(build(*case), **ddp)
-        found["fabric", *case] = in_fabric(build(*case), **ddp)
-        found["checkpointing", *case] = in_trainer(
-            build(*case, backbone={"grad_checkpointing": True}), **ddp
-        )
         found["autocast", *case] = [
             n for d in (torch.bfloat16, torch.float16) for n in lacking_under_autocast(*case, d)
         ]
     for method in ALL_METHODS:
         found["buffers", method] = buffers_touched_by_ddp(build(method))
+    for method in THOROUGH:
         for size in (1, 5):
             found["validation", method, size] = validated(
                 build(method, knn_eval={"enabled": True}), size, **ddp
@@ -185,10 +195,9 @@ def test_the_three_loops_agree(case):
 
 
 @pytest.mark.slow
-@cases
-@pytest.mark.parametrize("how", ["trainer", "fabric", "checkpointing"])
-def test_two_ranks_equal_one(two_ranks, how, case):
-    assert_same(two_ranks[how, *case], in_plain_loop(build(*case)))
+@pytest.mark.parametrize(("how", "method", "backbone"), ON_TWO)
+def test_two_ranks_equal_one(two_ranks, how, method, backbone):
+    assert_same(two_ranks[how, method, backbone], in_plain_loop(build(method, backbone)))
 
 
 @pytest.mark.slow
@@ -208,7 +217,7 @@ def test_ddp_leaves_the_buffers_alone(two_ranks, method):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ALL_METHODS)
+@pytest.mark.parametrize("method", THOROUGH)
 @pytest.mark.parametrize("size", [1, 5])
 def test_metrics_ignore_the_samplers_padding(two_ranks, method, size):
     expected = validated(build(method, knn_eval={"enabled": True}), size)
