@@ -31,6 +31,8 @@ def pytest_collection_modifyitems(items):
         on_the_base = item.path.name in ("test_base.py", "test_own_loops.py")
         if on_the_base and _method_of(item) in set(ALL_METHODS) - {"byol"}:
             item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("matrix"):  # what `make test` leaves out is not quick either
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
