@@ -45,3 +45,14 @@ def test_published_recipes_state_what_they_need(method):
         assert recipe.method_kwargs.get(key) == theirs.get(key)
     if declaration(method).needs.vit:
         assert recipe.backbone.kwargs["global_pool"] == "token"
+
+
+@pytest.mark.parametrize(
+    ("method", "spread"), [("mae", (2 / 48) ** 0.5), ("mocov3", (2 / 48) ** 0.5), ("ijepa", 0.02)]
+)
+def test_transformers_start_as_their_authors_do(method, spread):
+    """From Xavier's weights, a short I-JEPA run ends worse than it began."""
+    vit = build(method, "vit").backbone
+    weight = vit.blocks[0].attn.qkv.weight
+    assert weight.shape == (36, 12) and weight.std().item() == pytest.approx(spread, rel=0.15)
+    assert not vit.pos_embed.requires_grad and vit.pos_embed.max() == 1
