@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -67,6 +68,14 @@ def _trunk(net: nn.Module) -> list[nn.Module]:
     return [stack] if isinstance(stack, nn.Sequential) else blocks(net) or [net]
 
 
+def _in_one_line(record: logging.LogRecord) -> bool:
+    """torch reports a failure with all the compiler's output, which is thousands of lines.
+    A Ctrl-C that reaches the compiler is enough to cause one."""
+    if failed := record.getMessage().startswith("WON'T CONVERT"):
+        log.warning("torch.compile failed on a part, which runs without. compile=true shows why.")
+    return not failed
+
+
 def _unfuse_attention(model: nn.Module) -> None:
     """Without AMX, torch's fused bf16 attention is several times slower than plain products."""
     for module in model.modules():
@@ -93,4 +102,7 @@ def tuned(plan: Plan) -> Iterator[None]:
             # All heads share the code of nn.Sequential, and so its count of graphs.
             limits = {"recompile_limit": 64, "suppress_errors": cfg.compile == AUTO}
             stack.enter_context(torch._dynamo.config.patch(limits))
+            reporter = logging.getLogger("torch._dynamo.convert_frame")
+            reporter.addFilter(_in_one_line)
+            stack.callback(reporter.removeFilter, _in_one_line)
         yield

@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import functools
+import json
+import logging
 from unittest import mock
 
 import pytest
@@ -39,6 +41,27 @@ def test_when_auto_compiles(monkeypatch, caplog):
     assert not compiles() and "without torch.compile" in caplog.text
     with pytest.raises(solo.ConfigError, match="no-such-compiler"):
         compiles("compile=true")
+
+
+@pytest.mark.slow
+def test_a_failure_to_compile_is_one_line_and_changes_nothing(images, monkeypatch, caplog):
+    def fail(*_, **__):
+        raise RuntimeError("pages of the compiler's output")
+
+    torch.compiler.reset()
+    monkeypatch.setenv("CXX", "sh")
+    monkeypatch.setattr("solo.train.speed._WORTH_COMPILING", {"cpu": 0})
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=fail))
+    monkeypatch.setattr(
+        logging.getLogger("torch._dynamo.convert_frame"), "handlers", [caplog.handler]
+    )
+    run = solo.pretrain(tiny(images, run_dir="auto"))
+    [warning] = json.loads((run / "summary.json").read_text())["warnings"]
+    assert "torch.compile failed" in warning and "pages of" not in caplog.text
+    assert_same_run(run, solo.pretrain(tiny(images, run_dir="eager", compile=False)))
+    torch.compiler.reset()
+    with pytest.raises(Exception, match="pages of"):
+        solo.pretrain(tiny(images, run_dir="asked", compile=True))
 
 
 @pytest.mark.slow
