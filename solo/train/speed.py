@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from solo import machine
+from solo import machine, signals
 from solo.config.fields import AUTO
 from solo.errors import ConfigError, log
 from solo.methods import BaseMethod
@@ -69,11 +69,37 @@ def _trunk(net: nn.Module) -> list[nn.Module]:
 
 
 def _in_one_line(record: logging.LogRecord) -> bool:
-    """torch reports a failure with all the compiler's output, which is thousands of lines.
-    A Ctrl-C that reaches the compiler is enough to cause one."""
-    if failed := record.getMessage().startswith("WON'T CONVERT"):
+    """torch reports a failure with all the compiler's output, which is thousands of lines."""
+    failed = record.getMessage().startswith("WON'T CONVERT")
+    if failed and not signals.received():
         log.warning("torch.compile failed on a part, which runs without. compile=true shows why.")
     return not failed
+
+
+@contextlib.contextmanager
+def _compiling(required: bool) -> Iterator[None]:
+    """A part that fails to compile runs as it is, unless `required`.
+
+    A stopping signal ends the compiler too, so after one no part is required: the step must
+    finish to be saved.
+    """
+
+    @torch.compiler.disable  # a handler can run inside a compiled part
+    def forgive(_: int) -> None:
+        torch._dynamo.config.suppress_errors = True
+
+    reporter = logging.getLogger("torch._dynamo.convert_frame")
+    with contextlib.ExitStack() as stack:
+        # All heads share the code of nn.Sequential, and so its count of graphs.
+        stack.enter_context(
+            torch._dynamo.config.patch(recompile_limit=64, suppress_errors=not required)
+        )
+        # Left until the backward pass, a failure would have nothing to fall back on.
+        stack.enter_context(torch._functorch.config.patch(force_non_lazy_backward_lowering=True))
+        stack.enter_context(signals.listening(forgive))
+        reporter.addFilter(_in_one_line)
+        stack.callback(reporter.removeFilter, _in_one_line)
+        yield
 
 
 def _unfuse_attention(model: nn.Module) -> None:
@@ -99,10 +125,5 @@ def tuned(plan: Plan) -> Iterator[None]:
                 _unfuse_attention(model)
         if wants_compiling(plan):
             compile_networks(model)
-            # All heads share the code of nn.Sequential, and so its count of graphs.
-            limits = {"recompile_limit": 64, "suppress_errors": cfg.compile == AUTO}
-            stack.enter_context(torch._dynamo.config.patch(limits))
-            reporter = logging.getLogger("torch._dynamo.convert_frame")
-            reporter.addFilter(_in_one_line)
-            stack.callback(reporter.removeFilter, _in_one_line)
+            stack.enter_context(_compiling(required=cfg.compile != AUTO))
         yield

@@ -5,18 +5,22 @@ import contextlib
 import functools
 import json
 import logging
+import signal
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from PIL import Image
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
+from torch._functorch.compilers import nop
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import solo
 from solo.config.auto import PUBLISHED
 from solo.data import device, draws
+from solo.errors import Interrupted
 from solo.methods import BaseMethod
 from solo.train.layout import find_layout
 from solo.train.plan import make_plan
@@ -43,15 +47,25 @@ def test_when_auto_compiles(monkeypatch, caplog):
         compiles("compile=true")
 
 
-@pytest.mark.slow
-def test_a_failure_to_compile_is_one_line_and_changes_nothing(images, monkeypatch, caplog):
+def break_the_compiler(monkeypatch, stage, first=lambda: None):
     def fail(*_, **__):
+        first()
         raise RuntimeError("pages of the compiler's output")
 
     torch.compiler.reset()
     monkeypatch.setenv("CXX", "sh")
+    backend = fail if stage == "forward" else aot_autograd(fw_compiler=nop, bw_compiler=fail)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+
+
+STAGES = [pytest.param("forward", marks=pytest.mark.matrix), "backward"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_failure_to_compile_is_one_line_and_changes_nothing(images, monkeypatch, caplog, stage):
+    break_the_compiler(monkeypatch, stage)
     monkeypatch.setattr("solo.train.speed._WORTH_COMPILING", {"cpu": 0})
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=fail))
     monkeypatch.setattr(
         logging.getLogger("torch._dynamo.convert_frame"), "handlers", [caplog.handler]
     )
@@ -62,6 +76,18 @@ def test_a_failure_to_compile_is_one_line_and_changes_nothing(images, monkeypatc
     torch.compiler.reset()
     with pytest.raises(Exception, match="pages of"):
         solo.pretrain(tiny(images, run_dir="asked", compile=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_signal_that_ends_the_compiler_is_an_ordinary_stop(images, monkeypatch, stage):
+    break_the_compiler(monkeypatch, stage, lambda: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(Interrupted, match=r"SIGTERM\. Step 1 is saved"):
+        solo.pretrain(tiny(images, run_dir="run", compile=True))
+    assert not torch._dynamo.config.suppress_errors
+    run = solo.pretrain(tiny(images, run_dir="run", compile=False))
+    assert not json.loads((run / "summary.json").read_text())["warnings"]
+    assert_same_run(run, solo.pretrain(tiny(images, run_dir="whole", compile=False)))
 
 
 @pytest.mark.slow
