@@ -21,8 +21,8 @@ from solo.backbones.store import save_backbone
 from solo.config.convert import keys_of
 from solo.config.merge import merge
 from solo.config.registry import declaration, method_names
-from solo.train.launch import run_ranks
-from solo.train.layout import Layout
+from solo.train.launch.layout import Layout
+from solo.train.launch.processes import run_ranks
 
 ROOT = Path(__file__).parents[1]
 ALL_METHODS = method_names()

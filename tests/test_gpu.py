@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import solo
+from solo.data.augment.views import Augmented
 from solo.data.dataset import fit_to_data, open_dataset
 from solo.data.loader import Pipeline
 from solo.data.order import TrainOrder
-from solo.data.viewers import Augmented
 from tests.support import (
     CASES,
     assert_same_run,

@@ -11,19 +11,19 @@ import torch
 import solo
 from benchmarks.race import StepTimer, Task, report, take_turns
 from solo import machine
+from solo.data.augment.views import Augmented
 from solo.data.dataset import open_dataset
-from solo.data.decode import Decoder, read_image
-from solo.data.folders import Files
+from solo.data.decode.decoder import Decoder, read_image
 from solo.data.loader import Pipeline
 from solo.data.order import Job, TrainOrder
 from solo.data.render import Renderer
-from solo.data.sources import ArraySource, Source
-from solo.data.viewers import Augmented
+from solo.data.sources.base import ArraySource, Source
+from solo.data.sources.folders import Files
 from solo.methods import METHODS
 from solo.nn import teacher
-from solo.train.layout import find_layout
+from solo.train.launch.layout import find_layout
+from solo.train.loop.compile import tuned
 from solo.train.plan import make_plan
-from solo.train.speed import tuned
 
 _CPU = torch.device("cpu")
 

@@ -19,9 +19,9 @@ from solo import load_config
 from solo.config.auto import PUBLISHED, fit_to_images
 from solo.config.experiment import stored
 from solo.data.dataset import open_dataset
-from solo.data.locate import open_images
+from solo.data.sources.locate import open_images
 from solo.machine import usable_cores
-from solo.train.layout import find_layout
+from solo.train.launch.layout import find_layout
 from solo.train.plan import make_plan
 
 PEERS = ("solo-learn", "lightly")

@@ -6,6 +6,7 @@ from typing import Literal
 from torch import nn
 
 from solo.backbones.build import build_backbone, check_name, is_resnet, timm_arguments
+from solo.backbones.encoder import blocks
 from solo.backbones.positions import AnySizeViT
 from solo.backbones.spec import BackboneSpec, Hints, Stored, Weights, crop_share
 from solo.backbones.store import load_weights, read_model
@@ -13,7 +14,6 @@ from solo.config import Config
 from solo.config.auto import SMALL_SIDE
 from solo.config.fields import AUTO, known
 from solo.errors import ConfigError, log
-from solo.nn.encoder import blocks
 
 
 def read_configured(cfg: Config) -> Stored:

@@ -11,7 +11,7 @@ import solo
 from solo import signals
 from solo.cli import images, listing, models, sweeping, training
 from solo.errors import Interrupted, SoloError
-from solo.train.console import show_warnings
+from solo.train.output.console import show_warnings
 
 
 def _parser() -> argparse.ArgumentParser:

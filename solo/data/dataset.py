@@ -12,12 +12,12 @@ from solo.config import Config
 from solo.config.auto import PUBLISHED, UNSEEN, Facts, fit_to_images, patch_size
 from solo.config.fields import AUTO
 from solo.config.schema import LINEAR
-from solo.data import builtin
-from solo.data.decode import Decoder
-from solo.data.locate import holds_splits, open_images
-from solo.data.sources import Source, Subset, share_of_each_class
-from solo.data.survey import survey
-from solo.data.torch_datasets import TorchImages
+from solo.data.decode.decoder import Decoder
+from solo.data.sources import builtin
+from solo.data.sources.base import Source, Subset, share_of_each_class
+from solo.data.sources.locate import holds_splits, open_images
+from solo.data.sources.torch_datasets import TorchImages
+from solo.data.statistics import survey
 from solo.errors import ConfigError, DataError, log
 from solo.files import may_match
 

@@ -12,15 +12,15 @@ from solo import distributed
 from solo.batch import NO_LABEL, Batch
 from solo.config import Config
 from solo.config.fields import AUTO, known
-from solo.data import device as on_device
-from solo.data import kernels
+from solo.data.augment import device as on_device
+from solo.data.augment import kernels
+from solo.data.augment.views import Augmented, Centred
 from solo.data.dataset import decoder_for
-from solo.data.decode import Decoder, UnreadableImage
+from solo.data.decode.decoder import Decoder, UnreadableImage
 from solo.data.order import Job, eval_jobs
 from solo.data.render import RawBatch, Renderer
 from solo.data.skipping import Skipped
-from solo.data.sources import Source
-from solo.data.viewers import Augmented, Centred
+from solo.data.sources.base import Source
 from solo.data.workers import raw_batches
 from solo.machine import usable_cores
 

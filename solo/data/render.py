@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
 from solo.batch import NO_LABEL
-from solo.data import draws, kernels, skipping
-from solo.data.decode import Decoder, Picture, UnreadableImage
+from solo.data import skipping
+from solo.data.augment import draws, kernels
+from solo.data.augment.views import Augmented, Centred
+from solo.data.decode.decoder import Decoder, Picture, UnreadableImage
 from solo.data.order import Job
-from solo.data.sources import Source
-from solo.data.survey import full_scale
-from solo.data.viewers import Augmented, Centred
+from solo.data.sources.base import Source
+from solo.data.statistics import full_scale
 from solo.errors import SoloError
 
 

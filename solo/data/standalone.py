@@ -10,11 +10,11 @@ from solo.batch import Batch
 from solo.config import load_config
 from solo.config.auto import run_length
 from solo.config.load import ConfigSource
+from solo.data.augment.views import Augmented
 from solo.data.dataset import fit_to_data, open_dataset
 from solo.data.loader import Pipeline, worker_count
 from solo.data.order import TrainOrder
 from solo.data.skipping import check_share
-from solo.data.viewers import Augmented
 from solo.errors import log
 
 

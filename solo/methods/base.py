@@ -14,6 +14,7 @@ from torch.utils.data import DistributedSampler
 from solo import checkpoints, distributed, rng
 from solo.backbones.build import feature_width
 from solo.backbones.configured import backbone_for, spec_for
+from solo.backbones.encoder import Encoder
 from solo.batch import NO_LABEL, Batch, Output
 from solo.config import load_config, schema
 from solo.config.convert import convert, plain
@@ -30,7 +31,6 @@ from solo.eval.validation import Validation
 from solo.methods.stepping import Stepping
 from solo.nn import sync_batchnorm
 from solo.nn.dropout import key_dropout
-from solo.nn.encoder import Encoder
 from solo.nn.precision import no_cast_cache
 from solo.nn.tokens import Tokens, is_vit
 

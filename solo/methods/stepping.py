@@ -34,7 +34,7 @@ M = TypeVar("M", bound=nn.Module)
 _UNKNOWN = 10**12  # the length of a run, until someone tells us
 
 
-class Clock(nn.Module):
+class StepCounter(nn.Module):
     """The number of finished optimizer steps: an int on the host that the state dict carries."""
 
     step = 0
@@ -66,7 +66,7 @@ class Stepping(LightningModule):
     def __init__(self, cfg: Config) -> None:
         super().__init__()
         self.cfg = self._asked = cfg  # `cfg` gains its rates once the length of the run is known
-        self.clock = Clock()
+        self.clock = StepCounter()
         self.length = Length(0, _UNKNOWN, cfg.max_steps or _UNKNOWN)
         self._teachers: list[tuple[nn.Module, nn.Module]] = []
         self._frozen: list[tuple[nn.Module, float, float]] = []

@@ -8,7 +8,7 @@ import jinja2
 import solo
 from solo import files, runs
 from solo.data.dataset import is_at_hand, open_dataset
-from solo.data.sources import Source
+from solo.data.sources.base import Source
 from solo.errors import ConfigError, DataError, SoloError, log
 from solo.files import Place, Places
 from solo.reports import charts

@@ -15,9 +15,9 @@ from solo import rng
 from solo.backbones.configured import backbone_for
 from solo.batch import NO_LABEL
 from solo.data import skipping
+from solo.data.augment.views import Augmented
 from solo.data.order import eval_jobs
-from solo.data.sources import Source
-from solo.data.viewers import Augmented
+from solo.data.sources.base import Source
 from solo.eval.knn import neighbours, voted_hits
 from solo.reports.run import Measure, Run
 from solo.tools.features import Extractor

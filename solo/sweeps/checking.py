@@ -9,8 +9,8 @@ from solo.config.sweep import Point, describe
 from solo.data.dataset import Dataset, open_dataset
 from solo.errors import SoloError
 from solo.train.api import check_before_launch
-from solo.train.folder import Manifest, check_same, read_manifest
-from solo.train.layout import find_layout
+from solo.train.launch.layout import find_layout
+from solo.train.output.folder import Manifest, check_same, read_manifest
 from solo.train.plan import check_labels, inputs_of, make_plan
 
 

@@ -21,7 +21,7 @@ from solo.files import Place
 from solo.machine import usable_cores
 from solo.runs import is_finished
 from solo.sweeps import results
-from solo.train.console import say, warnings_once
+from solo.train.output.console import say, warnings_once
 
 
 @dataclass

@@ -14,13 +14,13 @@ from tqdm import tqdm
 
 from solo import files, rng
 from solo.config import Config
+from solo.data.augment.views import Augmented, Centred
 from solo.data.dataset import fit_to_data, open_dataset
-from solo.data.decode import Decoder, UnreadableImage
+from solo.data.decode.decoder import Decoder, UnreadableImage
 from solo.data.loader import Pipeline
-from solo.data.locate import holds_splits, open_images
 from solo.data.order import Job
-from solo.data.sources import Source
-from solo.data.viewers import Augmented, Centred
+from solo.data.sources.base import Source
+from solo.data.sources.locate import holds_splits, open_images
 from solo.files import Places
 from solo.machine import usable_cores
 from solo.tools.pictures import Display, sheet

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from solo import checkpoints, files
 from solo.backbones.store import Model
-from solo.data.locate import open_images
-from solo.data.sources import Source
+from solo.data.sources.base import Source
+from solo.data.sources.locate import open_images
 from solo.errors import ConfigError, DataError, extra
 from solo.files import Place, Places
 from solo.tools.features import Extractor, Features

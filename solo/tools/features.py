@@ -16,11 +16,11 @@ from solo.backbones.spec import BackboneSpec
 from solo.backbones.store import Model, load_backbone
 from solo.batch import NO_LABEL
 from solo.data import skipping
-from solo.data.decode import Decoder
+from solo.data.augment.views import Centred
+from solo.data.decode.decoder import Decoder
 from solo.data.loader import Pipeline, default_workers
 from solo.data.order import eval_jobs
-from solo.data.sources import Source
-from solo.data.viewers import Centred
+from solo.data.sources.base import Source
 from solo.errors import ConfigError, log
 from solo.nn.tokens import tokens_of
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from solo.backbones.store import Model
 from solo.batch import NO_LABEL
 from solo.data.dataset import match_classes
-from solo.data.locate import holds_splits, open_images
+from solo.data.sources.locate import holds_splits, open_images
 from solo.errors import ConfigError, DataError
 from solo.eval.knn import knn_accuracy
 from solo.files import Place, Places, listed

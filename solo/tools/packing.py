@@ -15,11 +15,11 @@ from PIL import Image
 from tqdm import tqdm
 
 from solo import files
-from solo.data import packs
-from solo.data.decode import Decoder, UnreadableImage
-from solo.data.locate import open_images
+from solo.data.decode.decoder import Decoder, UnreadableImage
 from solo.data.skipping import Skipped, too_many, write_list
-from solo.data.sources import Source
+from solo.data.sources import packs
+from solo.data.sources.base import Source
+from solo.data.sources.locate import open_images
 from solo.errors import SoloError, log
 from solo.files import Place, Places
 from solo.machine import usable_cores

@@ -15,8 +15,8 @@ from solo.config.load import ConfigSource
 from solo.config.schema import LINEAR
 from solo.errors import ConfigError, extra
 from solo.files import may_match
-from solo.train.launch import run_ranks
-from solo.train.layout import Layout, find_layout
+from solo.train.launch.layout import Layout, find_layout
+from solo.train.launch.processes import run_ranks
 
 
 def pretrain(

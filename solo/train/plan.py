@@ -23,7 +23,7 @@ from solo.methods import METHODS, BaseMethod, LinearModel
 from solo.nn.batchnorm import batch_norms
 from solo.nn.dropout import drop_layers, keyed
 from solo.optim.setup import frozen_steps, peak_rate, warmup_is_too_long, warmup_steps
-from solo.train.layout import Layout, find_layout
+from solo.train.launch.layout import Layout, find_layout
 
 
 @dataclass

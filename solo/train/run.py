@@ -13,17 +13,17 @@ from solo.config.experiment import to_yaml
 from solo.data.dataset import Dataset, Given, open_dataset
 from solo.errors import ConfigError, Interrupted, log
 from solo.runs import REPORT, is_finished
-from solo.train.console import say, warnings_once
-from solo.train.feed import Feed
-from solo.train.finishing import finish, write_report
-from solo.train.folder import Manifest, claim
-from solo.train.layout import Layout
+from solo.train.launch.layout import Layout
+from solo.train.loop.callbacks import Steward
+from solo.train.loop.compile import tuned
+from solo.train.loop.datamodule import Feed
+from solo.train.loop.precomputed import PrecomputedFeed
+from solo.train.loop.trainer import make_trainer, quiet_lightning
+from solo.train.output.console import say, warnings_once
+from solo.train.output.folder import Manifest, claim
+from solo.train.output.saving import LAST, newest_whole
+from solo.train.output.summary import finish, write_report
 from solo.train.plan import Plan, check_labels, describe, inputs_of, make_plan
-from solo.train.precomputed import PrecomputedFeed
-from solo.train.saving import LAST, newest_whole
-from solo.train.speed import tuned
-from solo.train.steward import Steward
-from solo.train.trainer import make_trainer, quiet_lightning
 
 
 def train(cfg: Config, layout: Layout, given: Given) -> Path:

@@ -15,7 +15,7 @@ from solo.config.load import ConfigSource
 from solo.config.schema import Scheduler
 from solo.errors import ConfigError
 from solo.train.api import launch, pretraining_config
-from solo.train.layout import find_layout
+from solo.train.launch.layout import find_layout
 
 TOLERANCE = 1e-9
 

@@ -9,10 +9,10 @@ import torchvision
 from solo import ConfigError, DataError, load_backbone, load_config
 from solo.backbones import BackboneSpec, build_backbone
 from solo.backbones.build import ALIASES, feature_width
+from solo.backbones.encoder import blocks
 from solo.backbones.spec import Stored
 from solo.backbones.store import save_backbone
 from solo.methods import SimCLR
-from solo.nn.encoder import blocks
 
 
 def spec(name, size=32, stem="standard", **kwargs):

@@ -14,7 +14,7 @@ from torchvision.transforms import functional as TF
 
 from solo.config.convert import convert
 from solo.config.schema import View
-from solo.data import device, draws, kernels
+from solo.data.augment import device, draws, kernels
 from tests.support import photo
 
 BICUBIC = transforms.InterpolationMode.BICUBIC

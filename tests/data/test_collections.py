@@ -22,7 +22,7 @@ from PIL import Image
 import solo
 from solo import DataError
 from solo.cli import main
-from solo.data.locate import open_images
+from solo.data.sources.locate import open_images
 from solo.tools import packing
 from tests.data.test_sources import opened, put
 from tests.support import assert_same_run, make_folders, on_ranks, photo, tiny

@@ -116,7 +116,8 @@ def test_too_few_images(images):
 
 RENDERING = """
 import hashlib, numpy as np
-from solo.data import draws, kernels
+from solo.data.augment import draws
+from solo.data.augment import kernels
 
 random, digest = np.random.default_rng(0), hashlib.sha256()
 for number in range(300):

@@ -19,12 +19,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import solo
 from solo.config.auto import PUBLISHED
-from solo.data import device, draws
+from solo.data.augment import device, draws
 from solo.errors import Interrupted
 from solo.methods import BaseMethod
-from solo.train.layout import find_layout
+from solo.train.launch.layout import find_layout
+from solo.train.loop.compile import compile_networks, wants_compiling
 from solo.train.plan import make_plan
-from solo.train.speed import compile_networks, wants_compiling
 from tests.data.test_augmentations import EVERYTHING
 from tests.data.test_loader import by_sample
 from tests.support import CASES, assert_same_run, build, on_ranks, photo, tiny
@@ -65,7 +65,7 @@ STAGES = [pytest.param("forward", marks=pytest.mark.matrix), "backward"]
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_failure_to_compile_is_one_line_and_changes_nothing(images, monkeypatch, caplog, stage):
     break_the_compiler(monkeypatch, stage)
-    monkeypatch.setattr("solo.train.speed._WORTH_COMPILING", {"cpu": 0})
+    monkeypatch.setattr("solo.train.loop.compile._WORTH_COMPILING", {"cpu": 0})
     monkeypatch.setattr(
         logging.getLogger("torch._dynamo.convert_frame"), "handlers", [caplog.handler]
     )
@@ -159,7 +159,7 @@ def collectives_by_step(images, root):
                 mock.patch.object(dist, name, functools.partial(counted, getattr(dist, name)))
             )
         stack.enter_context(mock.patch.object(BaseMethod, "training_step", training_step))
-        stack.enter_context(mock.patch("solo.train.steward.STOP_WITHIN", 1e6))
+        stack.enter_context(mock.patch("solo.train.loop.callbacks.STOP_WITHIN", 1e6))
         for method, options in (
             ("simclr", {"proj_batchnorm": False}),
             ("byol", {"proj_last_batchnorm": False}),

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Iterator, Sequence
 
-from solo.data.decode import EXTENSIONS, read_file
-from solo.data.sources import Names, Source, composed
+from solo.data.decode.decoder import EXTENSIONS, read_file
+from solo.data.sources.base import Names, Source, composed
 from solo.errors import DataError
 
 _LITTER = {"__MACOSX", "$RECYCLE.BIN", "@eaDir", "System Volume Information", "Thumbs.db"}

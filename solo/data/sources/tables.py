@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from solo.batch import NO_LABEL
-from solo.data.decode import UnreadableImage, read_file
-from solo.data.folders import top_folders
-from solo.data.sources import Names, Source
+from solo.data.decode.decoder import UnreadableImage, read_file
+from solo.data.sources.base import Names, Source
+from solo.data.sources.folders import top_folders
 from solo.errors import DataError, extra
 
 

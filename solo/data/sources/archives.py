@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from solo.data.decode import UnreadableImage
-from solo.data.folders import is_image, is_litter, top_folders
-from solo.data.sources import Names, Source, composed
+from solo.data.decode.decoder import UnreadableImage
+from solo.data.sources.base import Names, Source, composed
+from solo.data.sources.folders import is_image, is_litter, top_folders
 from solo.errors import DataError
 
 Member = tuple[Any, ...]  # its name, and then where to find it

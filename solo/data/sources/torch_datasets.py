@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 
 from solo.batch import NO_LABEL
-from solo.data import formats
-from solo.data.decode import UnreadableImage, read_file
-from solo.data.formats import Samples
-from solo.data.sources import Source
+from solo.data.decode import formats
+from solo.data.decode.decoder import UnreadableImage, read_file
+from solo.data.decode.formats import Samples
+from solo.data.sources.base import Source
 from solo.errors import DataError
 
 

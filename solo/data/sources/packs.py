@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from solo import files
-from solo.data.archives import TarImages
-from solo.data.sources import Chain, Source
+from solo.data.sources.archives import TarImages
+from solo.data.sources.base import Chain, Source
 from solo.errors import DataError
 
 FORMAT_VERSION = 1

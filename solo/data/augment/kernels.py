@@ -14,7 +14,7 @@ import numpy as np
 from numpy import float32 as f32
 
 # Numba renews its cache only when this file changes, so touch it if anything below does.
-from solo.data.draws import (
+from solo.data.augment.draws import (
     BRIGHTNESS,
     CONTRAST,
     EQUALIZE,
@@ -33,7 +33,7 @@ from solo.data.draws import (
     TRANSPOSE,
     WIDTH,
 )
-from solo.data.simd import TILE, transpose_tile
+from solo.data.augment.simd import TILE, transpose_tile
 
 
 def _compiled(function: Callable[..., Any], **options: Any) -> Any:

@@ -11,11 +11,11 @@ from solo import files, runs
 from solo.backbones.store import read_model, save_backbone
 from solo.data.dataset import Dataset
 from solo.errors import log
-from solo.train.console import say
+from solo.train.loop.callbacks import History
+from solo.train.output.console import say
+from solo.train.output.loggers import Tracker
+from solo.train.output.saving import LAST
 from solo.train.plan import Plan
-from solo.train.saving import LAST
-from solo.train.steward import History
-from solo.train.tracking import Tracker
 
 _CLASSES_SHOWN = 3
 

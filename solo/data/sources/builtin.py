@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from solo.config.schema import Data
-from solo.data import packs
-from solo.data.folders import is_image
-from solo.data.sources import ArraySource
+from solo.data.sources import packs
+from solo.data.sources.base import ArraySource
+from solo.data.sources.folders import is_image
 from solo.errors import DataError
 
 DEFAULT_ROOT = "datasets"
@@ -21,7 +21,7 @@ _FASHION = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ank
 
 def sample(train: bool) -> ArraySource:
     split = "train" if train else "val"
-    packed = (Path(__file__).parent / "sample" / f"{split}.npy.xz").read_bytes()
+    packed = (Path(__file__).parents[1] / "sample" / f"{split}.npy.xz").read_bytes()
     grey = np.load(io.BytesIO(lzma.decompress(packed)))  # (class, image, H, W)
     images = grey.reshape(-1, 28, 28, 1).repeat(3, axis=3)
     labels = np.arange(10).repeat(grey.shape[1])

@@ -9,12 +9,12 @@ from lightning.pytorch import Trainer
 
 from solo import distributed
 from solo.batch import NO_LABEL, Batch
+from solo.data.augment.views import Augmented, Centred
 from solo.data.dataset import Dataset
 from solo.data.loader import Batches, Pipeline, worker_count
 from solo.data.order import Job, TrainOrder
-from solo.data.sources import Source
-from solo.data.viewers import Augmented, Centred
-from solo.train.console import counted
+from solo.data.sources.base import Source
+from solo.train.output.console import counted
 from solo.train.plan import Plan
 
 _BATCHES_BETWEEN_CHECKS = 16

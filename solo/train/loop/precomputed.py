@@ -11,9 +11,9 @@ from solo import distributed
 from solo.batch import NO_LABEL, Batch
 from solo.data.loader import Batches
 from solo.data.order import Job, eval_jobs
-from solo.data.sources import Source
+from solo.data.sources.base import Source
 from solo.nn.precision import widened
-from solo.train.feed import Feed
+from solo.train.loop.datamodule import Feed
 
 _VALIDATED_AT_A_TIME = 4096
 

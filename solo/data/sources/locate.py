@@ -5,11 +5,11 @@ import os
 import re
 from pathlib import Path
 
-from solo.data import archives, lists, packs
-from solo.data.decode import EXTENSIONS
-from solo.data.folders import Files, files_below, images_among, is_image, top_folders
-from solo.data.sources import Chain, Source
-from solo.data.tables import H5Images, ParquetImages
+from solo.data.decode.decoder import EXTENSIONS
+from solo.data.sources import archives, lists, packs
+from solo.data.sources.base import Chain, Source
+from solo.data.sources.folders import Files, files_below, images_among, is_image, top_folders
+from solo.data.sources.tables import H5Images, ParquetImages
 from solo.errors import DataError, log
 from solo.files import Places, listed
 

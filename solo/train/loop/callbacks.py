@@ -12,15 +12,15 @@ from solo import distributed, rng, signals
 from solo.data import skipping
 from solo.errors import Interrupted, TrainingError, log
 from solo.methods import LinearModel
-from solo.train.console import Progress, say
-from solo.train.feed import Feed
-from solo.train.folder import Manifest
-from solo.train.health import CollapseWatch
-from solo.train.metrics import MetricsFile
+from solo.train.loop.collapse import CollapseWatch
+from solo.train.loop.datamodule import Feed
+from solo.train.loop.trainer import restore
+from solo.train.output.console import Progress, say
+from solo.train.output.folder import Manifest
+from solo.train.output.loggers import Tracker
+from solo.train.output.metrics import MetricsFile
+from solo.train.output.saving import LAST, SafeCheckpointIO, keep_copy
 from solo.train.plan import Plan
-from solo.train.saving import LAST, SafeCheckpointIO, keep_copy
-from solo.train.tracking import Tracker
-from solo.train.trainer import restore
 
 STOP_WITHIN = 2.0  # seconds; ranks compare notes at least this often, or else at every step
 

@@ -7,9 +7,9 @@ import numpy as np
 from solo import rng
 from solo.config.fields import known
 from solo.config.schema import View
-from solo.data import draws
+from solo.data.augment import draws
+from solo.data.augment.randaugment import rand_augment
 from solo.data.order import Job
-from solo.data.randaugment import rand_augment
 
 
 @dataclass(frozen=True)

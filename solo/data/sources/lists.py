@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from solo.data.folders import Files, is_image
+from solo.data.sources.folders import Files, is_image
 from solo.errors import DataError, log
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".lst")

@@ -6,9 +6,9 @@ import numpy as np
 
 from solo import rng
 from solo.config.auto import Facts
-from solo.data.decode import Decoder, UnreadableImage
+from solo.data.decode.decoder import Decoder, UnreadableImage
 from solo.data.skipping import Skipped, too_many
-from solo.data.sources import Source
+from solo.data.sources.base import Source
 
 _SURVEYED = 256
 

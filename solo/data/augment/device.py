@@ -10,7 +10,7 @@ from torch import Tensor
 
 from solo.config.fields import known
 from solo.config.schema import View
-from solo.data import draws
+from solo.data.augment import draws
 
 
 def crop(images: Tensor, rows: Tensor, size: int) -> Tensor:

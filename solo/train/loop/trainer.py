@@ -16,9 +16,9 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from solo import distributed
-from solo.nn.encoder import blocks
+from solo.backbones.encoder import blocks
+from solo.train.output.saving import SafeCheckpointIO
 from solo.train.plan import Plan
-from solo.train.saving import SafeCheckpointIO
 
 
 class _Started(LightningEnvironment):

@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from solo import machine, signals
+from solo.backbones.encoder import blocks
 from solo.config.fields import AUTO
 from solo.errors import ConfigError, log
 from solo.methods import BaseMethod
 from solo.nn.batchnorm import batch_norms
-from solo.nn.encoder import blocks
 from solo.train.plan import Plan
 
 # Compiling takes a minute or two and saves a tenth to a third of each step. It pays once a run's

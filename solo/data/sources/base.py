@@ -10,8 +10,8 @@ import numpy as np
 
 from solo import rng
 from solo.batch import NO_LABEL
-from solo.data.decode import Decoder, Picture
-from solo.data.formats import Samples
+from solo.data.decode.decoder import Decoder, Picture
+from solo.data.decode.formats import Samples
 
 
 class Source(ABC):

@@ -15,6 +15,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import cloudpickle
@@ -24,7 +25,7 @@ from solo.config import Config
 from solo.config.registry import METHODS
 from solo.errors import Interrupted, SoloError, TrainingError
 from solo.machine import usable_cores
-from solo.train.layout import Layout
+from solo.train.launch.layout import Layout
 
 T = TypeVar("T")
 
@@ -122,8 +123,10 @@ def _environment(layout: Layout) -> dict[str, str]:
 def _start(layout: Layout, env: dict[str, str]) -> _Rank:
     ours, theirs = os.pipe()
     os.set_blocking(ours, False)
-    home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    program = "import sys; sys.path[:0] = sys.argv[1:2]; from solo.train.rank import main; main()"
+    home = str(Path(__file__).parents[3])
+    program = (
+        "import sys; sys.path[:0] = sys.argv[1:2]; from solo.train.launch.rank import main; main()"
+    )
     process = subprocess.Popen(
         [sys.executable, "-c", program, home, str(theirs)],
         stdin=subprocess.PIPE,

@@ -11,8 +11,8 @@ import simplejpeg
 from PIL import Image
 
 from solo.config.schema import MAX_PIXELS
-from solo.data import formats
-from solo.data.draws import LUMA
+from solo.data.augment.draws import LUMA
+from solo.data.decode import formats
 from solo.errors import DataError
 from solo.files import Place
 

@@ -1,0 +1,1 @@
+"""Augmentation: random parameters, and the CPU and device kernels that apply them."""

@@ -1,0 +1,56 @@
+"""Showing what a command is doing, once it has taken long enough to look stuck."""
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+__all__ = ["activity"]
+
+SHOWN_AFTER = 2.0  # seconds
+REPEATED_EVERY = 30.0
+
+_first_rank = True
+
+
+def show_on_this_rank(shown: bool) -> None:
+    """Of a run's processes, only the first reports."""
+    global _first_rank
+    _first_rank = shown
+
+
+class Activity:
+    """Work in progress. Set `detail` to say how far it has come, as in "12 of 40"."""
+
+    def __init__(self, title: str) -> None:
+        self.title = title
+        self.detail = ""
+
+
+@contextlib.contextmanager
+def activity(title: str) -> Iterator[Activity]:
+    """Print `title` to stderr if the block takes over two seconds, and again while it lasts."""
+    from tqdm import tqdm
+
+    work = Activity(title)
+    started = time.monotonic()
+    finished = threading.Event()
+
+    def report() -> None:
+        wait = SHOWN_AFTER
+        while not finished.wait(wait):
+            detail = f": {work.detail}" if work.detail else ""
+            seconds = time.monotonic() - started
+            tqdm.write(f"{work.title}{detail} ({seconds:.0f} s so far)", file=sys.stderr)
+            wait = REPEATED_EVERY
+
+    reporter = threading.Thread(target=report, daemon=True)
+    if _first_rank:
+        reporter.start()
+    try:
+        yield work
+    finally:
+        finished.set()
+        if reporter.is_alive():
+            reporter.join()

@@ -1,0 +1,1 @@
+"""Processes: how many a run has, and how they start and end."""

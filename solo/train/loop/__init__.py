@@ -1,0 +1,1 @@
+"""The training loop: Lightning's Trainer, its callbacks, its batches and compiling."""
