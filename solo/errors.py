@@ -64,3 +64,13 @@ def nearest(word: str, choices: Iterable[str]) -> str:
     """The choice that is spelled most like `word`."""
     matches = difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=0)
     return matches[0] if matches else ""
+
+
+def did_you_mean(word: str, choices: Iterable[str], prefix: str = "") -> str:
+    """The sentence " Did you mean ...?" if `word` is a near miss of a choice, or else nothing.
+
+    It starts with a space, so that it can follow a full stop. `prefix` goes before the choice.
+    """
+    spellings = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.lower(), spellings, n=1, cutoff=0.7)
+    return f" Did you mean {prefix}{spellings[matches[0]]}?" if matches else ""

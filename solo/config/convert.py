@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import functools
 import math
+import operator
 import os
 import re
 import types
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from solo.config.fields import Options, Range
+from solo.config.fields import Auto, Options, Range
 from solo.errors import ConfigError, nearest
 
 _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
@@ -24,7 +25,22 @@ class _Mismatch(Exception):
 def keys_of(cls: type) -> dict[str, Any]:
     """A dataclass's public fields and their types."""
     hints = get_type_hints(cls, include_extras=True)
-    return {f.name: hints[f.name] for f in dataclasses.fields(cls) if not f.name.startswith("_")}
+    names = [f.name for f in dataclasses.fields(cls) if not f.name.startswith("_")]
+    return {name: _as_asked(hints[name]) for name in names}
+
+
+def _as_asked(kind: Any) -> Any:
+    """`kind` with `Auto` in place of the schema's type variable."""
+    origin, args = get_origin(kind), get_args(kind)
+    if isinstance(kind, TypeVar):
+        return Auto
+    if dataclasses.is_dataclass(origin):
+        return origin
+    if origin in (Union, types.UnionType):
+        return functools.reduce(operator.or_, map(_as_asked, args))
+    if origin is list:
+        return types.GenericAlias(list, _as_asked(args[0]))
+    return kind
 
 
 def convert(value: Any, kind: Any, key: str = "") -> Any:

@@ -14,7 +14,7 @@ from solo.config.fields import AUTO, Options
 from solo.config.files import Tree
 from solo.config.interpolation import resolved
 from solo.config.overrides import Override, parse_override
-from solo.config.registry import declaration, run_imports
+from solo.config.registry import Declaration, declaration, run_imports
 from solo.config.schema import (
     DEFAULT_EPOCHS,
     LINEAR,
@@ -43,6 +43,7 @@ def load_config(
     overrides: Iterable[str | Override] | None = None,
     *,
     linear: bool = False,
+    method: type[Declaration] | None = None,
 ) -> Config:
     """Read and check a config. It touches neither data nor devices, so `auto` stays `auto`.
 
@@ -50,11 +51,13 @@ def load_config(
         source: a recipe's name, a YAML file, a dict, a DictConfig or a Config.
         overrides: `KEY=VALUE` texts, as on the command line.
         linear: read it as a linear evaluation, even if it does not say so.
+        method: the class whose `Config`, `defaults` and `needs` apply, in place of those of the
+            registered method that the key `method` names.
     """
     parsed = [parse_override(o) if isinstance(o, str) else o for o in _listed(overrides)]
     origins: list[tuple[Path, str]] = []
     try:
-        return _load(source, parsed, linear, origins)
+        return _load(source, parsed, linear, method, origins)
     except ConfigError as error:
         typed = any(f"{error.key}.".startswith(f"{override.key}.") for override in parsed)
         if error.key and not typed and (place := files.place_of(error.key, origins)):
@@ -63,7 +66,11 @@ def load_config(
 
 
 def _load(
-    source: ConfigSource, parsed: list[Override], linear: bool, origins: list[tuple[Path, str]]
+    source: ConfigSource,
+    parsed: list[Override],
+    linear: bool,
+    method: type[Declaration] | None,
+    origins: list[tuple[Path, str]],
 ) -> Config:
     last = merge.as_layer(parsed)
     layers = _layers(source, last, origins)
@@ -78,7 +85,7 @@ def _load(
     tree = merge.merge(tree, last)
 
     imports = run_imports(convert(resolved(tree, "imports") or [], list[str], "imports"))
-    method = declaration(resolved(tree, "method") or Config().method)
+    method = method or declaration(resolved(tree, "method") or Config().method)
     defaults, theirs = merge.merge(_DEFAULTS, method.defaults), dialect.is_theirs(tree)
     if theirs:
         defaults = dialect.translate(tree, method.needs.teacher)

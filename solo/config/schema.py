@@ -1,7 +1,19 @@
-"""Every key of a config, with its type and its default. The comments become docs/keys.md."""
+"""Every key of a config, with its type and its default. The comments become docs/keys.md.
+
+A config exists in two states. As the user *asked* for it, some keys may hold `"auto"`. Once it is
+*resolved*, each of those has a value. Both states use the same dataclasses, and the type variable
+`A` tells the type checker which one it is looking at. For `crop_size: PositiveInt | A`:
+
+    Config           A is Auto    crop_size is an int or "auto"
+    ResolvedConfig   A is Never   crop_size is an int
+
+The keys that are typed with a plain `Auto` concern launching, not the result, and may stay `auto`.
+"""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Any, Generic, Literal, Never
+
+from typing_extensions import TypeVar
 
 from solo.config.fields import (
     AUTO,
@@ -16,6 +28,10 @@ from solo.config.fields import (
     Range,
     Share,
 )
+from solo.config.freezing import Block, read_only
+
+A = TypeVar("A", default=Auto, covariant=True)
+_AUTO: Any = AUTO  # as the default of a key whose type has `A` in it
 
 LINEAR = "linear"  # the `method` of a linear evaluation
 DEFAULT_EPOCHS, PRECOMPUTED_EPOCHS = 100, 20
@@ -36,28 +52,28 @@ Strategy = Literal[
 
 
 @dataclass(slots=True)
-class Backbone:
+class Backbone(Block, Generic[A]):
     # Any timm name, solo-learn's (`vit_small`, `swin_tiny`, ...) or `small_cnn`. `auto` is the
     # weights' or `resnet18`.
     name: str = AUTO
     # For its constructor, as in `{drop_path_rate: 0.1}`
     kwargs: Options = field(default_factory=Options)
     # For ResNets. `cifar` is 3×3 without pooling, and `cifar_padded` is solo-learn's.
-    stem: Literal["auto", "standard", "cifar", "cifar_padded"] = AUTO
+    stem: Literal["standard", "cifar", "cifar_padded"] | A = _AUTO
     weights: PathText | None = None  # A [MODEL](weights.md) to start from
-    frozen_share: Probability | Auto = AUTO  # The share of the run in which only the heads train
+    frozen_share: Probability | A = _AUTO  # The share of the run in which only the heads train
     train_last_blocks: PositiveInt | None = None  # Keep all before these blocks fixed
     grad_checkpointing: bool = False  # [Saves memory](distributed.md#when-memory-is-short)
 
 
 @dataclass(slots=True)
-class Momentum:
-    base_tau: Probability | Auto = AUTO  # The teacher's momentum at the start
+class Momentum(Block, Generic[A]):
+    base_tau: Probability | A = _AUTO  # The teacher's momentum at the start
     final_tau: Probability = 1.0  # At the end, reached on a cosine
 
 
 @dataclass(slots=True)
-class Data:
+class Data(Block, Generic[A]):
     dataset: Dataset = "custom"  # See [Sources](data.md#sources)
     train_path: PathText | list[PathText] | None = None  # Folders, lists, archives or patterns
     val_path: PathText | list[PathText] | None = None  # The same, for validation
@@ -66,27 +82,27 @@ class Data:
     no_labels: bool = False  # Ignore the classes
     fraction: Share | None = None  # Train on this share of each class
     num_classes: Count | None = None  # Give it only to build a method without data
-    channels: PositiveInt | Auto = AUTO  # Of the images
-    mean: list[float] | Auto = AUTO  # Of each channel, from 0 to 1
-    std: list[Positive] | Auto = AUTO  # Of each channel
+    channels: PositiveInt | A = _AUTO  # Of the images
+    mean: list[float] | A = _AUTO  # Of each channel, from 0 to 1
+    std: list[Positive] | A = _AUTO  # Of each channel
     max_pixels: PositiveInt = MAX_PIXELS  # Larger images are skipped
     max_skipped: Probability = 0.1  # The share of unreadable images that stops a run
     # [Where augmentation runs](data.md#executors)
-    executor: Literal["auto", "workers", "device"] = AUTO
+    executor: Literal["workers", "device"] | A = _AUTO
     num_workers: Count | Auto = AUTO  # For each process
     # Of the loader's workers
     worker_start_method: Literal["auto", "fork", "spawn", "forkserver"] = AUTO
 
 
 @dataclass(slots=True)
-class ResizedCrop:
+class ResizedCrop(Block, Generic[A]):
     enabled: bool = True  # If not, the view is the central square
-    crop_min_scale: Share | Auto = 0.08  # Of the image's area
+    crop_min_scale: Share | A = 0.08  # Of the image's area
     crop_max_scale: Share = 1.0  # Of the image's area
 
 
 @dataclass(slots=True)
-class ColorJitter:
+class ColorJitter(Block):
     prob: Probability = 0.0
     brightness: NonNegative = 0.4
     contrast: NonNegative = 0.4
@@ -95,59 +111,59 @@ class ColorJitter:
 
 
 @dataclass(slots=True)
-class Blur:
+class Blur(Block, Generic[A]):
     prob: Probability = 0.0
     min_sigma: Positive = 0.1
-    max_sigma: Positive | Auto = 2.0
+    max_sigma: Positive | A = 2.0
 
 
 @dataclass(slots=True)
-class Chance:
+class Chance(Block):
     prob: Probability = 0.0
 
 
 @dataclass(slots=True)
-class View:
+class View(Block, Generic[A]):
     """One entry of `augmentations`. The operations run in this order."""
 
-    rrc: ResizedCrop = field(default_factory=ResizedCrop)
+    rrc: ResizedCrop[A] = field(default_factory=ResizedCrop)
     color_jitter: ColorJitter = field(default_factory=ColorJitter)  # As in torchvision
     grayscale: Chance = field(default_factory=Chance)  # To grey
-    gaussian_blur: Blur = field(default_factory=Blur)  # Sigma is in pixels
+    gaussian_blur: Blur[A] = field(default_factory=Blur)  # Sigma is in pixels
     solarization: Chance = field(default_factory=Chance)  # Invert the brighter half
     equalization: Chance = field(default_factory=Chance)  # Flatten the histogram
     horizontal_flip: Chance = field(default_factory=Chance)  # Left to right
     vertical_flip: Chance = field(default_factory=Chance)  # Upside down
     rotate90: Chance = field(default_factory=Chance)  # One to three quarter turns
     rand_augment: str | None = None  # timm's policy, as `rand-m9-mstd0.5-inc1`
-    crop_size: PositiveInt | Auto = AUTO  # The view's side, in pixels
+    crop_size: PositiveInt | A = _AUTO  # The view's side, in pixels
     relative_size: Share = 1.0  # An `auto` size, as a share of the global views'
-    num_crops: Count | Auto = 1  # How many such views
+    num_crops: Count | A = 1  # How many such views
 
     @property
     def count(self) -> int:
         """`num_crops`, where `auto` is six until the images turn out to be small."""
-        return 6 if self.num_crops == AUTO else int(self.num_crops)
+        return self.num_crops if isinstance(self.num_crops, int) else 6
 
 
 @dataclass(slots=True)
-class Optimizer:
+class Optimizer(Block, Generic[A]):
     name: Literal["adamw", "adam", "lars", "sgd"] = "adamw"
     # Images in a step, over all devices; 256 if neither is given
     global_batch_size: PositiveInt | None = None
     batch_size: PositiveInt | None = None  # In its place: for each device and accumulation part
     # [Saves memory](distributed.md#when-memory-is-short)
     micro_batch_size: PositiveInt | None = None
-    lr: NonNegative | Auto = AUTO  # Before scaling
-    lr_grid: list[Positive] | Auto | None = AUTO  # In linear evaluation, one classifier for each
+    lr: NonNegative | A = _AUTO  # Before scaling
+    lr_grid: list[Positive] | A | None = _AUTO  # In linear evaluation, one classifier for each
     # The rate is `lr` × global batch / 256, × its root, or `lr`
     lr_scaling: Literal["linear", "sqrt", "none"] = "linear"
-    classifier_lr: NonNegative | Auto = AUTO  # The online probe's rate
+    classifier_lr: NonNegative | A = _AUTO  # The online probe's rate
     scale_classifier_lr: bool = False  # Scale that with the batch too
-    weight_decay: NonNegative | Auto = AUTO
+    weight_decay: NonNegative | A = _AUTO
     final_weight_decay: NonNegative | None = None  # Reached on a cosine
     layer_decay: Probability | None = None  # Each layer's rate, as a share of the next one's
-    exclude_bias_n_norm_wd: bool | Auto = AUTO  # No decay for biases, norms, tokens and positions
+    exclude_bias_n_norm_wd: bool | A = _AUTO  # No decay for biases, norms, tokens and positions
     kwargs: Options = field(default_factory=Options)  # See below
 
 
@@ -182,21 +198,21 @@ OPTIMIZER_OPTIONS: dict[str, type] = {
 
 
 @dataclass(slots=True)
-class Scheduler:
+class Scheduler(Block, Generic[A]):
     # `reduce` follows a plateau of `val_loss`
     name: Literal["warmup_cosine", "step", "exponential", "reduce", "none"] = "warmup_cosine"
     # If it would last the whole run, `auto` is used, with a warning
-    warmup_epochs: NonNegative | Auto = AUTO
+    warmup_epochs: NonNegative | A = _AUTO
     warmup_start_lr: NonNegative = 3e-5  # Not scaled
     min_lr: NonNegative = 0.0  # Not scaled
     # The epochs at which `step` multiplies by `gamma`
     lr_decay_steps: list[NonNegative] | None = None
-    gamma: Share | Auto = AUTO  # `exponential` multiplies by it at every epoch
+    gamma: Share | A = _AUTO  # `exponential` multiplies by it at every epoch
     interval: Literal["step", "epoch"] = "step"  # How often the rate moves
 
 
 @dataclass(slots=True)
-class Checkpoint:
+class Checkpoint(Block):
     enabled: bool = True  # If not, it still saves on a signal and at the end
     dir: PathText = "trained_models"  # Where run folders go
     frequency: PositiveInt = 1  # In epochs
@@ -205,12 +221,12 @@ class Checkpoint:
 
 
 @dataclass(slots=True)
-class AutoResume:
+class AutoResume(Block):
     enabled: bool = True  # If not, a numbered sibling is started
 
 
 @dataclass(slots=True)
-class KNN:
+class KNN(Block):
     enabled: bool = False  # At each validation, and before training
     k: PositiveInt = 20  # Neighbours that vote
     temperature: Positive = 0.07  # Of the votes, with `cosine`
@@ -218,7 +234,7 @@ class KNN:
 
 
 @dataclass(slots=True)
-class Wandb:
+class Wandb(Block):
     enabled: bool = False
     project: str = "solo"
     entity: str | None = None
@@ -227,36 +243,36 @@ class Wandb:
 
 
 @dataclass(slots=True)
-class TensorBoard:
+class TensorBoard(Block):
     enabled: bool = False  # Needs the extra `tensorboard`
 
 
 @dataclass(slots=True)
-class Report:
+class Report(Block):
     enabled: bool = True  # Write `report.html` at the end
 
 
 @dataclass(slots=True)
-class Performance:
+class Performance(Block):
     disable_channel_last: bool = False
 
 
 @dataclass(slots=True)
-class Config:
+class Config(Block, Generic[A]):
     """An experiment, and how to launch it."""
 
     name: str | None = None  # Of the folder and in wandb; by default from the method
     method: str = "simclr"  # See [Methods](methods.md)
     # Python files or modules with your own methods and timm backbones
     imports: list[str] = field(default_factory=list)
-    backbone: Backbone = field(default_factory=Backbone)
+    backbone: Backbone[A] = field(default_factory=Backbone)
     method_kwargs: Options = field(default_factory=Options)  # The method's options
-    momentum: Momentum | None = None  # For methods with a teacher.
-    data: Data = field(default_factory=Data)
+    momentum: Momentum[A] | None = None  # For methods with a teacher.
+    data: Data[A] = field(default_factory=Data)
     # A [preset](data.md#views), or a list of entries with these keys.
-    augmentations: list[View] = field(default_factory=list)
-    optimizer: Optimizer = field(default_factory=Optimizer)
-    scheduler: Scheduler = field(default_factory=Scheduler)
+    augmentations: list[View[A]] = field(default_factory=list)
+    optimizer: Optimizer[A] = field(default_factory=Optimizer)
+    scheduler: Scheduler[A] = field(default_factory=Scheduler)
     knn_eval: KNN = field(default_factory=KNN)
     seed: int = 5
     max_epochs: PositiveInt | None = None  # 100 if no length is given
@@ -265,7 +281,7 @@ class Config:
     gradient_clip_val: NonNegative | None = None  # The probe is left out
     gradient_clip_algorithm: Literal["norm", "value"] = "norm"
     sync_batchnorm: bool = True  # BatchNorm over the global batch
-    precision: Precision | Auto = AUTO  # On a GPU, float32 products use TF32
+    precision: Precision | A = _AUTO  # On a GPU, float32 products use TF32
 
     pretrain_method: str | None = None  # For solo-learn's checkpoint without its `args.json`
     finetune: bool = False  # In `solo linear`, as are the next five: train the backbone too
@@ -313,3 +329,16 @@ class Config:
                 break
             count += view.count
         return count
+
+
+ResolvedConfig = Config[Never]
+ResolvedView = View[Never]
+
+
+def frozen(cfg: Config) -> ResolvedConfig:
+    """A read-only copy of a config whose `auto` keys have been given their values.
+
+    It equals `cfg` and stays read-only when pickled. `copy.deepcopy`, `dataclasses.replace` and
+    `load_config` give writable configs from it.
+    """
+    return read_only(cfg)
