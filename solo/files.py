@@ -1,12 +1,16 @@
-"""Paths, JSON files, and writes that leave the old file or the whole new one at any moment."""
+"""Paths, JSON files, atomic writes, and the guard that keeps an output off the user's data."""
 
 import contextlib
 import csv
+import fcntl
 import io
 import json
 import os
+import re
+import secrets
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,6 +18,13 @@ from solo.errors import ConfigError, DataError, TrainingError
 
 Place = str | os.PathLike[str]
 Places = Place | Sequence[Place]
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")  # one slash, since Path turns s3://a into s3:/a
+_LONGEST_NAME = 255  # bytes, on all usual file systems
+_PARTIAL = re.compile(r"\.(.*)\.[0-9a-f]{12}\.partial", re.DOTALL)
+_PARTIAL_STEM = 50  # characters of a file's name that the name of its partial file repeats
+_ABANDONED_AFTER = 24 * 3600  # seconds
+_FOLDER_LOCK = ".writing.lock"
 
 
 def listed(places: Places) -> list[Place]:
@@ -43,19 +54,65 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def atomic_write(path: Path, keep_old_as: Path | None = None) -> Iterator[IO[bytes]]:
-    """A file that takes the name `path` once it is complete and on disk."""
-    partial = path.with_name(f".{path.name}.partial")
+    """A file that takes the name `path` once it is complete and on disk.
+
+    Each writer has a partial file of its own, so the result of several at once is the whole file
+    of the last to finish. What killed writers left behind is removed.
+    """
     with writing(path):
+        _remove_abandoned(path)
+        partial = path.with_name(f".{path.name[:_PARTIAL_STEM]}.{secrets.token_hex(6)}.partial")
         try:
-            with partial.open("wb") as file:
+            with _open_locked(partial, wait=True) as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            if keep_old_as and path.exists():
-                _keep(path, keep_old_as)
-            partial.replace(path)
+                if keep_old_as and path.exists():
+                    _keep(path, keep_old_as)
+                partial.replace(path)
         finally:
             with contextlib.suppress(OSError):
+                partial.unlink()
+
+
+def _lock(file: IO[bytes], wait: bool) -> bool:
+    """False if the file system has no locks. Raises BlockingIOError if the lock is taken."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise
+    except OSError:
+        return False
+    return True
+
+
+def _open_locked(path: Path, wait: bool) -> IO[bytes]:
+    """Create an empty file, which stays locked until it is closed or its process ends."""
+    while True:
+        with contextlib.ExitStack() as stack:
+            file = stack.enter_context(path.open("wb"))
+            _lock(file, wait)
+            if os.fstat(file.fileno()).st_nlink:  # or else it was removed before we had the lock
+                stack.pop_all()
+                return file
+
+
+def _remove_abandoned(path: Path) -> None:
+    """Remove the partial files of `path` that no writer holds, and any others after a day.
+
+    Others must wait because some cluster file systems show a lock only on the node that holds it.
+    """
+    with contextlib.suppress(OSError):
+        path.with_name(f".{path.name}.partial").unlink()  # left by an earlier version
+    for name in os.listdir(path.parent):
+        match = _PARTIAL.fullmatch(name)
+        if not match:
+            continue
+        partial = path.with_name(name)
+        with contextlib.suppress(OSError), partial.open("r+b") as file:
+            unlocked = _lock(file, wait=False)
+            old = time.time() - partial.stat().st_mtime > _ABANDONED_AFTER
+            if old or (unlocked and match[1] == path.name[:_PARTIAL_STEM]):
                 partial.unlink()
 
 
@@ -88,17 +145,150 @@ def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
     write_text(path, out.getvalue())
 
 
+def local_path(path: Place, key: str) -> Path:
+    """`path` with `~` expanded. It refuses a URL, and a name that no file can have."""
+    text = os.fspath(path)
+    if _URL.match(text):
+        raise ConfigError(
+            f"{key}: {text} is a URL, and solo writes only to a file system. Give a local or "
+            "mounted path, and upload the result afterwards."
+        )
+    if "\0" in text:
+        raise ConfigError(f"{key}: a path cannot hold a null character.")
+    local = Path(os.path.expanduser(text))
+    for name in local.parts:
+        length = len(os.fsencode(name))
+        if length > _LONGEST_NAME:
+            raise ConfigError(
+                f"{key}: the name {name[:20]}... is too long: {length} bytes, where a file system "
+                f"allows {_LONGEST_NAME}. Choose a shorter name."
+            )
+    return local
+
+
 def writable(path: Place, key: str) -> Path:
     """The path of a file to come, with its folder made and tried before any work is spent."""
-    path = Path(path).expanduser()
-    if path.is_dir():
+    path = local_path(path, key)
+    if os.path.isdir(path):
         raise ConfigError(f"{key}: {path} is a folder. Name a file.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise ConfigError(f"{key}: cannot write in {path.parent}: {error.strerror}.") from error
+    _make_writable_folder(path.parent, key)
     return path
+
+
+def _make_writable_folder(folder: Path, key: str) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ConfigError(f"{key}: cannot write in {folder}: {error.strerror}.") from error
+
+
+def output_file(
+    out: Place,
+    key: str,
+    *,
+    kind: str,
+    is_kind: Callable[[Path], bool],
+    inputs: Iterable[Place] = (),
+) -> Path:
+    """Check the file that a command will write, before any work, and make its folder.
+
+    An existing file may be replaced only if it is none of `inputs`, under any name or link, and
+    is empty or an earlier output of the same kind.
+
+    Args:
+        key: the option that names the file in messages, such as "--out".
+        kind: what the command writes, such as "a report".
+        is_kind: whether an existing file is such an output. Any error that it raises means no.
+        inputs: the files that the command reads. They are looked at only if `out` exists.
+    """
+    path = writable(out, key)
+    if not os.path.exists(path):
+        return path
+    for given in inputs:
+        if _same_file(path, given):
+            raise ConfigError(
+                f"{key} would replace {path}, which this command reads. Name another file."
+            )
+    if not (path.is_file() and (path.stat().st_size == 0 or _recognised(path, is_kind))):
+        raise ConfigError(
+            f"{key} would replace {path}, which is not {kind}. Choose another {key}, or remove "
+            "that file first."
+        )
+    return path
+
+
+@contextlib.contextmanager
+def output_folder(
+    out: Place,
+    key: str,
+    *,
+    kind: str,
+    is_kind: Callable[[Path], bool],
+    inputs: Iterable[Place] = (),
+) -> Iterator[Path]:
+    """Check and make the folder that a command will write, and refuse other writers meanwhile.
+
+    The arguments are those of `output_file`. An existing folder must neither be nor hold one of
+    `inputs`, and must be an earlier output or hold only hidden files. If the block fails, a new
+    folder that is still empty is removed.
+    """
+    folder = local_path(out, key)
+    if os.path.lexists(folder) and not os.path.isdir(folder):
+        raise ConfigError(f"{key}: {folder} exists and is not a folder. Choose another {key}.")
+    for given in inputs:
+        real = Path(os.path.realpath(os.path.expanduser(given)))
+        if os.path.exists(real) and any(_same_file(folder, p) for p in (real, *real.parents)):
+            raise ConfigError(
+                f"{key}: {folder} is or holds {given}, which this command reads. "
+                f"Choose another {key}."
+            )
+    created = [path for path in (folder, *folder.parents) if not os.path.exists(path)]
+    try:
+        _make_writable_folder(folder, key)
+        with _only_writer(folder, key):
+            if any(folder.glob("[!.]*")) and not _recognised(folder, is_kind):
+                raise ConfigError(
+                    f"{key}: {folder} is not empty, and is not {kind}. Choose another {key}."
+                )
+            yield folder
+    except BaseException:
+        for path in created:
+            with contextlib.suppress(OSError):
+                path.rmdir()
+        raise
+
+
+@contextlib.contextmanager
+def _only_writer(folder: Path, key: str) -> Iterator[None]:
+    path = folder / _FOLDER_LOCK
+    with writing(path):
+        try:
+            lock = _open_locked(path, wait=False)
+        except BlockingIOError:
+            raise ConfigError(
+                f"{key}: another command is writing {folder}. Wait for it to end, or choose "
+                f"another {key}."
+            ) from None
+    with lock:
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _same_file(path: Path, other: Place) -> bool:
+    try:
+        return os.path.samefile(path, os.path.expanduser(other))
+    except (OSError, ValueError):
+        return False
+
+
+def _recognised(path: Path, is_kind: Callable[[Path], bool]) -> bool:
+    try:
+        return is_kind(path)
+    except Exception:  # a reader may raise anything at a file of another format
+        return False
 
 
 def printable(text: str) -> str:
@@ -110,7 +300,7 @@ def read_object(path: Path) -> dict[str, Any]:
     """Anyone's JSON file of keys and values."""
     try:
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise DataError(f"Cannot read {path}: {error}") from error
     if not isinstance(content, dict):
         raise DataError(f"Cannot read {path}: it must hold keys and values.")
