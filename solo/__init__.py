@@ -4,6 +4,7 @@ import warnings
 from importlib import import_module, metadata
 from typing import TYPE_CHECKING, Any
 
+from solo import moved
 from solo.errors import ConfigError, DataError, Interrupted, SoloError, TrainingError
 
 if TYPE_CHECKING:
@@ -60,6 +61,7 @@ def _warn_if_solo_learn_is_installed() -> None:
 
 
 _warn_if_solo_learn_is_installed()
+moved.install()
 
 
 def __getattr__(name: str) -> Any:

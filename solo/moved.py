@@ -1,0 +1,126 @@
+"""Keeps modules and names importable from the places that they had in earlier releases.
+
+When you move or rename something that was released, add a row to `MOVED`. Nothing in the table is
+imported until a program asks for it by its old name.
+"""
+
+import functools
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+# Old place -> new place. A row "module" is for a file that is gone, and gives all the names of the
+# new module. A row "module:name" is for one name, and wins over its module's row.
+MOVED = {
+    "solo.data.archives": "solo.data.sources.archives",
+    "solo.data.builtin": "solo.data.sources.builtin",
+    "solo.data.decode:Decoder": "solo.data.decode.decoder:Decoder",
+    "solo.data.decode:EXTENSIONS": "solo.data.decode.decoder:EXTENSIONS",
+    "solo.data.decode:Picture": "solo.data.decode.decoder:Picture",
+    "solo.data.decode:UnreadableImage": "solo.data.decode.decoder:UnreadableImage",
+    "solo.data.decode:read_file": "solo.data.decode.decoder:read_file",
+    "solo.data.decode:read_image": "solo.data.decode.decoder:read_image",
+    "solo.data.device": "solo.data.augment.device",
+    "solo.data.draws": "solo.data.augment.draws",
+    "solo.data.folders": "solo.data.sources.folders",
+    "solo.data.formats": "solo.data.decode.formats",
+    "solo.data.kernels": "solo.data.augment.kernels",
+    "solo.data.lists": "solo.data.sources.lists",
+    "solo.data.locate": "solo.data.sources.locate",
+    "solo.data.packs": "solo.data.sources.packs",
+    "solo.data.randaugment": "solo.data.augment.randaugment",
+    "solo.data.simd": "solo.data.augment.simd",
+    "solo.data.sources:ArraySource": "solo.data.sources.base:ArraySource",
+    "solo.data.sources:Chain": "solo.data.sources.base:Chain",
+    "solo.data.sources:Names": "solo.data.sources.base:Names",
+    "solo.data.sources:Source": "solo.data.sources.base:Source",
+    "solo.data.sources:Subset": "solo.data.sources.base:Subset",
+    "solo.data.sources:composed": "solo.data.sources.base:composed",
+    "solo.data.sources:share_of_each_class": "solo.data.sources.base:share_of_each_class",
+    "solo.data.survey": "solo.data.statistics",
+    "solo.data.tables": "solo.data.sources.tables",
+    "solo.data.torch_datasets": "solo.data.sources.torch_datasets",
+    "solo.data.viewers": "solo.data.augment.views",
+    "solo.nn.encoder": "solo.backbones.encoder",
+    "solo.train.console": "solo.train.output.console",
+    "solo.train.feed": "solo.train.loop.datamodule",
+    "solo.train.finishing": "solo.train.output.summary",
+    "solo.train.folder": "solo.train.output.folder",
+    "solo.train.health": "solo.train.loop.collapse",
+    "solo.train.launch:Crash": "solo.train.launch.processes:Crash",
+    "solo.train.launch:T": "solo.train.launch.processes:T",
+    "solo.train.launch:run_ranks": "solo.train.launch.processes:run_ranks",
+    "solo.train.layout": "solo.train.launch.layout",
+    "solo.train.metrics": "solo.train.output.metrics",
+    "solo.train.precomputed": "solo.train.loop.precomputed",
+    "solo.train.rank": "solo.train.launch.rank",
+    "solo.train.saving": "solo.train.output.saving",
+    "solo.train.speed": "solo.train.loop.compile",
+    "solo.train.steward": "solo.train.loop.callbacks",
+    "solo.train.tracking": "solo.train.output.loggers",
+    "solo.train.trainer": "solo.train.loop.trainer",
+}
+
+
+def _resolve(place: str) -> Any:
+    module, _, name = place.partition(":")
+    found = importlib.import_module(module)
+    return getattr(found, name) if name else found
+
+
+def _old_name(module: str, name: str) -> Any:
+    """The `__getattr__` of a module that has lost names or submodules."""
+    if f"{module}:{name}" in MOVED:
+        return _resolve(MOVED[f"{module}:{name}"])
+    if f"{module}.{name}" in MOVED:
+        return importlib.import_module(f"{module}.{name}")
+    if module in MOVED and name == "__all__":  # for `from module import *`
+        renamed = [old.partition(":")[2] for old in MOVED if old.startswith(f"{module}:")]
+        return [each for each in [*vars(_resolve(MOVED[module])), *renamed] if each[0] != "_"]
+    if module in MOVED and not name.startswith("__"):
+        return getattr(_resolve(MOVED[module]), name)
+    raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+
+def _with_old_names(spec: ModuleSpec) -> ModuleType:
+    module = ModuleType(spec.name)
+    vars(module)["__getattr__"] = functools.partial(_old_name, spec.name)
+    return module
+
+
+class _FileWithOldNames(SourceFileLoader):
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _with_old_names(spec)
+
+
+class _Importer:
+    """Finds the modules that the table names, and loads those that have no file."""
+
+    def __init__(self) -> None:
+        self.modules = {old.partition(":")[0] for old in MOVED}
+        self.packages = {old.rpartition(".")[0] for old in MOVED if ":" not in old}
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self.modules and name not in self.packages:
+            return None
+        spec = PathFinder.find_spec(name, path, target)
+        if spec is None:
+            return ModuleSpec(name, self)  # type: ignore[arg-type]
+        if isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _FileWithOldNames(name, spec.loader.path)
+        return spec
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _with_old_names(spec)
+
+    def exec_module(self, module: ModuleType) -> None:
+        pass
+
+
+def install() -> None:
+    sys.meta_path.insert(0, _Importer())

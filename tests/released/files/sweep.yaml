@@ -1,0 +1,2 @@
+overrides: {method: simclr}
+grid: {optimizer.lr: [0.01, 0.03]}

@@ -1,0 +1,140 @@
+"""The names, signatures, flags and config keys of release 0.1.0 still exist."""
+
+import json
+import pickle
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+
+import solo
+from solo.cli import main
+from solo.moved import MOVED
+from tests.released.signatures import breaks, describe
+from tests.support import build, finish, start
+
+LISTING = json.loads(Path(__file__).with_name("listing.json").read_text())
+
+
+def exists(place):
+    try:
+        pkgutil.resolve_name(place)
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+def test_public_names_take_the_calls_that_they_took():
+    problems = {}
+    for place, signature in LISTING["public"].items():
+        if place == "solo.config:Config":  # its keys are given by name, so new ones go anywhere
+            signature = [text.replace("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY") for text in signature]
+        if not exists(place):
+            problems[place] = ["it is gone"]
+        elif signature is not None and (found := breaks(signature, pkgutil.resolve_name(place))):
+            problems[place] = found
+    assert problems == {}
+
+
+@pytest.mark.parametrize(
+    ("changed", "fits"),
+    [
+        (lambda a, b=1, *, c=None: 0, True),
+        (lambda a, b=1, d=2, *, c=None, e=3: 0, True),
+        (lambda a=0, b=1, c=None: 0, True),
+        (lambda x, b=1, *, c=None: 0, False),
+        (lambda a, d=2, b=1, *, c=None: 0, False),
+        (lambda a, *, b=1, c=None: 0, False),
+        (lambda a, b=2, *, c=None: 0, False),
+        (lambda a, b, *, c=None: 0, False),
+        (lambda a, b=1: 0, False),
+        (lambda a, b=1, *, c=None, d: 0, False),
+    ],
+)
+def test_the_comparison_of_signatures(changed, fits):
+    assert (breaks(describe(lambda a, b=1, *, c=None: 0), changed) == []) == fits
+
+
+def test_a_method_has_the_attributes_of_the_manual():
+    model = build("byol")
+    model.prepare(total_steps=4, steps_per_epoch=2)
+    assert (model.step, model.length.total_steps, model.features_dim) == (0, 4, 12)
+    assert model.options.proj_output_dim == model.cfg.method_kwargs.proj_output_dim == 16
+    assert model.momentum_backbone is not model.backbone
+    assert model.momentum_projector is not model.projector
+
+
+def test_every_module_can_be_imported():
+    assert [module for module in LISTING["modules"] if not exists(f"{module}:")] == []
+
+
+def test_each_row_of_moved_leads_from_a_released_place_to_the_new_one():
+    for old, new in MOVED.items():
+        module, _, name = old.partition(":")
+        assert module in LISTING["modules"], old
+        if name:
+            assert name in LISTING["modules"][module], old
+            assert pkgutil.resolve_name(old) is pkgutil.resolve_name(new), old
+        else:
+            assert exists(f"{new}:"), old
+
+
+def test_old_places_work_in_every_kind_of_import():
+    from solo.data.builtin import sample
+    from solo.data.sources import Source, base, builtin
+
+    assert sample is builtin.sample is solo.data.builtin.sample
+    assert Source is base.Source is pickle.loads(b"csolo.data.sources\nSource\n.")
+    names = {}
+    exec("from solo.data.builtin import *", names)
+    assert names["sample"] is sample
+    with pytest.raises(ImportError):
+        from solo.data.builtin import nothing  # noqa: F401
+    with pytest.raises(ModuleNotFoundError):
+        import solo.data.nothing as _  # noqa: F401
+
+
+def test_importing_solo_loads_nothing_that_has_moved():
+    program = "import sys, solo; print(*[m for m in sys.modules if m.startswith(('solo', 'torch'))])"
+    out, _ = finish(start(program=("-c", program)))
+    assert set(out.split()) == {"solo", "solo.errors", "solo.moved"}
+
+
+@pytest.mark.parametrize("command", LISTING["flags"])
+def test_a_command_has_its_flags(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    offered = re.findall(r"[\w-]+", capsys.readouterr().out)
+    assert set(LISTING["flags"][command]) <= set(offered)
+
+
+def test_config_keys_can_be_read_and_set():
+    defaults = solo.load_config({"method": "byol"})
+    for key in LISTING["keys"]:
+        value = defaults
+        for part in key.split("."):
+            value = value[0] if part == "0" else getattr(value, part)
+        if not isinstance(value, dict):
+            solo.load_config({"method": "byol"}, [f"{key}={json.dumps(value)}"])
+
+
+def test_config_keys_take_their_choices():
+    for override in LISTING["choices"]:
+        assert solo.load_config({"method": "byol"}, [override]).method == "byol"
+
+
+def test_methods_and_optimizers_take_their_options():
+    for method, options in LISTING["methods"].items():
+        if method == "distill":
+            options = {**options, "teacher": "a/teacher"}
+        cfg = solo.load_config({"method": method, "method_kwargs": options})
+        assert {key: getattr(cfg.method_kwargs, key) for key in options} == options
+    for name, options in LISTING["optimizers"].items():
+        cfg = solo.load_config({"optimizer": {"name": name, "kwargs": options}})
+        assert options.keys() <= cfg.optimizer.kwargs.keys()
+
+
+def test_recipes_are_shipped():
+    folder = Path(solo.__file__).parents[1] / "configs"
+    assert [name for name in LISTING["recipes"] if not (folder / f"{name}.yaml").exists()] == []
