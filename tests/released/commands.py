@@ -19,7 +19,10 @@ _COMMON = [
     "enable_progress_bar=false",
     "report.enabled=false",
 ]
-_RESNET = ["backbone.name=resnet18", "backbone.kwargs={channels: [4, 4, 6, 6], layers: [1, 1, 1, 1]}"]
+_RESNET = [
+    "backbone.name=resnet18",
+    "backbone.kwargs={channels: [4, 4, 6, 6], layers: [1, 1, 1, 1]}",
+]
 _VIT = [
     "backbone.name=vit_tiny",
     "backbone.kwargs={patch_size: 4, embed_dim: 12, depth: 2, drop_path_rate: 0.3}",

@@ -87,7 +87,9 @@ def make_files():
     run([*commands.EMBED, "--out=embeddings.npz"])
     run([*commands.EMBED, "--out=embeddings.parquet"])
     run(commands.EXPORT)
-    Path("sweep.yaml").write_text("overrides: {method: simclr}\ngrid: {optimizer.lr: [0.01, 0.03]}\n")
+    Path("sweep.yaml").write_text(
+        "overrides: {method: simclr}\ngrid: {optimizer.lr: [0.01, 0.03]}\n"
+    )
     run(commands.SWEEP)
     unneeded = shutil.ignore_patterns(".lock", "previous.ckpt", "*.log", "report.html")
     shutil.rmtree(HERE / "files", ignore_errors=True)

@@ -1,4 +1,4 @@
-"""What users stored with release 0.1.0 opens, and their unfinished runs go on as they would have."""
+"""What users stored with release 0.1.0 opens, and unfinished runs go on as they would have."""
 
 import csv
 import json

@@ -29,7 +29,9 @@ def test_public_names_take_the_calls_that_they_took():
     problems = {}
     for place, signature in LISTING["public"].items():
         if place == "solo.config:Config":  # its keys are given by name, so new ones go anywhere
-            signature = [text.replace("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY") for text in signature]
+            signature = [
+                text.replace("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY") for text in signature
+            ]
         if not exists(place):
             problems[place] = ["it is gone"]
         elif signature is not None and (found := breaks(signature, pkgutil.resolve_name(place))):
@@ -82,6 +84,7 @@ def test_each_row_of_moved_leads_from_a_released_place_to_the_new_one():
 
 def test_old_places_work_in_every_kind_of_import():
     from solo.data.builtin import sample
+
     from solo.data.sources import Source, base, builtin
 
     assert sample is builtin.sample is solo.data.builtin.sample
@@ -96,7 +99,9 @@ def test_old_places_work_in_every_kind_of_import():
 
 
 def test_importing_solo_loads_nothing_that_has_moved():
-    program = "import sys, solo; print(*[m for m in sys.modules if m.startswith(('solo', 'torch'))])"
+    program = (
+        "import sys, solo; print(*[m for m in sys.modules if m.startswith(('solo', 'torch'))])"
+    )
     out, _ = finish(start(program=("-c", program)))
     assert set(out.split()) == {"solo", "solo.errors", "solo.moved"}
 
