@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from solo import distributed
+from solo.optim.scaling import scale_each
 
 
 @torch.no_grad()
@@ -21,5 +22,10 @@ def clip(params: Iterable[Tensor], limit: float, algorithm: str) -> None:
         return
     norms = distributed.norms(grads)
     if algorithm == "norm":
-        norms = norms.norm().expand(len(own))
-    torch._foreach_mul_(own, (limit / (norms + 1e-6)).clamp(max=1).unbind())
+        torch._foreach_mul_(own, _factor(norms.norm(), limit))
+    else:
+        scale_each(own, _factor(norms, limit))
+
+
+def _factor(norm: Tensor, limit: float) -> Tensor:
+    return (limit / (norm + 1e-6)).clamp(max=1)

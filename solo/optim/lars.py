@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from solo import distributed
+from solo.optim.scaling import scale_each
 
 
 class LARS(torch.optim.Optimizer):
     """SGD in which each tensor's step is scaled by eta · ‖w‖ / (‖g‖ + weight_decay · ‖w‖).
 
     Args:
-        clip_lr: never let that factor, divided by the rate, exceed 1 (LARC).
+        clip_lr: never let that factor, divided by the learning rate, exceed 1 (LARC).
         exclude_bias_n_norm: tensors of one dimension get neither the factor nor weight decay.
     """
 
@@ -30,9 +31,18 @@ class LARS(torch.optim.Optimizer):
         clip_lr: bool = False,
         exclude_bias_n_norm: bool = False,
     ) -> None:
-        sgd = {"lr": lr, "momentum": momentum, "dampening": dampening, "nesterov": nesterov}
-        lars = {"eta": eta, "eps": eps, "clip_lr": clip_lr, "weight_decay": weight_decay}
-        super().__init__(params, sgd | lars | {"exclude_bias_n_norm": exclude_bias_n_norm})
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "nesterov": nesterov,
+            "eta": eta,
+            "eps": eps,
+            "clip_lr": clip_lr,
+            "weight_decay": weight_decay,
+            "exclude_bias_n_norm": exclude_bias_n_norm,
+        }
+        super().__init__(params, defaults)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -43,27 +53,36 @@ class LARS(torch.optim.Optimizer):
             plain = [p for p in params if p.ndim <= 1 and group["exclude_bias_n_norm"]]
             adapted = [p for p in params if p.ndim > 1 or not group["exclude_bias_n_norm"]]
             if plain:
-                self._descend(plain, [distributed.local(p.grad) for p in plain], group)
+                self._descend(plain, _local(p.grad for p in plain), group)
             if adapted:
                 self._descend(adapted, _adapted_gradients(adapted, group), group)
         return loss
 
     def _descend(self, params: list[Tensor], updates: list[Tensor], group: dict[str, Any]) -> None:
-        momentum = group["momentum"]
-        if momentum:
-            fresh = [p for p in params if "momentum_buffer" not in self.state[p]]
-            for p in fresh:
-                self.state[p]["momentum_buffer"] = torch.zeros_like(p)
-            buffers = [distributed.local(self.state[p]["momentum_buffer"]) for p in params]
-            torch._foreach_mul_(buffers, momentum)
-            torch._foreach_add_(buffers, updates, alpha=1 - group["dampening"])
-            for p, buffer, update in zip(params, buffers, updates, strict=True) if fresh else ():
-                if any(p is other for other in fresh):  # the first step is not dampened
-                    buffer.copy_(update)
+        if group["momentum"]:
+            buffers = self._updated_momentum(params, updates, group)
             if group["nesterov"]:
-                buffers = list(torch._foreach_add(updates, buffers, alpha=momentum))
-            updates = buffers
-        torch._foreach_add_([distributed.local(p) for p in params], updates, alpha=-group["lr"])
+                updates = list(torch._foreach_add(updates, buffers, alpha=group["momentum"]))
+            else:
+                updates = buffers
+        torch._foreach_add_(_local(params), updates, alpha=-group["lr"])
+
+    def _updated_momentum(
+        self, params: list[Tensor], updates: list[Tensor], group: dict[str, Any]
+    ) -> list[Tensor]:
+        new = [i for i, param in enumerate(params) if "momentum_buffer" not in self.state[param]]
+        for i in new:
+            self.state[params[i]]["momentum_buffer"] = torch.zeros_like(params[i])
+        buffers = _local(self.state[param]["momentum_buffer"] for param in params)
+        torch._foreach_mul_(buffers, group["momentum"])
+        torch._foreach_add_(buffers, updates, alpha=1 - group["dampening"])
+        if new:  # a parameter's first step is not dampened
+            torch._foreach_copy_([buffers[i] for i in new], [updates[i] for i in new])
+        return buffers
+
+
+def _local(tensors: Iterable[Any]) -> list[Tensor]:
+    return [distributed.local(tensor) for tensor in tensors]
 
 
 def _adapted_gradients(params: list[Any], group: dict[str, Any]) -> list[Tensor]:
@@ -74,7 +93,6 @@ def _adapted_gradients(params: list[Any], group: dict[str, Any]) -> list[Tensor]
     if group["clip_lr"]:
         trust = (trust / max(group["lr"], 1e-30)).clamp(max=1)
     trust = torch.where((weight_norms > 0) & (grad_norms > 0), trust, 1)
-    own_grads, own_params = ([distributed.local(t) for t in ts] for ts in (grads, params))
-    updates = list(torch._foreach_add(own_grads, own_params, alpha=decay))
-    torch._foreach_mul_(updates, trust.unbind())
+    updates = list(torch._foreach_add(_local(grads), _local(params), alpha=decay))
+    scale_each(updates, trust)
     return updates

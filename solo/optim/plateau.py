@@ -7,15 +7,21 @@ from torch import Tensor, nn
 
 
 class Plateau(nn.Module):
-    """Cuts the rate to a tenth once validation's loss has not fallen for more than ten times."""
+    """Divides the learning rate by 10 once more than ten validations have not lowered the loss."""
 
-    factor, best, waited = 1.0, math.inf, 0.0
+    factor = 1.0  # on the learning rate
+    best = math.inf  # the lowest validation loss so far
+    waited = 0.0  # validations since then
 
     def observe(self, loss: float) -> None:
-        improved = loss < self.best * (1 - 1e-4)
-        self.best, self.waited = (loss, 0) if improved else (self.best, self.waited + 1)
+        if loss < self.best * (1 - 1e-4):
+            self.best = loss
+            self.waited = 0
+        else:
+            self.waited += 1
         if self.waited > 10:
-            self.factor, self.waited = self.factor / 10, 0
+            self.factor /= 10
+            self.waited = 0
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor([self.factor, min(self.best, 1e30), self.waited], dtype=torch.float64)
