@@ -1,18 +1,22 @@
 """The only module that calls torch.distributed. Each function is the identity in one process.
 
-DDP averages gradients over ranks. A loss is right on any layout when the mean over ranks of what
+DDP averages gradients over ranks. A loss is right on any number of GPUs when the mean over ranks of what
 it returns is the loss of the global batch, and it looks across ranks through these functions.
 """
 
 import contextlib
+import pickle
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from solo.errors import SoloError
 
@@ -28,6 +32,12 @@ __all__ = [
 
 T = TypeVar("T")
 
+_HEARTBEAT_SECONDS = 0.5
+_STILL_WORKING = -1
+_BYTES_AT_A_TIME = 16 << 20
+# Torch has renamed this function.
+_ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
@@ -40,9 +50,9 @@ def rank() -> int:
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor) -> Tensor:
-        gathered = rows.new_empty((world_size(), *rows.shape))
-        dist.all_gather(list(gathered.unbind()), rows.contiguous())
-        return gathered.flatten(0, 1)
+        gathered = rows.new_empty((world_size() * rows.shape[0], *rows.shape[1:]))
+        getattr(dist, _ALL_GATHER)(gathered, rows.contiguous())
+        return gathered
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
@@ -76,7 +86,8 @@ def gather_labelled(rows: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     if world_size() == 1:
         return rows, labels
     bits = labels.to(torch.int64)[:, None].contiguous().view(rows.dtype)  # copied, never computed
-    rows, bits = gather(torch.cat([rows, bits], 1)).split([rows.shape[1], bits.shape[1]], 1)
+    joined = gather(torch.cat([rows, bits], dim=1))
+    rows, bits = joined.split([rows.shape[1], bits.shape[1]], dim=1)
     return rows, bits.detach().contiguous().view(torch.int64)[:, 0]
 
 
@@ -121,19 +132,70 @@ def copy_from_first_rank(tensors: Sequence[Tensor]) -> None:
 
 
 def on_first_rank(work: Callable[[], T]) -> T:
-    """Run `work` on rank 0. Every rank gets its result, or raises its SoloError."""
+    """Run `work` on rank 0. Every rank gets its result, or raises its SoloError.
+
+    The work may take longer than the group's timeout. The others wait for as long as rank 0 sends
+    a heartbeat, so their wait ends if it dies.
+    """
     if world_size() == 1:
         return work()
-    outcome: list[Any] = [None]
+    device = torch.device("cpu")
+    if dist.get_backend() == "nccl":
+        device = torch.device("cuda", torch.cuda.current_device())
+    outcome: Any
     if rank() == 0:
+        with _heartbeat(device):
+            try:
+                outcome = work()
+            except SoloError as error:
+                outcome = error
+        payload = bytearray(pickle.dumps(outcome, pickle.HIGHEST_PROTOCOL))
+        _broadcast_number(len(payload), device)
+        _broadcast_bytes(payload, device)
+    else:
+        size = _STILL_WORKING
+        while size == _STILL_WORKING:
+            size = _broadcast_number(0, device)
+        payload = bytearray(size)
+        _broadcast_bytes(payload, device)
+        outcome = pickle.loads(payload)
+    if isinstance(outcome, SoloError):
+        raise outcome
+    return outcome
+
+
+@contextlib.contextmanager
+def _heartbeat(device: torch.device) -> Iterator[None]:
+    """Each beat is a collective that ends at once, so neither gloo nor NCCL's watchdog times out."""
+    done = threading.Event()
+
+    def beat() -> None:
+        while not done.wait(_HEARTBEAT_SECONDS):
+            _broadcast_number(_STILL_WORKING, device)
+
+    with ThreadPoolExecutor(1) as pool:
+        beating = pool.submit(beat)
         try:
-            outcome[0] = work()
-        except SoloError as error:
-            outcome[0] = error
-    dist.broadcast_object_list(outcome, src=0)
-    if isinstance(outcome[0], SoloError):
-        raise outcome[0]
-    return outcome[0]
+            yield
+        finally:
+            done.set()
+    beating.result()  # raises if another rank is gone
+
+
+def _broadcast_number(number: int, device: torch.device) -> int:
+    # A new thread starts on GPU 0, whichever its process uses.
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        tensor = torch.tensor([number], device=device)
+        dist.broadcast(tensor, src=0)
+        return int(tensor)
+
+
+def _broadcast_bytes(payload: bytearray, device: torch.device) -> None:
+    """Fill `payload` with rank 0's, in pieces, so that little of it is on a GPU at a time."""
+    for piece in torch.frombuffer(payload, dtype=torch.uint8).split(_BYTES_AT_A_TIME):
+        on_device = piece.to(device)
+        dist.broadcast(on_device, src=0)
+        piece.copy_(on_device)
 
 
 def barrier() -> None:
@@ -164,33 +226,36 @@ def process_group(rank: int, size: int, device: torch.device, timeout: float) ->
     dist.destroy_process_group()
 
 
-def fused_batch_norm(x: Tensor, layer: Any, momentum: float) -> Tensor:
-    """Torch's own synchronised BatchNorm, which exists for CUDA only."""
-    from torch.nn.modules._functions import SyncBatchNorm
-
-    statistics = layer.running_mean, layer.running_var
-    group = dist.group.WORLD, world_size()
-    return SyncBatchNorm.apply(
-        x, layer.weight, layer.bias, *statistics, layer.eps, momentum, *group
-    )
-
-
 # Under FSDP a parameter, its gradient and its optimizer state are DTensors, cut along dimension 0.
 
 
 def shard(
-    root: nn.Module, blocks: Sequence[nn.Module], entries: Sequence[str], device: torch.device
+    root: nn.Module,
+    blocks: Sequence[nn.Module],
+    entries: Sequence[str],
+    device: torch.device,
+    bf16: bool = False,
 ) -> None:
     """Apply FSDP2. Each block is whole only while it runs, and the rest of `root` only during the
-    methods named in `entries`."""
+    methods named in `entries`.
+
+    With `bf16`, for a run under bf16 autocast, a block's weights are gathered in bf16. The shards
+    that the optimizer updates and the reduction of the gradients stay in float32. So do the rest
+    of `root`, and blocks with BatchNorm, whose weights must match its running statistics.
+    """
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.fsdp import register_fsdp_forward_method as register_entry
 
     mesh = init_device_mesh(device.type, (world_size(),))
-    for module in (*blocks, root):
-        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+    for block in blocks:
+        policy = MixedPrecisionPolicy()
+        if bf16 and not any(isinstance(layer, _BatchNorm) for layer in block.modules()):
+            policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+        fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+    fully_shard(root, mesh=mesh, reshard_after_forward=True)
     for name in entries:
-        register_fsdp_forward_method(root, name)
+        register_entry(root, name)
 
 
 def is_sharded(tensor: Any) -> bool:

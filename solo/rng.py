@@ -25,7 +25,9 @@ def _signed(value: int) -> int:
 
 
 _GAMMA = _signed(0x9E3779B97F4A7C15)
-_ROUNDS = ((30, _signed(0xBF58476D1CE4E5B9)), (27, _signed(0x94D049BB133111EB)), (31, 1))
+_INVERSE_OF_GAMMA = _signed(pow(_GAMMA, -1, 2**64))
+_FIRST_FACTOR = _signed(0xBF58476D1CE4E5B9)
+_SECOND_FACTOR = _signed(0x94D049BB133111EB)
 
 
 def key(*parts: int | str) -> int:
@@ -36,10 +38,19 @@ def key(*parts: int | str) -> int:
 
 def split(parent: int | T, ids: T) -> T:
     """One new key for each of `ids` (int64), such as one for each sample."""
-    bits = (ids + 1) * _GAMMA + parent
-    for shift, factor in _ROUNDS:
-        bits = (bits ^ ((bits >> shift) & (2 ** (64 - shift) - 1))) * factor
-    return bits
+    if isinstance(parent, Tensor):
+        # The same bits as below. Written that way, a range of ids times _GAMMA is something that
+        # torch.compile folds into 32-bit index arithmetic on CUDA, where it does not fit.
+        bits = (ids + (parent * _INVERSE_OF_GAMMA + 1)) * _GAMMA
+    else:
+        bits = (ids + 1) * _GAMMA + parent
+    bits = _xor_shift(bits, 30) * _FIRST_FACTOR
+    bits = _xor_shift(bits, 27) * _SECOND_FACTOR
+    return _xor_shift(bits, 31)
+
+
+def _xor_shift(bits: T, shift: int) -> T:
+    return bits ^ ((bits >> shift) & (2 ** (64 - shift) - 1))  # the mask makes the shift unsigned
 
 
 def uniform(keys: T, count: int) -> T:
@@ -67,11 +78,12 @@ def seeded(*parts: int | str) -> Iterator[None]:
 @contextlib.contextmanager
 def seeded_libraries(parent: int) -> Iterator[None]:
     """`seeded` for Python's and numpy's global generators, which timm's augmentations use."""
-    states = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     random.seed(parent)
     np.random.seed(parent % 2**32)
     try:
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -1,21 +1,21 @@
 """Running a backbone on a step's views: random keys, chunks and activation checkpointing."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from solo import rng
-from solo.nn.batchnorm import batch_norms, statistics_kept
-from solo.nn.dropout import drop_layers, keyed
+from solo.nn.checkpointing import checkpoint_block, checkpointed
+from solo.nn.dropout import DropTable, drop_layers, with_rows
 from solo.nn.tokens import Tokens, tokens_of
+from solo.nn.transfer import to_device
+from solo.nn.views import can_share_collectives, joined_views, split_views, statistics_layers
 
-Net = Callable[[Tensor, Tensor | None], Sequence[Tensor]]  # of the images and their mask
+Keys = Tensor | Sequence[int] | Sequence[Tensor]
+Rows = Sequence[Tensor | None]  # of a DropTable, one for each layer
 
 
 def blocks(net: nn.Module) -> list[nn.Module]:
@@ -35,98 +35,124 @@ class Encoder:
     """How one network is run. It holds no parameters of its own."""
 
     def __init__(self, net: nn.Module, chunk_size: int | None, checkpointing: bool) -> None:
-        self.net, self.chunk_size, self.checkpointing = net, chunk_size, checkpointing
-        self.drops = drop_layers(net)
-        self.has_batch_norm = bool(batch_norms(net))
+        self.net = net
+        self.chunk_size = chunk_size
+        self.drop_table = DropTable(drop_layers(net))
+        self.statistics_layers = statistics_layers(net)
         self.learns = any(p.requires_grad for p in net.parameters())
+        self.checkpoints_whole = False
+        if checkpointing and self.learns:
+            parts = blocks(net)
+            self.checkpoints_whole = not parts
+            for block in parts:
+                checkpoint_block(block)
 
     def __call__(
         self,
         views: Sequence[Tensor],
-        view_keys: Sequence[int],
+        view_keys: Keys,
         indexes: Tensor | None,
         masks: Sequence[Tensor] | None = None,
         tokens: bool = False,
         mask_token: Tensor | None = None,
     ) -> list[Any]:
-        """Features or Tokens for each view. Sample i of view v has the key (view_keys[v],
-        indexes[i])."""
+        """Features or Tokens for each view.
 
-        def net(images: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
-            if not tokens and mask is None:
-                return (self.net(images),)
-            return tokens_of(self.net, images, mask, mask_token)[: None if tokens else 1]
-
-        def kind(v: int) -> Any:
-            """Views of one kind share a forward, unless BatchNorm would mix their statistics."""
-            if self.has_batch_norm and self.net.training:
-                return v
-            return views[v].shape, masks and masks[v].shape
-
+        Sample i of view v has the random key (view_keys[v], indexes[i]).
+        """
+        if not views:
+            return []
+        table = self._draw(views, view_keys, indexes)
+        run = partial(self._outputs, tokens=tokens, mask_token=mask_token)
         found: list[Any] = []
-        for _, group in groupby(range(len(views)), kind):
-            members = list(group)
-            images = torch.cat([views[v] for v in members]) if members[1:] else views[members[0]]
-            keys = None
-            if self.drops and indexes is not None and len(indexes) == len(views[members[0]]):
-                keys = torch.cat([rng.split(view_keys[v], indexes) for v in members])
-            mask = None if masks is None else torch.cat([masks[v] for v in members])
-            parts = (part.chunk(len(members)) for part in self._in_chunks(net, images, keys, mask))
-            found += [Tokens(*view) if tokens else view[0] for view in zip(*parts, strict=True)]
+        for group in self._groups(views, masks):
+            count = group.stop - group.start
+            images = _joined(views[group])
+            mask = None if masks is None else _joined(masks[group])
+            size = len(views[group.start])
+            rows = _columns(table, slice(group.start * size, group.stop * size))
+            with joined_views(self.statistics_layers, count):
+                outputs = self._in_chunks(run, images, mask, rows)
+            for view in zip(*[split_views(output, count) for output in outputs], strict=True):
+                found.append(Tokens(*view) if tokens else view[0])
         return found
 
+    def _draw(self, views: Sequence[Tensor], view_keys: Keys, indexes: Tensor | None) -> Rows:
+        """The drop masks of all layers, with a column for each sample of each view in turn."""
+        layers = self.drop_table.layers
+        if not layers or indexes is None or any(len(view) != len(indexes) for view in views):
+            return [None] * len(layers)  # these are not the step's samples: each layer draws
+        sample_keys = rng.split(_as_tensor(view_keys, indexes.device)[:, None], indexes)
+        return self.drop_table.draw(sample_keys.flatten(), views[0].dtype)
+
+    def _groups(self, views: Sequence[Tensor], masks: Sequence[Tensor] | None) -> list[slice]:
+        """The runs of views that share a forward."""
+        starts = [0]
+        for number in range(1, len(views)):
+            alike = views[number].shape == views[number - 1].shape
+            if masks is not None:
+                alike = alike and masks[number].shape == masks[number - 1].shape
+            if not (alike and self._can_join()):
+                starts.append(number)
+        stops = [*starts[1:], len(views)]
+        return [slice(start, stop) for start, stop in zip(starts, stops, strict=True)]
+
+    def _can_join(self) -> bool:
+        """Each view must keep its own BatchNorm statistics."""
+        if not (self.statistics_layers and self.net.training):
+            return True
+        return not self.chunk_size and can_share_collectives(self.statistics_layers)
+
     def _in_chunks(
-        self, net: Net, images: Tensor, keys: Tensor | None, mask: Tensor | None
+        self, run: Callable[..., Sequence[Tensor]], images: Tensor, mask: Tensor | None, rows: Rows
     ) -> Sequence[Tensor]:
         size = self.chunk_size
         # Evaluation sizes its own batches. Chunks of its uneven ones would put FSDP out of step.
-        if not size or size >= len(images) or not (self.net.training or torch.is_grad_enabled()):
-            return self._forward(net, keys, mask, images)
+        evaluating = not (self.net.training or torch.is_grad_enabled())
+        if not size or size >= len(images) or evaluating:
+            return self._forward(run, images, mask, rows, self.checkpoints_whole)
         outputs = []
         for start in range(0, len(images), size):
-            rows = slice(start, start + size)
-            chunk_keys, chunk_mask = (None if t is None else t[rows] for t in (keys, mask))
+            chunk = slice(start, start + size)
+            chunk_mask = None if mask is None else mask[chunk]
             # A chunk keeps only its input and output, and runs again in the backward pass.
-            run = partial(self._forward, net, chunk_keys, chunk_mask)
-            outputs.append(self._recomputed(self.net, run, chunk_keys, images[rows]))
+            outputs.append(
+                self._forward(run, images[chunk], chunk_mask, _columns(rows, chunk), self.learns)
+            )
         return [torch.cat(parts) for parts in zip(*outputs, strict=True)]
 
     def _forward(
-        self, net: Net, keys: Tensor | None, mask: Tensor | None, images: Tensor
+        self,
+        run: Callable[..., Sequence[Tensor]],
+        images: Tensor,
+        mask: Tensor | None,
+        rows: Rows,
+        recompute: bool,
     ) -> Sequence[Tensor]:
-        with keyed(self.drops, keys):
-            if not self.checkpointing:
-                return net(images, mask)
-            parts = blocks(self.net)
-            if not parts:
-                return self._recomputed(self.net, net, keys, images, mask)
-            with self._each_recomputed(parts, keys):
-                return net(images, mask)
+        with with_rows(self.drop_table.layers, rows):
+            return checkpointed(self.net, run, images, mask) if recompute else run(images, mask)
 
-    @contextlib.contextmanager
-    def _each_recomputed(self, parts: list[nn.Module], keys: Tensor | None) -> Iterator[None]:
-        for part in parts:
-            vars(part)["forward"] = partial(self._recomputed, part, part.forward, keys)
-        try:
-            yield
-        finally:
-            for part in parts:
-                del vars(part)["forward"]
+    def _outputs(
+        self, images: Tensor, mask: Tensor | None, tokens: bool, mask_token: Tensor | None
+    ) -> Sequence[Tensor]:
+        """The fields of Tokens, or the features alone."""
+        if not tokens and mask is None:
+            return [self.net(images)]
+        found = tokens_of(self.net, images, mask, mask_token)
+        return list(found) if tokens else [found.pooled]
 
-    def _recomputed(
-        self, module: nn.Module, run: Callable[..., Any], keys: Tensor | None, *args: Any, **kw: Any
-    ) -> Any:
-        if not (self.learns and torch.is_grad_enabled()):
-            return run(*args, **kw)
-        runs = 0
 
-        def run_with_same_effects(*args: Any) -> Any:
-            nonlocal runs
-            runs += 1
-            if runs == 1:
-                return run(*args, **kw)
-            with keyed(self.drops, keys), statistics_kept(module):
-                return run(*args, **kw)
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
 
-        # Only the non-reentrant kind works with DDP and several forwards.
-        return checkpoint(run_with_same_effects, *args, use_reentrant=False)
+
+def _columns(rows: Rows, columns: slice) -> Rows:
+    return [None if row is None else row[columns] for row in rows]
+
+
+def _as_tensor(keys: Any, device: torch.device) -> Tensor:
+    if isinstance(keys, Tensor):
+        return keys
+    if not isinstance(keys, int) and any(isinstance(key, Tensor) for key in keys):
+        return torch.stack([_as_tensor(key, device) for key in keys])
+    return to_device(keys, device, torch.int64)

@@ -11,7 +11,7 @@ from solo.config.registry import Needs
 from solo.losses import feature_loss_func, nnclr_loss_func
 from solo.methods.base import register
 from solo.methods.momentum import BaseMomentumMethod
-from solo.nn import Queue, mlp
+from solo.nn import Queue, mlp, per_view
 
 NEIGHBOURS = 5
 
@@ -61,17 +61,16 @@ class All4One(BaseMomentumMethod):
 
     def compute_loss(self, batch: Batch) -> Output:
         feats, t = self.encode(batch.views), self.options.temperature
-        z1, z2 = map(self.projector, feats)
+        z1, z2 = per_view(self.projector, feats)
         k1, k2 = (F.normalize(k, dim=1) for k in self.teacher_projections(batch.views))
         near1, near2, accuracy = self.queue.exchange(k1, k2, batch.targets, NEIGHBOURS)
-        p1, p2 = self.predictor(z1), self.predictor(z2)
+        p1, p2 = per_view(self.predictor, [z1, z2])
         nnclr = (nnclr_loss_func(near1[:, 0], p2, t) + nnclr_loss_func(near2[:, 0], p1, t)) / 2
         # The student's sequences are the teacher's, shifted to put its own prediction first.
-        own = [
-            torch.cat([self.predictor2(z)[:, None], n[:, :-1]], 1)
-            for z, n in ((z1, near1), (z2, near2))
-        ]
-        c1, c2, s1, s2 = self.encode([near1, near2, *own], net=self.centroid)
+        q1, q2 = per_view(self.predictor2, [z1, z2])
+        shifted1 = torch.cat([q1[:, None], near1[:, :-1]], dim=1)
+        shifted2 = torch.cat([q2[:, None], near2[:, :-1]], dim=1)
+        c1, c2, s1, s2 = self.encode([near1, near2, shifted1, shifted2], net=self.centroid)
         centroid = (nnclr_loss_func(c1, s2) + nnclr_loss_func(c2, s1)) / 2
         feature = feature_loss_func(z1, z2, k1, k2)
         loss = (nnclr + centroid + feature) / 2

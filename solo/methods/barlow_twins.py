@@ -5,7 +5,7 @@ from solo.config.fields import Auto, NonNegative, Positive, Width
 from solo.config.registry import Needs
 from solo.losses import barlow_loss_func
 from solo.methods.base import BaseMethod, register
-from solo.nn import mlp
+from solo.nn import mlp, per_view
 
 
 @register("barlow_twins")
@@ -29,6 +29,6 @@ class BarlowTwins(BaseMethod):
 
     def compute_loss(self, batch: Batch) -> Output:
         feats = self.encode(batch.views)
-        z1, z2 = map(self.projector, feats)
+        z1, z2 = per_view(self.projector, feats)
         loss = barlow_loss_func(z1, z2, self.lamb, self.options.scale_loss)
         return Output(loss, feats, metrics={"barlow_loss": loss})

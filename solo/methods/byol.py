@@ -8,7 +8,7 @@ from solo.config.registry import Needs
 from solo.losses import byol_loss_func
 from solo.methods.base import register
 from solo.methods.momentum import BaseMomentumMethod
-from solo.nn import mlp
+from solo.nn import mlp, per_view
 
 
 @register("byol")
@@ -32,8 +32,8 @@ class BYOL(BaseMomentumMethod):
 
     def compute_loss(self, batch: Batch) -> Output:
         feats = self.encode(batch.views)
-        z = [self.projector(f) for f in feats]
-        predictions = [self.predictor(view) for view in z]
+        z = per_view(self.projector, feats)
+        predictions = per_view(self.predictor, z)
         pairs = cross_view_pairs(predictions, self.teacher_projections(batch.global_views))
         loss = torch.stack([byol_loss_func(p, target) for p, target in pairs]).sum()
         return Output(loss, feats, metrics={"neg_cos_sim": loss}, z=z[0])

@@ -12,7 +12,7 @@ from solo.config.registry import Needs
 from solo.errors import ConfigError
 from solo.losses import deepclusterv2_loss_func
 from solo.methods.base import BaseMethod, register
-from solo.nn import mlp
+from solo.nn import mlp, per_view
 from solo.nn.clustering import Clusterings
 
 
@@ -40,7 +40,7 @@ class DeepClusterV2(BaseMethod):
 
     def compute_loss(self, batch: Batch) -> Output:
         feats = self.encode(batch.views)
-        z = torch.stack([F.normalize(self.projector(f), dim=1) for f in feats])
+        z = torch.stack([F.normalize(z, dim=1) for z in per_view(self.projector, feats)])
         scores = self.prototypes(z)  # (H, V, B, K)
         seen = self.prototypes.memory.push(
             z[: len(batch.global_views)].transpose(0, 1), batch.indexes

@@ -9,7 +9,7 @@ from solo.config.registry import Needs
 from solo.losses import mocov2plus_loss_func
 from solo.methods.base import register
 from solo.methods.momentum import BaseMomentumMethod
-from solo.nn import Queue, mlp
+from solo.nn import Queue, mlp, per_view
 
 
 @register("mocov2plus")
@@ -34,7 +34,7 @@ class MoCoV2Plus(BaseMomentumMethod):
 
     def compute_loss(self, batch: Batch) -> Output:
         feats, t = self.encode(batch.views), self.options.temperature
-        q1, q2 = (F.normalize(self.projector(f), dim=1) for f in feats)
+        q1, q2 = (F.normalize(z, dim=1) for z in per_view(self.projector, feats))
         k1, k2 = (F.normalize(k, dim=1) for k in self.teacher_projections(batch.views))
         old1, old2 = self.queue.rows.permute(1, 2, 0)
         self.queue.push(torch.stack([k1, k2], dim=1))

@@ -8,7 +8,7 @@ from solo.config.registry import Needs
 from solo.losses import mocov3_loss_func
 from solo.methods.base import register
 from solo.methods.momentum import BaseMomentumMethod
-from solo.nn import mlp
+from solo.nn import mlp, per_view
 from solo.nn.tokens import is_vit
 from solo.nn.vit import use_fixed_positions, xavier_init
 
@@ -42,7 +42,7 @@ class MoCoV3(BaseMomentumMethod):
 
     def compute_loss(self, batch: Batch) -> Output:
         feats, t = self.encode(batch.views), self.options.temperature
-        q1, q2 = (self.predictor(self.projector(f)) for f in feats)
+        q1, q2 = per_view(self.predictor, per_view(self.projector, feats))
         k1, k2 = self.teacher_projections(batch.views)
         loss = mocov3_loss_func(q1, k2, t) + mocov3_loss_func(q2, k1, t)
         return Output(loss, feats, metrics={"contrastive_loss": loss})

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from solo.config.registry import Needs
 from solo.methods.base import BaseMethod
+from solo.nn import per_view
 
 
 class BaseMomentumMethod(BaseMethod):
@@ -25,7 +26,7 @@ class BaseMomentumMethod(BaseMethod):
                 self.add_module(f"momentum_{name}", self.add_teacher(getattr(self, name)))
 
     def teacher_projections(self, views: Sequence[Tensor]) -> list[Tensor]:
-        return [self.momentum_projector(f) for f in self.encode(views, net=self.momentum_backbone)]
+        return per_view(self.momentum_projector, self.encode(views, net=self.momentum_backbone))
 
     def momentum_project(self, feats: Tensor) -> dict[str, Any]:
         if not hasattr(self, "momentum_projector"):

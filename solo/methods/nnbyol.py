@@ -6,7 +6,7 @@ from solo.config.registry import Needs
 from solo.losses import byol_loss_func
 from solo.methods.base import register
 from solo.methods.momentum import BaseMomentumMethod
-from solo.nn import Queue, mlp
+from solo.nn import Queue, mlp, per_view
 
 
 @register("nnbyol")
@@ -32,8 +32,8 @@ class NNBYOL(BaseMomentumMethod):
 
     def compute_loss(self, batch: Batch) -> Output:
         feats = self.encode(batch.views)
-        z1, z2 = map(self.projector, feats)
-        p1, p2 = self.predictor(z1), self.predictor(z2)
+        z1, z2 = per_view(self.projector, feats)
+        p1, p2 = per_view(self.predictor, [z1, z2])
         k1, k2 = self.teacher_projections(batch.views)
         near1, near2, accuracy = self.queue.exchange(k1, k2, batch.targets)
         loss = byol_loss_func(p1, near2[:, 0]) + byol_loss_func(p2, near1[:, 0])

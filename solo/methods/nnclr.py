@@ -5,7 +5,7 @@ from solo.config.fields import Positive, PositiveInt, Width
 from solo.config.registry import Needs
 from solo.losses import nnclr_loss_func
 from solo.methods.base import BaseMethod, register
-from solo.nn import Queue, mlp
+from solo.nn import Queue, mlp, per_view
 
 
 @register("nnclr")
@@ -32,8 +32,8 @@ class NNCLR(BaseMethod):
 
     def compute_loss(self, batch: Batch) -> Output:
         feats, t = self.encode(batch.views), self.options.temperature
-        z1, z2 = map(self.projector, feats)
-        p1, p2 = self.predictor(z1), self.predictor(z2)
+        z1, z2 = per_view(self.projector, feats)
+        p1, p2 = per_view(self.predictor, [z1, z2])
         near1, near2, accuracy = self.queue.exchange(z1, z2, batch.targets)
         loss = (nnclr_loss_func(near1[:, 0], p2, t) + nnclr_loss_func(near2[:, 0], p1, t)) / 2
         return Output(loss, feats, metrics={"nnclr_loss": loss, "nn_acc": accuracy})

@@ -5,7 +5,7 @@ from solo.config.fields import PositiveInt, Width
 from solo.config.registry import Needs
 from solo.losses import simsiam_loss_func
 from solo.methods.base import BaseMethod, register
-from solo.nn import Queue, mlp
+from solo.nn import Queue, mlp, per_view
 
 
 @register("nnsiam")
@@ -31,8 +31,8 @@ class NNSiam(BaseMethod):
 
     def compute_loss(self, batch: Batch) -> Output:
         feats = self.encode(batch.views)
-        z1, z2 = map(self.projector, feats)
-        p1, p2 = self.predictor(z1), self.predictor(z2)
+        z1, z2 = per_view(self.projector, feats)
+        p1, p2 = per_view(self.predictor, [z1, z2])
         near1, near2, accuracy = self.queue.exchange(z1, z2, batch.targets)
         loss = (simsiam_loss_func(p1, near2[:, 0]) + simsiam_loss_func(p2, near1[:, 0])) / 2
         return Output(loss, feats, metrics={"neg_cos_sim": loss, "nn_acc": accuracy}, z=z1)

@@ -7,7 +7,7 @@ from solo.config.fields import Positive, PositiveInt
 from solo.config.registry import Needs
 from solo.losses import simclr_loss_func
 from solo.methods.base import BaseMethod, register
-from solo.nn import mlp
+from solo.nn import mlp, per_view
 
 
 @register("simclr")
@@ -30,6 +30,6 @@ class SimCLR(BaseMethod):
 
     def compute_loss(self, batch: Batch) -> Output:
         feats = self.encode(batch.views)
-        z = torch.cat([self.projector(f) for f in feats])
+        z = torch.cat(per_view(self.projector, feats))
         loss = simclr_loss_func(z, batch.indexes.repeat(len(feats)), self.temperature)
         return Output(loss, feats, metrics={"nce_loss": loss})

@@ -5,7 +5,7 @@ from solo.config.fields import PositiveInt, Width
 from solo.config.registry import Needs
 from solo.losses import simsiam_loss_func
 from solo.methods.base import BaseMethod, register
-from solo.nn import mlp
+from solo.nn import mlp, per_view
 
 
 @register("simsiam")
@@ -28,7 +28,7 @@ class SimSiam(BaseMethod):
 
     def compute_loss(self, batch: Batch) -> Output:
         feats = self.encode(batch.views)
-        z1, z2 = map(self.projector, feats)
-        p1, p2 = self.predictor(z1), self.predictor(z2)
+        z1, z2 = per_view(self.projector, feats)
+        p1, p2 = per_view(self.predictor, [z1, z2])
         loss = (simsiam_loss_func(p1, z2) + simsiam_loss_func(p2, z1)) / 2
         return Output(loss, feats, metrics={"neg_cos_sim": loss}, z=z1)

@@ -7,7 +7,7 @@ from solo.config.fields import NonNegative, Width
 from solo.config.registry import Needs
 from solo.losses import vibcreg_loss_func
 from solo.methods.base import BaseMethod, register
-from solo.nn import IterNorm, mlp
+from solo.nn import IterNorm, mlp, per_view
 
 
 @register("vibcreg")
@@ -35,6 +35,6 @@ class VIbCReg(BaseMethod):
 
     def compute_loss(self, batch: Batch) -> Output:
         feats = self.encode(batch.views)
-        z1, z2 = map(self.projector, feats)
+        z1, z2 = per_view(self.projector, feats)
         loss = vibcreg_loss_func(z1, z2, *self.weights)
         return Output(loss, feats, metrics={"vibcreg_loss": loss})

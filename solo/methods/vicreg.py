@@ -5,7 +5,7 @@ from solo.config.fields import NonNegative, Width
 from solo.config.registry import Needs
 from solo.losses import vicreg_loss_func
 from solo.methods.base import BaseMethod, register
-from solo.nn import mlp
+from solo.nn import mlp, per_view
 
 
 @register("vicreg")
@@ -30,6 +30,6 @@ class VICReg(BaseMethod):
 
     def compute_loss(self, batch: Batch) -> Output:
         feats = self.encode(batch.views)
-        z1, z2 = map(self.projector, feats)
+        z1, z2 = per_view(self.projector, feats)
         loss = vicreg_loss_func(z1, z2, *self.weights)
         return Output(loss, feats, metrics={"vicreg_loss": loss})

@@ -11,7 +11,7 @@ from solo.config.registry import Needs
 from solo.errors import log
 from solo.losses import wmse_loss_func
 from solo.methods.base import BaseMethod, register
-from solo.nn import mlp, whiten
+from solo.nn import mlp, whiten, per_view
 
 
 @register("wmse")
@@ -33,7 +33,7 @@ class WMSE(BaseMethod):
 
     def compute_loss(self, batch: Batch) -> Output:
         cfg, feats = self.options, self.encode(batch.global_views)
-        z = torch.stack([self.projector(f) for f in feats], dim=1)
+        z = torch.stack(per_view(self.projector, feats), dim=1)
         # Every rank computes the whole loss, on random slices of the global batch.
         z = distributed.gather(z)
         slices = max(1, len(z) // cfg.whitening_size)

@@ -5,6 +5,7 @@ from solo.nn.clustering import sinkhorn
 from solo.nn.heads import DINOHead, Prototypes, mlp
 from solo.nn.precision import full_precision
 from solo.nn.queue import Queue
+from solo.nn.views import per_view
 from solo.nn.whitening import IterNorm, whiten
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "SyncBatchNorm",
     "full_precision",
     "mlp",
+    "per_view",
     "sinkhorn",
     "sync_batchnorm",
     "whiten",

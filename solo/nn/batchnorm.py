@@ -1,45 +1,54 @@
-"""BatchNorm over the global batch, on a CPU as well as on GPUs."""
+"""BatchNorm over the global batch. The same code runs on a CPU and on GPUs."""
 
 import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from solo import distributed
 from solo.errors import ConfigError
 from solo.nn.precision import widened
+from solo.nn.views import SyncedLayer
 
 
-class SyncBatchNorm(_BatchNorm):
-    """Plain BatchNorm in one process or in eval mode; otherwise over all ranks."""
+class SyncBatchNorm(_BatchNorm, SyncedLayer):
+    """BatchNorm over all ranks, with one collective in each direction and no wait for the device.
+
+    In one process and in eval mode it is plain BatchNorm.
+    """
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2:
             raise ValueError(f"BatchNorm needs (N, C, ...), not {tuple(input.shape)}")
 
     def forward(self, input: Tensor) -> Tensor:
-        if not self.training or distributed.world_size() == 1:
+        # Without a momentum, torch's layer would read its counter on the host.
+        torch_suffices = distributed.world_size() == 1 and self.momentum is not None
+        if torch_suffices or not self.training:
             return super().forward(input)
-        return self._across_ranks(input)
+        self._check_input_dim(input)
+        with torch.no_grad():
+            mean, variance, count = _global_statistics(_by_view(input, self.views))
+            self._update_running_statistics(mean, variance * (count / (count - 1)))
+            inverse_std = (variance + self.eps).rsqrt()
+        return _Normalise.apply(input, self.weight, self.bias, mean, inverse_std, count)
 
-    @torch.compiler.disable
-    def _across_ranks(self, input: Tensor) -> Tensor:
-        momentum = self.momentum or 0.0
-        if self.num_batches_tracked is not None:
+    def _update_running_statistics(self, means: Tensor, variances: Tensor) -> None:
+        """One update for each view, in their order."""
+        if self.running_mean is None or self.running_var is None:
+            return
+        assert self.num_batches_tracked is not None
+        dtype = self.running_mean.dtype
+        for mean, variance in zip(means.to(dtype), variances.to(dtype), strict=True):
             self.num_batches_tracked.add_(1)
-            if self.momentum is None:
-                momentum = 1 / float(self.num_batches_tracked)
-        if input.is_cuda:
-            return distributed.fused_batch_norm(input, self, momentum)
-        mean, variance, count = _statistics(input)
-        if self.running_mean is not None and self.running_var is not None:
+            momentum: Any = self.momentum
+            if momentum is None:
+                momentum = self.num_batches_tracked.to(dtype).reciprocal()
             self.running_mean.lerp_(mean, momentum)
-            self.running_var.lerp_(variance * count / (count - 1), momentum)
-        return _Normalise.apply(input, self.weight, self.bias, mean, variance, count, self.eps)
+            self.running_var.lerp_(variance, momentum)
 
 
 class SyncBatchNormAct(SyncBatchNorm):
@@ -52,52 +61,131 @@ class SyncBatchNormAct(SyncBatchNorm):
         return self.act(self.drop(super().forward(input)))
 
 
-@torch.no_grad()
-def _statistics(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Merges means and variances, as sums of squares would cancel badly in float32."""
-    mean, variance = torch.batch_norm_update_stats(widened(x), None, None, 0.0)
-    own = torch.stack([mean, variance, torch.full_like(mean, x.numel() // x.shape[1])])
+# Below, x is (V, B, C, ...) for V views, and a statistic is (V, C) in float32 or better. Each pass
+# over x has two forms: plain arithmetic, which the compiler fuses, and a kernel that does it in
+# one pass without the compiler.
+
+
+def _by_view(x: Tensor, views: int) -> Tensor:
+    return x.unflatten(0, (views, x.shape[0] // views))
+
+
+def _reduced_dims(x: Tensor) -> list[int]:
+    return [1, *range(3, x.dim())]
+
+
+def _broadcast(statistic: Tensor, x: Tensor) -> Tensor:
+    return statistic.view(statistic.shape[0], 1, statistic.shape[1], *[1] * (x.dim() - 3))
+
+
+def _local_statistics(x: Tensor) -> tuple[Tensor, Tensor]:
+    """This rank's mean and biased variance."""
+    if torch.compiler.is_compiling() or x.device.type not in ("cpu", "cuda"):
+        variance, mean = torch.var_mean(widened(x), _reduced_dims(x), correction=0)
+        return mean, variance
+    if x.device.type == "cpu":  # CUDA's kernel answers in float32 by itself
+        x = widened(x)
+    found = [torch.batch_norm_update_stats(view, None, None, 0.0) for view in x]
+    return torch.stack([mean for mean, _ in found]), torch.stack([var for _, var in found])
+
+
+def _global_statistics(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """(mean, biased variance, number of values) over all ranks.
+
+    It merges the ranks' means and variances, as sums of squares would cancel badly in float32.
+    """
+    mean, variance = _local_statistics(x)
+    count = torch.full_like(mean, x.numel() // mean.numel())
+    own = torch.stack([mean, variance, count])
     means, variances, counts = distributed.gather(own[None]).unbind(1)
     count = counts.sum(0)
-    mean = (means * counts).sum(0) / count
-    return mean, ((variances + (means - mean) ** 2) * counts).sum(0) / count, count
+    shares = counts / count
+    mean = (means * shares).sum(0)
+    variance = ((variances + (means - mean).square()) * shares).sum(0)
+    return mean, variance, count
+
+
+def _gradient_sums(grad: Tensor, x: Tensor, mean: Tensor, inverse_std: Tensor) -> Tensor:
+    """(V, 2, C): this rank's sums of grad · normalised x, and of grad."""
+    if torch.compiler.is_compiling():
+        normalised = (x - _broadcast(mean, x)) * _broadcast(inverse_std, x)
+        dims = _reduced_dims(x)
+        return torch.stack([(grad * normalised).sum(dims), widened(grad).sum(dims)], dim=1)
+    weight = torch.ones_like(mean[0])  # it gives the sums their dtype
+    sums = []
+    for view in range(len(x)):
+        _, weight_sum, bias_sum = torch.ops.aten.native_batch_norm_backward(
+            grad[view],
+            x[view],
+            weight,
+            running_mean=None,
+            running_var=None,
+            save_mean=mean[view],
+            save_invstd=inverse_std[view],
+            train=True,
+            eps=0.0,
+            output_mask=[False, True, True],
+        )
+        sums += [weight_sum, bias_sum]
+    return torch.stack(sums).unflatten(0, (len(x), 2))
+
+
+def _affine(input: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """input · scale + shift, with the shape, dtype and memory format of (V·B, C, ...) `input`."""
+    x = _by_view(input, len(scale))
+    scale = _broadcast(scale, x)
+    shift = _broadcast(shift, x)
+    if torch.compiler.is_compiling():
+        # A copy, since an activation that follows may not work in place on a view.
+        return (x * scale + shift).flatten(0, 1).to(input.dtype, copy=True)
+    output = torch.empty_like(input)
+    torch.addcmul(shift, x, scale, out=_by_view(output, len(x)))
+    return output
 
 
 class _Normalise(torch.autograd.Function):
-    """BatchNorm's gradient, given global statistics, with one collective."""
+    """BatchNorm with given global statistics, and its gradient through them."""
 
     @staticmethod
     def forward(
         ctx: Any,
-        x: Tensor,
+        input: Tensor,
         weight: Tensor | None,
         bias: Tensor | None,
         mean: Tensor,
-        variance: Tensor,
+        inverse_std: Tensor,
         count: Tensor,
-        eps: float,
     ) -> Tensor:
-        ctx.save_for_backward(x, weight, mean, variance, count)
-        ctx.eps = eps
-        return F.batch_norm(x, mean, variance, weight, bias, eps=eps)
+        scale = inverse_std if weight is None else inverse_std * weight
+        shift = -mean * scale if bias is None else bias - mean * scale
+        ctx.save_for_backward(input, scale, mean, inverse_std, count)
+        ctx.has_weight = weight is not None
+        ctx.has_bias = bias is not None
+        return _affine(input, scale, shift)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, mean, variance, count = ctx.saved_tensors
-        weight = torch.ones_like(mean) if weight is None else weight
-        # As if the statistics were constants; the two terms below are what flows through them.
-        grad_x, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward(
-            grad, x, weight, mean, variance, None, None, False, ctx.eps, [True] * 3
-        )
-        by_weight, by_bias = distributed.all_sum(torch.stack([grad_weight, grad_bias])) / count
-        inverse_std = (variance + ctx.eps).rsqrt()
-        slope = weight * inverse_std**2 * by_weight
-        offset = weight * inverse_std * by_bias - slope * mean
-        shape = (-1, *[1] * (x.dim() - 2))
-        grad_x -= torch.addcmul(offset.view(shape), x, slope.view(shape))
-        _, wants_weight, wants_bias, *_ = ctx.needs_input_grad
-        grads = grad_x, grad_weight if wants_weight else None, grad_bias if wants_bias else None
-        return *grads, None, None, None, None
+        input, scale, mean, inverse_std, count = ctx.saved_tensors
+        x = _by_view(input, len(mean))
+        grad = _by_view(grad, len(mean))
+        sums = _gradient_sums(grad, x, mean, inverse_std)
+        totals = distributed.all_sum(sums)
+
+        # The gradient is scale · grad, plus what flows through the statistics: a line in x.
+        factor = -scale / count
+        slope = factor * inverse_std * totals[:, 0]
+        offset = factor * totals[:, 1] - slope * mean
+        if torch.compiler.is_compiling():
+            line = x * _broadcast(slope, x) + _broadcast(offset, x)
+            grad_input = (line + grad * _broadcast(scale, x)).flatten(0, 1).to(input.dtype)
+        else:
+            grad_input = _affine(input, slope, offset)
+            _by_view(grad_input, len(x)).addcmul_(grad, _broadcast(scale, x))
+
+        # DDP adds up the ranks' gradients of the parameters.
+        grad_weight = sums[:, 0].sum(0) if ctx.has_weight else None
+        grad_bias = sums[:, 1].sum(0) if ctx.has_bias else None
+        return grad_input, grad_weight, grad_bias, None, None, None
 
 
 def batch_norms(module: nn.Module) -> list[_BatchNorm]:

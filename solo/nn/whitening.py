@@ -1,59 +1,83 @@
 """Decorrelating the dimensions of a batch."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
 from solo import distributed
-from solo.nn.precision import full_precision
+from solo.nn.precision import exact_matmul, full_precision
+from solo.nn.views import SyncedLayer
 
 
 @full_precision
 def whiten(rows: Tensor, shrinkage: float = 0.0) -> Tensor:
-    """(..., N, D) rows with a mean of 0 and a covariance of 1, by Cholesky's factor."""
-    centred = (rows - rows.mean(-2, keepdim=True)).double()
-    covariance = centred.mT @ centred / (rows.shape[-2] - 1)
-    # Without a floor, a collapsed batch has no factor.
-    floor = 1e-9 * covariance.diagonal(dim1=-2, dim2=-1).mean(-1)[..., None, None] + 1e-12
-    identity = torch.eye(rows.shape[-1], device=rows.device, dtype=centred.dtype)
-    covariance = (1 - shrinkage) * covariance + (shrinkage + floor) * identity
-    factor, _ = torch.linalg.cholesky_ex(covariance)  # plain `cholesky` waits for the device
-    return torch.linalg.solve_triangular(factor, centred.mT, upper=False).mT.to(rows.dtype)
+    """(..., N, D) rows with a mean of 0 and a covariance of 1, by Cholesky's factor.
+
+    The factor comes from a QR decomposition of the rows. Forming their covariance would square
+    the condition number, which float32 cannot bear.
+    """
+    count, dim = rows.shape[-2:]
+    centred = rows - rows.mean(-2, keepdim=True)
+    # Without a floor on the variances, a collapsed batch has no factor.
+    floor = 1e-9 * centred.square().sum((-2, -1), keepdim=True) / ((count - 1) * dim) + 1e-12
+    identity = torch.eye(dim, device=rows.device, dtype=rows.dtype)
+    # rootᵀ · root = (1 - shrinkage) · covariance + (shrinkage + floor) · identity
+    scaled = centred * ((1 - shrinkage) / (count - 1)) ** 0.5
+    root = torch.cat([scaled, (shrinkage + floor).sqrt() * identity], dim=-2)
+    factor = torch.linalg.qr(root).R
+    factor = factor * factor.diagonal(dim1=-2, dim2=-1).sign()[..., None]
+    return torch.linalg.solve_triangular(factor, centred, upper=True, left=False)
 
 
-class IterNorm(nn.Module):
+class IterNorm(SyncedLayer):
     """Whitens groups of dimensions over the global batch, iteratively (Huang et al., 2019)."""
 
     running_mean: Tensor
-    running_wm: Tensor
+    running_wm: Tensor  # the whitening matrices
 
     def __init__(self, dim: int, groups: int = 64, iterations: int = 5, eps: float = 1e-5) -> None:
         super().__init__()
-        width = -(-dim // groups)
+        width = math.ceil(dim / groups)
         while dim % width:
             width //= 2
-        self.iterations, self.eps = iterations, eps
-        self.weight, self.bias = nn.Parameter(torch.ones(dim)), nn.Parameter(torch.zeros(dim))
+        self.iterations = iterations
+        self.eps = eps
+        self.weight = nn.Parameter(torch.ones(dim))
+        self.bias = nn.Parameter(torch.zeros(dim))
         self.register_buffer("running_mean", torch.zeros(dim // width, 1, width))
         self.register_buffer("running_wm", torch.eye(width).repeat(dim // width, 1, 1))
 
     @full_precision
     def forward(self, x: Tensor) -> Tensor:
-        mean, matrix = self.running_mean, self.running_wm
-        if self.training:
-            mean, matrix = self._statistics(self._grouped(distributed.gather(x)))
+        if not self.training:
+            return self._whitened(x, self.running_mean, self.running_wm)
+        own = x.chunk(self.views)
+        everyone = distributed.gather(torch.stack(own, dim=1)).unbind(1)
+        outputs = []
+        for own_rows, all_rows in zip(own, everyone, strict=True):
+            mean, matrix = self._statistics(self._grouped(all_rows))
             self.running_mean.lerp_(mean.detach(), 0.1)
             self.running_wm.lerp_(matrix.detach(), 0.1)
-        whitened = (self._grouped(x) - mean) @ matrix
-        return whitened.transpose(0, 1).flatten(1) * self.weight + self.bias
+            outputs.append(self._whitened(own_rows, mean, matrix))
+        return torch.cat(outputs)
 
     def _grouped(self, x: Tensor) -> Tensor:
         return x.unflatten(1, (len(self.running_wm), -1)).transpose(0, 1)  # (G, N, width)
 
+    def _whitened(self, x: Tensor, mean: Tensor, matrix: Tensor) -> Tensor:
+        whitened = exact_matmul(self._grouped(x) - mean, matrix)
+        return whitened.transpose(0, 1).flatten(1) * self.weight + self.bias
+
     def _statistics(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean, and the inverse square root of the covariance by Newton's iteration."""
         mean = x.mean(1, keepdim=True)
-        root = torch.eye(x.shape[2], device=x.device, dtype=x.dtype)
-        covariance = (x - mean).mT @ (x - mean) / x.shape[1] + self.eps * root
+        centred = x - mean
+        identity = torch.eye(x.shape[2], device=x.device, dtype=x.dtype)
+        covariance = exact_matmul(centred.mT, centred) / x.shape[1] + self.eps * identity
         trace = covariance.diagonal(dim1=1, dim2=2).sum(1)[:, None, None]
+        root = identity.expand_as(covariance)
         for _ in range(self.iterations):
-            root = 1.5 * root - 0.5 * root @ root @ root @ covariance / trace
+            cube = exact_matmul(exact_matmul(root, root), root)
+            root = 1.5 * root - 0.5 * exact_matmul(cube, covariance) / trace
         return mean, root * trace.rsqrt()

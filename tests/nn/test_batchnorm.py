@@ -1,0 +1,145 @@
+"""Sync BatchNorm against torch's layer on the whole batch, and what it costs a step."""
+
+import collections
+import contextlib
+import copy
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+from timm.layers import BatchNormAct2d
+from torch import nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from solo import distributed
+from solo.nn import IterNorm, per_view, sync_batchnorm
+from solo.nn.batchnorm import batch_norms
+from solo.nn.checkpointing import checkpoint_block
+from solo.nn.views import joined_views
+from tests.support import ALL_METHODS, build, on_ranks, random_batch
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = collections.Counter()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if not op.is_view and "_unsafe_view" not in op.name():
+            self.counts[op.namespace] += 1
+        return op(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def fake_ranks(count):
+    dist.init_process_group("fake", rank=0, world_size=count, store=FakeStore())
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def compare_with_whole_batch(layer, shape, dtype, memory_format, mode):
+    """Two joined views with 1 row on one rank and 4 on the other, against two calls."""
+    torch.manual_seed(0)
+    plain = nn.Sequential(copy.deepcopy(layer), nn.ReLU(inplace=not hasattr(layer, "act"))).double()
+    for p in plain.parameters():
+        nn.init.normal_(p)
+    synced = copy.deepcopy(plain).to(torch.promote_types(dtype, torch.float32))
+    sync_batchnorm(synced)
+    x = torch.stack([torch.randn(shape) + 3, 2 * torch.randn(shape)]).to(dtype)
+    weights = torch.randn(x.shape).to(dtype)
+    own = slice(0, 1) if distributed.rank() == 0 else slice(1, 5)
+
+    whole = x.double().clone().requires_grad_()
+    theirs = torch.stack([plain(view) for view in whole])
+    (theirs * weights).sum().backward()
+
+    if "checkpointed" in mode:
+        checkpoint_block(synced)
+    if "compiled" in mode:
+        torch.compiler.reset()
+        synced.compile(backend="aot_eager", fullgraph=True)
+    part = x[:, own].flatten(0, 1).clone(memory_format=memory_format).requires_grad_()
+    with joined_views(batch_norms(synced), 2):
+        ours = synced(part)
+    (ours * weights[:, own].flatten(0, 1)).sum().backward()
+
+    assert ours.dtype == dtype and ours.is_contiguous(memory_format=memory_format)
+    tolerance = 1e-12 if dtype == torch.float64 else 0.02
+    close = {"atol": tolerance, "rtol": tolerance, "check_dtype": False}
+    torch.testing.assert_close(ours, theirs[:, own].flatten(0, 1), **close)
+    torch.testing.assert_close(part.grad, whole.grad[:, own].flatten(0, 1), **close)
+    close |= {"atol": min(tolerance, 1e-4), "rtol": min(tolerance, 1e-4)}
+    grads = [distributed.all_sum(p.grad) for p in synced.parameters()]
+    torch.testing.assert_close(grads, [p.grad for p in plain.parameters()], **close)
+    torch.testing.assert_close(list(synced.buffers()), list(plain.buffers()), **close)
+
+
+def compare_all():
+    planes = (5, 3, 2, 4)
+    layers = [
+        nn.BatchNorm2d(3, affine=False, momentum=None),
+        nn.BatchNorm2d(3, track_running_stats=False),
+        BatchNormAct2d(3),
+    ]
+    for dtype, mode in itertools.product([torch.float64, torch.bfloat16], ["", "checkpointed"]):
+        compare_with_whole_batch(nn.BatchNorm1d(3), (5, 3), dtype, torch.contiguous_format, mode)
+        for layer, form in itertools.product(layers, [torch.contiguous_format, torch.channels_last]):
+            compare_with_whole_batch(layer, planes, dtype, form, mode)
+    for dtype, mode in ((torch.bfloat16, "compiled"), (torch.float64, "checkpointed, compiled")):
+        compare_with_whole_batch(nn.BatchNorm2d(3), planes, dtype, torch.channels_last, mode)
+
+
+@pytest.mark.slow
+def test_joined_views_on_two_ranks_match_separate_calls_on_one():
+    on_ranks(2, compare_all)
+
+
+@pytest.mark.parametrize("method", [m for m in ALL_METHODS if m not in ("ibot", "dinov2")])
+def test_a_layer_has_one_collective_for_each_direction_and_size_of_view(method):
+    model = build(method).to("meta")
+    model.prepare(6)
+    indexes, views, targets = random_batch(model.cfg, size=4)
+    batch = indexes.to("meta"), [view.to("meta") for view in views], targets.to("meta")
+    sizes = collections.defaultdict(list)
+    for layer in model.modules():
+        if layer in batch_norms(model) or isinstance(layer, IterNorm):
+            layer.register_forward_pre_hook(lambda m, args: sizes[m].append(args[0].shape))
+    with fake_ranks(8):
+        model.training_step(batch).backward()  # on this device, any look at a value raises
+    assert all(len(shapes) == len(set(shapes)) for shapes in sizes.values())
+
+
+def test_byols_collectives():
+    model = build("byol")
+    students = len(batch_norms(model.backbone)) + 3
+    teachers = len(batch_norms(model.backbone)) + 2
+    with fake_ranks(8), Operators() as seen:
+        model.training_step(random_batch(model.cfg)).backward()
+    assert seen.counts["c10d"] == 2 * students + teachers
+
+
+def test_a_cumulative_average_does_not_read_its_counter_in_one_process():
+    layer = nn.BatchNorm1d(3, momentum=None, device="meta")
+    sync_batchnorm(layer)
+    assert layer(torch.empty(4, 3, device="meta")).shape == (4, 3)
+
+
+class Centre(nn.Module):
+    def forward(self, x):
+        return x - x.mean(0)
+
+
+@pytest.mark.parametrize("other", [Centre(), nn.BatchNorm1d(3)])
+def test_views_are_not_joined_for_a_layer_that_would_mix_them(other):
+    head = nn.Sequential(nn.BatchNorm1d(3))
+    sync_batchnorm(head)
+    head.append(other)
+    seen = []
+    other.register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
+    with fake_ranks(2):
+        per_view(head, [torch.randn(4, 3), torch.randn(4, 3)])
+    assert seen == [4, 4]
