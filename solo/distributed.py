@@ -1,7 +1,7 @@
 """The only module that calls torch.distributed. Each function is the identity in one process.
 
-DDP averages gradients over ranks. A loss is right on any number of GPUs when the mean over ranks of what
-it returns is the loss of the global batch, and it looks across ranks through these functions.
+DDP averages gradients over ranks. A loss is right on any number of GPUs when the mean over ranks of
+what it returns is the loss of the global batch, and it looks across ranks through these functions.
 """
 
 import contextlib
@@ -36,7 +36,9 @@ _HEARTBEAT_SECONDS = 0.5
 _STILL_WORKING = -1
 _BYTES_AT_A_TIME = 16 << 20
 # Torch has renamed this function.
-_ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+_ALL_GATHER = (
+    "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+)
 
 
 def world_size() -> int:
@@ -166,7 +168,7 @@ def on_first_rank(work: Callable[[], T]) -> T:
 
 @contextlib.contextmanager
 def _heartbeat(device: torch.device) -> Iterator[None]:
-    """Each beat is a collective that ends at once, so neither gloo nor NCCL's watchdog times out."""
+    """A beat is a collective that ends at once, so neither gloo nor NCCL's watchdog times out."""
     done = threading.Event()
 
     def beat() -> None:

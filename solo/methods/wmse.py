@@ -11,7 +11,7 @@ from solo.config.registry import Needs
 from solo.errors import log
 from solo.losses import wmse_loss_func
 from solo.methods.base import BaseMethod, register
-from solo.nn import mlp, whiten, per_view
+from solo.nn import mlp, per_view, whiten
 
 
 @register("wmse")

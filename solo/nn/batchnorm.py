@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from solo import distributed
 from solo.errors import ConfigError
-from solo.nn.precision import widened
+from solo.nn.precision import widened, widened_dtype
 from solo.nn.views import SyncedLayer
 
 
@@ -83,9 +83,9 @@ def _local_statistics(x: Tensor) -> tuple[Tensor, Tensor]:
     if torch.compiler.is_compiling() or x.device.type not in ("cpu", "cuda"):
         variance, mean = torch.var_mean(widened(x), _reduced_dims(x), correction=0)
         return mean, variance
-    if x.device.type == "cpu":  # CUDA's kernel answers in float32 by itself
-        x = widened(x)
-    found = [torch.batch_norm_update_stats(view, None, None, 0.0) for view in x]
+    # The kernel answers in the dtype of the running statistics that it is given.
+    unused = x.new_zeros((2, x.shape[2]), dtype=widened_dtype(x.dtype))
+    found = [torch.batch_norm_update_stats(view, unused[0], unused[1], 0.0) for view in x]
     return torch.stack([mean for mean, _ in found]), torch.stack([var for _, var in found])
 
 

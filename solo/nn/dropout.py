@@ -93,7 +93,9 @@ class DropTable:
         if self._columns is None or self._made_for != wanted:
             self._columns = _Columns(
                 keys=to_device([[layer.key] for layer in self.layers], device, torch.int64),
-                probabilities=to_device([[layer.p] for layer in self.layers], device, torch.float32),
+                probabilities=to_device(
+                    [[layer.p] for layer in self.layers], device, torch.float32
+                ),
                 scales=to_device([[1 / layer.divisor] for layer in self.layers], device, dtype),
             )
             self._made_for = wanted

@@ -1,44 +1,21 @@
 """Sync BatchNorm against torch's layer on the whole batch, and what it costs a step."""
 
 import collections
-import contextlib
 import copy
 import itertools
 
 import pytest
 import torch
-import torch.distributed as dist
 from timm.layers import BatchNormAct2d
 from torch import nn
-from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from scripts.benchmarks.counting import Counts, fake_ranks
 from solo import distributed
 from solo.nn import IterNorm, per_view, sync_batchnorm
 from solo.nn.batchnorm import batch_norms
 from solo.nn.checkpointing import checkpoint_block
 from solo.nn.views import joined_views
 from tests.support import ALL_METHODS, build, on_ranks, random_batch
-
-
-class Operators(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.counts = collections.Counter()
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if not op.is_view and "_unsafe_view" not in op.name():
-            self.counts[op.namespace] += 1
-        return op(*args, **(kwargs or {}))
-
-
-@contextlib.contextmanager
-def fake_ranks(count):
-    dist.init_process_group("fake", rank=0, world_size=count, store=FakeStore())
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
 
 
 def compare_with_whole_batch(layer, shape, dtype, memory_format, mode):
@@ -87,7 +64,9 @@ def compare_all():
     ]
     for dtype, mode in itertools.product([torch.float64, torch.bfloat16], ["", "checkpointed"]):
         compare_with_whole_batch(nn.BatchNorm1d(3), (5, 3), dtype, torch.contiguous_format, mode)
-        for layer, form in itertools.product(layers, [torch.contiguous_format, torch.channels_last]):
+        for layer, form in itertools.product(
+            layers, [torch.contiguous_format, torch.channels_last]
+        ):
             compare_with_whole_batch(layer, planes, dtype, form, mode)
     for dtype, mode in ((torch.bfloat16, "compiled"), (torch.float64, "checkpointed, compiled")):
         compare_with_whole_batch(nn.BatchNorm2d(3), planes, dtype, torch.channels_last, mode)
@@ -117,9 +96,9 @@ def test_byols_collectives():
     model = build("byol")
     students = len(batch_norms(model.backbone)) + 3
     teachers = len(batch_norms(model.backbone)) + 2
-    with fake_ranks(8), Operators() as seen:
+    with fake_ranks(8), Counts() as seen:
         model.training_step(random_batch(model.cfg)).backward()
-    assert seen.counts["c10d"] == 2 * students + teachers
+    assert seen.collectives.total() == 2 * students + teachers
 
 
 def test_a_cumulative_average_does_not_read_its_counter_in_one_process():

@@ -8,10 +8,10 @@ import timm
 import torch
 from torch._dynamo.testing import CompileCounter
 
+from scripts.benchmarks.counting import Counts
 from solo import rng
 from solo.backbones.encoder import Encoder
 from solo.nn.dropout import DropTable, KeyedDrop, key_dropout
-from tests.nn.test_batchnorm import Operators
 from tests.support import build, random_batch
 
 
@@ -34,9 +34,9 @@ def test_drop_path_adds_few_operators_to_dino():
     def operators(rate):
         model = build("dino", "vit", backbone={"kwargs": {"depth": 12, "drop_path_rate": rate}})
         batch = random_batch(model.cfg, size=2)
-        with Operators() as seen:
+        with Counts() as seen:
             model.training_step(batch).backward()
-        return seen.counts["aten"]
+        return seen.operators.total()
 
     assert operators(0.1) <= 1.15 * operators(0.0)
 
