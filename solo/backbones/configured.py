@@ -1,7 +1,6 @@
 """The backbone that a config asks for."""
 
 from dataclasses import replace
-from typing import Literal
 
 from torch import nn
 
@@ -12,34 +11,30 @@ from solo.backbones.spec import BackboneSpec, Hints, Stored, Weights, crop_share
 from solo.backbones.store import load_weights, read_model
 from solo.config import Config
 from solo.config.auto import SMALL_SIDE
-from solo.config.fields import AUTO, known
+from solo.config.fields import AUTO
+from solo.config.schema import Backbone, ResolvedConfig
 from solo.errors import ConfigError, log
 
 
-def read_configured(cfg: Config) -> Stored:
-    asked = cfg.backbone
-    name = None if asked.name == AUTO else asked.name
-    return read_model(known(asked.weights), Hints(cfg.pretrain_method, name, asked.kwargs))
-
-
-def spec_for(cfg: Config) -> BackboneSpec:
-    """From a config whose views and normalisation have been resolved."""
-    asked, size = cfg.backbone, known(cfg.augmentations[0].crop_size)
-    mean, std = known(cfg.data.mean), known(cfg.data.std)
-    if not asked.weights:
+def spec_for(cfg: ResolvedConfig, start: Stored | None) -> BackboneSpec:
+    """From a config whose views and normalisation are resolved, and its starting weights."""
+    asked: Backbone = cfg.backbone
+    size = cfg.augmentations[0].crop_size
+    if start is None or not asked.weights:
         check_name(asked.name)
-        small = size <= SMALL_SIDE and is_resnet(asked.name)
-        stem: Literal["standard", "cifar", "cifar_padded"] = "cifar" if small else "standard"
-        stem = stem if asked.stem == AUTO else asked.stem
-        return BackboneSpec(asked.name, dict(asked.kwargs), stem, size, crop_share(size), mean, std)
+        stem = asked.stem
+        if stem == AUTO:
+            stem = "cifar" if size <= SMALL_SIDE and is_resnet(asked.name) else "standard"
+        kwargs = dict(asked.kwargs)
+        share = crop_share(size)
+        return BackboneSpec(asked.name, kwargs, stem, size, share, cfg.data.mean, cfg.data.std)
 
-    stored = read_configured(cfg).spec
-    if asked.stem not in (AUTO, stored.stem):
+    if asked.stem not in (AUTO, start.spec.stem):
         raise ConfigError(
-            f"backbone.stem is {asked.stem}, but {asked.weights} holds {stored.stem}. Set "
+            f"backbone.stem is {asked.stem}, but {asked.weights} holds {start.spec.stem}. Set "
             "backbone.stem=auto: the weights say what they are."
         )
-    return replace(at_size(stored, size), mean=mean, std=std)
+    return replace(at_size(start.spec, size), mean=cfg.data.mean, std=cfg.data.std)
 
 
 def at_size(spec: BackboneSpec, size: int) -> BackboneSpec:
@@ -52,15 +47,24 @@ def at_size(spec: BackboneSpec, size: int) -> BackboneSpec:
     return replace(spec, kwargs=kwargs, input_size=size, crop_pct=crop_share(size))
 
 
-def backbone_for(cfg: Config, spec: BackboneSpec) -> nn.Module:
+def backbone_for(cfg: Config, spec: BackboneSpec, start: Stored | None = None) -> nn.Module:
+    """The network before its first step: with the weights of `start`, or else fresh ones."""
     net = build_backbone(spec)
     if cfg.backbone.weights:
-        stored = read_configured(cfg)
-        weights = _fitted(stored.weights, net, len(stored.spec.mean), len(spec.mean))
+        start = start or read_configured(cfg)
+        weights = _fitted(start.weights, net, len(start.spec.mean), len(spec.mean))
         load_weights(net, weights, cfg.backbone.weights)
-    if count := cfg.backbone.train_last_blocks:
-        _freeze_all_but_last(net, count)
+    if cfg.backbone.train_last_blocks:
+        _freeze_all_but_last(net, cfg.backbone.train_last_blocks)
     return net
+
+
+def read_configured(cfg: Config) -> Stored:
+    """The model that `backbone.weights` names."""
+    asked = cfg.backbone
+    assert asked.weights
+    name = None if asked.name == AUTO else asked.name
+    return read_model(asked.weights, Hints(cfg.pretrain_method, name, asked.kwargs))
 
 
 def _fitted(weights: Weights, net: nn.Module, old: int, new: int) -> Weights:

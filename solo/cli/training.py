@@ -47,7 +47,7 @@ def _source(args: argparse.Namespace) -> str | None:
 def _run(cfg: Config, args: argparse.Namespace) -> Path | None:
     if not args.dry_run:
         return api.launch(cfg)
-    from solo.train.plan import dry_run
+    from solo.train.overview import dry_run
 
     print(dry_run(cfg), end="")
     return None

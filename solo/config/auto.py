@@ -7,21 +7,25 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from solo.config.checks import check, global_batch_size
-from solo.config.fields import AUTO, known
-from solo.config.registry import declaration
-from solo.config.schema import LINEAR, Config
+from solo.config.fields import AUTO
+from solo.config.registry import Declaration, declaration
+from solo.config.schema import DEFAULT_EPOCHS, Config, Data, View
+from solo.config.tasks import task_for
 from solo.errors import ConfigError
 
 LARGE_SIDE = 224
 SMALLEST_VIEW = 16
 SMALL_SIDE = 64  # up to here, images get the CIFAR stem and milder crops
 REFERENCE_BATCH = 256
-CONTINUED_RATE = 0.1  # of the rate for fresh weights
+CONTINUED_RATE = 0.1  # of the learning rate for fresh weights
 WIDE = 384  # features of a ViT-Small
 WARMUP_SHARE = 0.05
-RATE_GRID = (0.1, 0.3, 1, 3, 10, 30, 100)  # times the automatic rate of a linear evaluation
+RATE_GRID = (0.1, 0.3, 1, 3, 10, 30, 100)  # times a linear evaluation's automatic learning rate
+_ADAMS = ("adam", "adamw")
+_WEIGHT_DECAY = {"adamw": 0.05, "adam": 1e-6, "sgd": 1e-4, "lars": 1e-6}
 
-IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+IMAGENET_MEAN = [0.485, 0.456, 0.406]
+IMAGENET_STD = [0.229, 0.224, 0.225]
 
 
 @dataclass(frozen=True)
@@ -47,41 +51,66 @@ UNSEEN = Facts(375, IMAGENET_MEAN, IMAGENET_STD, 0)
 
 
 def fit_to_images(
-    cfg: Config, facts: Facts, input_size: int | None = None, patch: int | None = None
+    cfg: Config,
+    facts: Facts,
+    input_size: int | None = None,
+    patch: int | None = None,
+    method: type[Declaration] | None = None,
 ) -> Config:
     """A copy of `cfg` with its views, normalisation and number of classes filled in.
 
-    `input_size` and `patch` are those of stored weights.
+    `input_size` and `patch` are those of the starting weights.
     """
     cfg = copy.deepcopy(cfg)
-    data = cfg.data
-    channels = data.channels = len(facts.mean) if data.channels == AUTO else int(data.channels)
-    if channels != len(facts.mean):  # of images that were not looked at
-        facts = replace(facts, mean=[0.5] * channels, std=[0.25] * channels)
-    data.mean = list(facts.mean) if data.mean == AUTO else data.mean
-    data.std = list(facts.std) if data.std == AUTO else data.std
-    if data.num_classes is None or data.no_labels:
-        data.num_classes = 0 if data.no_labels else facts.num_classes
-    given = (v.crop_size for v in cfg.augmentations if v.relative_size == 1 and v.crop_size != AUTO)
-    built_for = cfg.backbone.kwargs.get("img_size")
-    asked = next(given, built_for if isinstance(built_for, int) else input_size)
-    _fit_patches(cfg, int(asked or facts.side))
+    _fit_data(cfg.data, facts)
+    asked_size = _asked_size(cfg) or input_size
+    _fit_patches(cfg, asked_size or facts.side)
     patch = patch or patch_size(cfg.backbone.name, cfg.backbone.kwargs)
-    side = int(asked or rounded(min(max(facts.side, SMALLEST_VIEW), LARGE_SIDE), patch))
+    side = asked_size or rounded(min(max(facts.side, SMALLEST_VIEW), LARGE_SIDE), patch)
     for view in cfg.augmentations:
-        if view.crop_size == AUTO:
-            smaller = view.relative_size < 1
-            view.crop_size = rounded(side * view.relative_size, patch or 8) if smaller else side
-        if view.num_crops == AUTO:
-            view.num_crops = 2 if side <= SMALL_SIDE else view.count
-        if view.rrc.crop_min_scale == AUTO:
-            lowest = 0.3 if side <= SMALL_SIDE else 0.08
-            view.rrc.crop_min_scale = min(lowest, view.rrc.crop_max_scale)
-        blur = view.gaussian_blur
-        if blur.max_sigma == AUTO:
-            blur.max_sigma = max(round(2.0 * side / LARGE_SIDE, 2), blur.min_sigma)
-    check(cfg, declaration(cfg.method).needs)
+        _fit_view(view, side, patch)
+    check(cfg, (method or declaration(cfg.method)).needs)
     return cfg
+
+
+def _fit_data(data: Data, facts: Facts) -> None:
+    if data.channels == AUTO:
+        data.channels = len(facts.mean)
+    channels = int(data.channels)
+    if channels != len(facts.mean):  # the facts are of images that were not looked at
+        facts = replace(facts, mean=[0.5] * channels, std=[0.25] * channels)
+    if data.mean == AUTO:
+        data.mean = list(facts.mean)
+    if data.std == AUTO:
+        data.std = list(facts.std)
+    if data.no_labels:
+        data.num_classes = 0
+    elif data.num_classes is None:
+        data.num_classes = facts.num_classes
+
+
+def _asked_size(cfg: Config) -> int | None:
+    """The size of the global views, if the config states it."""
+    for view in cfg.augmentations:
+        if view.relative_size == 1 and view.crop_size != AUTO:
+            return int(view.crop_size)
+    built_for = cfg.backbone.kwargs.get("img_size")
+    return built_for if isinstance(built_for, int) else None
+
+
+def _fit_view(view: View, side: int, patch: int | None) -> None:
+    """`side` is the size of the global views."""
+    if view.crop_size == AUTO:
+        smaller = view.relative_size < 1
+        view.crop_size = rounded(side * view.relative_size, patch or 8) if smaller else side
+    if view.num_crops == AUTO:
+        view.num_crops = 2 if side <= SMALL_SIDE else view.count
+    if view.rrc.crop_min_scale == AUTO:
+        lowest = 0.3 if side <= SMALL_SIDE else 0.08
+        view.rrc.crop_min_scale = min(lowest, view.rrc.crop_max_scale)
+    blur = view.gaussian_blur
+    if blur.max_sigma == AUTO:
+        blur.max_sigma = max(round(2.0 * side / LARGE_SIDE, 2), blur.min_sigma)
 
 
 def _fit_patches(cfg: Config, side: int) -> None:
@@ -132,49 +161,68 @@ def run_length(cfg: Config, num_images: int, ranks: int) -> Length:
             f"optimizer.global_batch_size to {num_images} or less, or add images."
         )
     per_epoch = num_images // batch
-    return Length(batch, per_epoch, cfg.max_steps or per_epoch * known(cfg.max_epochs))
+    epochs = cfg.max_epochs or DEFAULT_EPOCHS
+    return Length(batch, per_epoch, cfg.max_steps or per_epoch * epochs)
 
 
 def rate_factor(cfg: Config, batch: int) -> float:
-    """What the config's rate is multiplied by. Nothing else scales a rate."""
+    """What the base learning rate is multiplied by for this batch size. Nothing else scales it."""
     ratio = batch / REFERENCE_BATCH
     return {"linear": ratio, "sqrt": math.sqrt(ratio), "none": 1.0}[cfg.optimizer.lr_scaling]
 
 
-def fit_to_length(cfg: Config, length: Length, batch_norm: bool, width: int = WIDE) -> Config:
-    """A copy of `cfg` with its rates, weight decay and teacher's momentum filled in.
+def fit_to_length(
+    cfg: Config,
+    length: Length,
+    batch_norm: bool,
+    width: int = WIDE,
+    method: type[Declaration] | None = None,
+) -> Config:
+    """A copy of `cfg` with its learning rates, weight decay and EMA momentum filled in.
 
-    `batch_norm` says whether the backbone has it: such networks stand higher rates. So do others
-    whose `width`, the number of their features, is small.
+    `batch_norm` says whether the backbone has it: such networks stand higher learning rates. So do
+    others whose `width`, the number of their features, is small.
     """
     cfg = copy.deepcopy(cfg)
-    optimizer, batch = cfg.optimizer, length.global_batch_size
-    adam, linear = optimizer.name in ("adam", "adamw"), cfg.method == LINEAR
-    optimizer.batch_size, optimizer.global_batch_size = None, batch
+    method = method or declaration(cfg.method)
+    optimizer = cfg.optimizer
+    optimizer.batch_size = None
+    optimizer.global_batch_size = length.global_batch_size
     if optimizer.lr == AUTO:
-        if adam:
-            # Adam's best rate grows with the root of the batch, whichever scaling is chosen.
-            fresh = 4e-3 if batch_norm else 7e-4 * min(max(WIDE / width, 1), 4)
-            rate = 5e-4 if cfg.finetune else 1e-2 if linear else fresh
-            rate *= CONTINUED_RATE if cfg.backbone.weights and not linear else 1
-            rate *= declaration(cfg.method).needs.rate * math.sqrt(batch / REFERENCE_BATCH)
-        else:
-            rate = {"sgd": 0.1, "lars": 1.0}[optimizer.name] * batch / REFERENCE_BATCH
-        optimizer.lr = float(f"{rate / rate_factor(cfg, batch):.3g}")
+        optimizer.lr = _base_learning_rate(cfg, length.global_batch_size, batch_norm, width, method)
     if optimizer.lr_grid == AUTO:
-        optimizer.lr_grid = [float(f"{factor * float(optimizer.lr):.3g}") for factor in RATE_GRID]
+        optimizer.lr_grid = [_three_digits(factor * float(optimizer.lr)) for factor in RATE_GRID]
     if isinstance(optimizer.lr_grid, list) and optimizer.lr not in optimizer.lr_grid:
         optimizer.lr = optimizer.lr_grid[0]
     if optimizer.classifier_lr == AUTO:
-        optimizer.classifier_lr = 1e-2 if adam else 0.1
+        optimizer.classifier_lr = 1e-2 if optimizer.name in _ADAMS else 0.1
     if optimizer.weight_decay == AUTO:
-        decay = {"adamw": 0.05, "adam": 1e-6, "sgd": 1e-4, "lars": 1e-6}[optimizer.name]
-        optimizer.weight_decay = 0.0 if linear and not cfg.finetune else decay
+        usual = _WEIGHT_DECAY[optimizer.name]
+        optimizer.weight_decay = task_for(cfg.method).auto_weight_decay(cfg, usual)
     if optimizer.exclude_bias_n_norm_wd == AUTO:
         optimizer.exclude_bias_n_norm_wd = optimizer.name == "adamw"
     if cfg.momentum and cfg.momentum.base_tau == AUTO:
-        # The teacher looks back over about 1 / (1 - tau) steps.
-        turnovers = declaration(cfg.method).needs.teacher_turnovers
-        tau = min(max(1 - turnovers / length.total_steps, 0.7), 0.996)
+        # An EMA teacher averages over about 1 / (1 - tau) steps.
+        tau = 1 - method.needs.teacher_turnovers / length.total_steps
+        tau = min(max(tau, 0.7), 0.996)
         cfg.momentum.base_tau = min(round(tau, 4), cfg.momentum.final_tau)
     return cfg
+
+
+def _base_learning_rate(
+    cfg: Config, batch: int, batch_norm: bool, width: int, method: type[Declaration]
+) -> float:
+    if cfg.optimizer.name in _ADAMS:
+        usual = 4e-3 if batch_norm else 7e-4 * min(max(WIDE / width, 1), 4)
+        if cfg.backbone.weights:
+            usual *= CONTINUED_RATE
+        # Adam's best learning rate grows with the root of the batch, whichever scaling is chosen.
+        rate = task_for(cfg.method).auto_adam_rate(cfg, usual)
+        rate *= method.needs.rate * math.sqrt(batch / REFERENCE_BATCH)
+    else:
+        rate = {"sgd": 0.1, "lars": 1.0}[cfg.optimizer.name] * batch / REFERENCE_BATCH
+    return _three_digits(rate / rate_factor(cfg, batch))
+
+
+def _three_digits(value: float) -> float:
+    return float(f"{value:.3g}")

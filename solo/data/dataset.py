@@ -1,17 +1,16 @@
 """From the `data` block to sources, and to the facts that settle `auto`."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from solo import distributed
-from solo.backbones.configured import read_configured
 from solo.batch import NO_LABEL
 from solo.config import Config
-from solo.config.auto import PUBLISHED, UNSEEN, Facts, fit_to_images, patch_size
+from solo.config.auto import PUBLISHED, UNSEEN, Facts
 from solo.config.fields import AUTO
-from solo.config.schema import LINEAR
 from solo.data.decode.decoder import Decoder
 from solo.data.sources import builtin
 from solo.data.sources.base import Source, Subset, share_of_each_class
@@ -37,17 +36,21 @@ def decoder_for(cfg: Config) -> Decoder:
     )
 
 
-def open_dataset(cfg: Config, given: Given = (None, None)) -> Dataset:
-    """Every rank gets the same sources: rank 0 lists the files, and downloads first."""
+def open_dataset(cfg: Config, given: Given = (None, None), labelled_only: bool = False) -> Dataset:
+    """Every rank gets the same sources: rank 0 lists the files, and downloads first.
+
+    `labelled_only` leaves out the training images that have no label.
+    """
+    open_here = functools.partial(_open, cfg, given, labelled_only)
     in_memory = any(own is not None for own in given) or cfg.data.dataset == "sample"
     if in_memory or builtin.is_download(cfg.data):
         first: list[Dataset] = []
-        distributed.on_first_rank(lambda: first.append(_open(cfg, given)))
-        return first[0] if first else _open(cfg, given)
-    return distributed.on_first_rank(lambda: _open(cfg, given))
+        distributed.on_first_rank(lambda: first.append(open_here()))
+        return first[0] if first else open_here()
+    return distributed.on_first_rank(open_here)
 
 
-def _sources(cfg: Config, given: Given) -> tuple[Source, Source | None]:
+def _sources(cfg: Config, given: Given, labelled_only: bool) -> tuple[Source, Source | None]:
     data = cfg.data
     for own, key in zip(given, ("train_path", "val_path"), strict=True):
         if own is not None and (getattr(data, key) or data.dataset != "custom"):
@@ -60,7 +63,7 @@ def _sources(cfg: Config, given: Given) -> tuple[Source, Source | None]:
             )
         return builtin.sample(train=True), builtin.sample(train=False)
     if builtin.is_download(data):
-        downloaded = builtin.from_torchvision(data, train=True, unlabelled=cfg.method != LINEAR)
+        downloaded = builtin.from_torchvision(data, train=True, unlabelled=not labelled_only)
         return downloaded, builtin.from_torchvision(data, train=False, unlabelled=False)
     train = _users(given[0], data.train_path, "data.train_path")
     val = _users(given[1], data.val_path, "data.val_path")
@@ -83,14 +86,14 @@ def _users(dataset: Any, paths: str | list[str] | None, key: str) -> Source | No
     return open_images(paths, key) if paths else None
 
 
-def _open(cfg: Config, given: Given = (None, None)) -> Dataset:
+def _open(cfg: Config, given: Given = (None, None), labelled_only: bool = False) -> Dataset:
     data = cfg.data
-    train, val = _sources(cfg, given)
+    train, val = _sources(cfg, given, labelled_only)
     if data.no_labels or len(train.classes) < 2:
         train.drop_labels()
     if data.val_fraction:
         train, val = _split(train, data.val_fraction)
-    if cfg.method == LINEAR and train.labelled and (train.labels == NO_LABEL).any():
+    if labelled_only and train.labelled and (train.labels == NO_LABEL).any():
         train = Subset(train, np.flatnonzero(train.labels != NO_LABEL))
     if data.fraction:
         train = Subset(train, share_of_each_class(train, data.fraction, "fraction"))
@@ -147,21 +150,9 @@ def assumed_facts(cfg: Config) -> Facts:
     return PUBLISHED.get(cfg.data.dataset, UNSEEN)
 
 
-def is_fitted(cfg: Config) -> bool:
-    values: list[Any] = [cfg.data.channels, cfg.data.mean, cfg.data.std]
-    for v in cfg.augmentations:
-        values += v.crop_size, v.num_crops, v.rrc.crop_min_scale, v.gaussian_blur.max_sigma
-    return cfg.data.num_classes is not None and AUTO not in values
+def fit_to_data(cfg: Config, facts: Facts) -> Config:  # TEMPORARY
+    import importlib
 
-
-def fit_to_data(cfg: Config, facts: Facts) -> Config:
-    """Settle what depends on the images. Stored weights bring their size and normalisation."""
-    if not cfg.backbone.weights:
-        return fit_to_images(cfg, facts)
-    spec = read_configured(cfg).spec
-    # Grey and colour images, which show as three channels, can be read as the weights want them.
-    found = len(spec.mean) if len(facts.mean) == 3 and len(spec.mean) == 1 else len(facts.mean)
-    found = len(spec.mean) if facts is UNSEEN else found
-    if (found if cfg.data.channels == AUTO else cfg.data.channels) == len(spec.mean):
-        facts = replace(facts, mean=spec.mean, std=spec.std)
-    return fit_to_images(cfg, facts, spec.input_size, patch_size(spec.architecture, spec.kwargs))
+    weights = importlib.import_module("solo.backbones.configured")
+    start = weights.read_configured(cfg) if cfg.backbone.weights else None
+    return importlib.import_module("solo.plan.resolve").resolve_views(cfg, facts, start)

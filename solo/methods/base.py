@@ -1,38 +1,41 @@
 """The base of all methods: the backbone, the probe, validation and logging."""
 
 import copy
-import math
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import Any, Literal, TypeVar, overload
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar, overload
 
 import torch
 import torch.nn.functional as F
+from lightning.pytorch import Callback
 from torch import Tensor, nn
-from torch.utils.data import DistributedSampler
 
 from solo import checkpoints, distributed, rng
 from solo.backbones.build import feature_width
-from solo.backbones.configured import backbone_for, spec_for
+from solo.backbones.configured import backbone_for
 from solo.backbones.encoder import Encoder
 from solo.batch import NO_LABEL, Batch, Output
-from solo.config import load_config, schema
 from solo.config.convert import convert, plain
 from solo.config.dialect import GUIDE
 from solo.config.experiment import stored
-from solo.config.fields import Width, known
+from solo.config.fields import Width
 from solo.config.load import ConfigSource
-from solo.config.registry import METHODS, Declaration
-from solo.data.dataset import assumed_facts, fit_to_data, is_fitted
+from solo.config.registry import METHODS
+from solo.config.tasks import TASKS
 from solo.errors import ConfigError, SoloError, log
 from solo.eval.probe import Probe, tally
 from solo.eval.steplog import StepLog
 from solo.eval.validation import Validation
+from solo.methods.construction import plan_and_weights, supplying
+from solo.methods.own_trainer import OwnTrainerCallback
 from solo.methods.stepping import Stepping
 from solo.nn import sync_batchnorm
 from solo.nn.dropout import key_dropout
 from solo.nn.precision import no_cast_cache
 from solo.nn.tokens import Tokens, is_vit
+from solo.plan import Plan, StartingWeights
 
 Method = TypeVar("Method", bound=type["BaseMethod"])
 Views = Sequence[Tensor]
@@ -49,7 +52,7 @@ def register(name: str) -> Callable[[Method], Method]:
 
     def add(cls: Method) -> Method:
         taken = METHODS.get(name, cls)
-        if name == schema.LINEAR or (taken is not cls and taken.__module__.startswith("solo.")):
+        if name in TASKS or (taken is not cls and taken.__module__.startswith("solo.")):
             raise ConfigError(f"@register: {name!r} is one of solo's methods. Pick another name.")
         METHODS[name], cls.method_name = cls, name
         return cls
@@ -57,12 +60,11 @@ def register(name: str) -> Callable[[Method], Method]:
     return add
 
 
-class BaseMethod(Stepping, Declaration):
+class BaseMethod(Stepping):
     """A method implements `build` and `compute_loss`, and declares `Config` and its `needs`."""
 
     method_name: str | None = None
-    managed = False  # our trainer logs and fills the kNN bank itself
-
+    managed = False  # by our trainer, which logs and fills the kNN bank itself
     unit_z = False  # whether `forward` gives `z` at unit length
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -74,49 +76,66 @@ class BaseMethod(Stepping, Declaration):
             )
 
     def __init__(self, cfg: ConfigSource, backbone: nn.Module | None = None) -> None:
-        cfg = self._own_config(cfg)
-        super().__init__(cfg)
-        self.spec = spec_for(cfg)
-        self.options = convert(dict(cfg.method_kwargs), self.Config, "method_kwargs")
-        cfg.backbone.name, cfg.backbone.stem = self.spec.architecture, self.spec.stem
-        with rng.seeded(cfg.seed, "weights"):  # the same on every rank and in every layout
-            self.backbone = backbone_for(cfg, self.spec) if backbone is None else backbone
-            if self.needs.vit and not is_vit(self.backbone):
-                raise ConfigError(
-                    f"backbone.name: {cfg.method} needs a vision transformer such as vit_small, "
-                    f"not {self.spec.architecture}."
-                )
-            key_dropout(self.backbone)
-            sizes = {known(view.crop_size) for view in cfg.augmentations}
-            self.features_dim = feature_width(self.backbone, self.spec, sizes)
+        plan, weights = plan_and_weights(type(self), cfg, backbone)
+        super().__init__(plan)
+        self.spec = plan.spec
+        self.options = convert(dict(self.cfg.method_kwargs), self.Config, "method_kwargs")
+        self.starting_weights = weights  # for `build` to read
+        with rng.seeded(self.cfg.seed, "weights"):  # the same on every rank
+            self._build_backbone(backbone)
             self._build_all()
+        self.starting_weights = StartingWeights()  # frees them
+        self._teacher_spec = weights.teacher.spec if weights.teacher else None
         key_dropout(self)
-        self.classifier = self._probe(cfg.data.num_classes) if cfg.data.num_classes else None
-        if cfg.sync_batchnorm:
+        classes = self.cfg.data.num_classes
+        self.classifier = self._probe(classes) if classes else None
+        if self.cfg.sync_batchnorm:
             sync_batchnorm(self)
-        self._settle_momentum()
+        self._check_teachers()
         for module in self._in_eval_mode:  # layers may have been replaced since
             module.eval()
         self._stateful = [module for module in self.modules() if hasattr(module, "finish_step")]
-        if cfg.num_views > cfg.num_global_views and not self.needs.small_views:
+        if self.cfg.num_views > self.cfg.num_global_views and not self.needs.small_views:
             log.warning(
-                "%s uses only the views as large as the first in augmentations.", cfg.method
+                "%s uses only the views as large as the first in augmentations.", self.cfg.method
             )
-        self.step_log, self.validation = StepLog(), Validation(cfg.knn_eval, self.features_dim)
+        self.step_log = StepLog()
+        self.validation = Validation(self.cfg.knn_eval, self.features_dim)
         self._encoders: list[Encoder] = []
         self._indexes: Tensor | None = None
-        self._draws = self._validated = 0
+        self._draws = 0
         self._batch_checked = False
+        # These two are for OwnTrainerCallback.
+        self.last_features: tuple[Tensor, Tensor] | None = None  # of the first view, and labels
+        self.unpadded_rows: int | None = None  # of the next validation batch
 
     @classmethod
-    def _own_config(cls, source: ConfigSource) -> schema.Config:
-        if isinstance(source, schema.Config):
-            cfg = copy.deepcopy(source)
-        elif cls.method_name == schema.LINEAR:
-            cfg = load_config(source, linear=True)
-        else:
-            cfg = load_config(source, [f"method={cls.method_name}"] if cls.method_name else None)
-        return cfg if is_fitted(cfg) else fit_to_data(cfg, assumed_facts(cfg))
+    def from_plan(cls, plan: Plan, weights: StartingWeights) -> Self:
+        """The model of a run whose config is resolved, and whose starting weights are read."""
+        with supplying(weights, plan):
+            return cls(copy.deepcopy(plan.cfg))
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
+        """Lightning's, except that the weights which the run started from are not needed."""
+        local = isinstance(checkpoint_path, str | os.PathLike) and os.path.isfile(checkpoint_path)
+        if not local or "cfg" in kwargs:
+            return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        checkpoint = checkpoints.read_checkpoint(Path(checkpoint_path))
+        with supplying(StartingWeights.in_checkpoint(checkpoint)):
+            return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+
+    def _build_backbone(self, given: nn.Module | None) -> None:
+        start = self.starting_weights.backbone
+        self.backbone = backbone_for(self.cfg, self.spec, start) if given is None else given
+        if self.needs.vit and not is_vit(self.backbone):
+            raise ConfigError(
+                f"backbone.name: {self.cfg.method} needs a vision transformer such as vit_small, "
+                f"not {self.spec.architecture}."
+            )
+        key_dropout(self.backbone)
+        sizes = {view.crop_size for view in self.cfg.augmentations}
+        self.features_dim = feature_width(self.backbone, self.spec, sizes)
 
     def _probe(self, classes: int) -> nn.Module:
         return Probe(self.features_dim, classes)
@@ -124,13 +143,14 @@ class BaseMethod(Stepping, Declaration):
     def _build_all(self) -> None:
         self.build(self.options)
 
-    def _settle_momentum(self) -> None:
+    def _check_teachers(self) -> None:
         held = list(self.modules())
         if not all(any(teacher is module for module in held) for _, teacher in self._teachers):
             raise ConfigError("Keep what add_teacher returns in an attribute, or it is not saved.")
         if self.cfg.momentum and not self._teachers:
-            log.warning("momentum is ignored, because %s has no teacher.", self.cfg.method)
-        self.cfg.momentum = (self.cfg.momentum or schema.Momentum()) if self._teachers else None
+            log.warning("momentum is ignored, because %s has no EMA teacher.", self.cfg.method)
+        if bool(self.cfg.momentum) != bool(self._teachers):
+            self._follow(self.plan.with_ema_teacher(bool(self._teachers), type(self)))
 
     def build(self, cfg: Any) -> None:
         """Create the heads and teachers. `cfg` is this method's `Config`."""
@@ -216,7 +236,8 @@ class BaseMethod(Stepping, Declaration):
         batch = Batch.of(batch)
         self._begin_part()
         self._check_batch_size(len(batch.indexes))
-        self._indexes, self._draws = batch.indexes, 0
+        self._indexes = batch.indexes
+        self._draws = 0
         try:
             with no_cast_cache():
                 output = self.compute_loss(batch)
@@ -224,8 +245,8 @@ class BaseMethod(Stepping, Declaration):
         finally:
             self._indexes = None
         self.step_log.add(self.step, output, sums)
-        if not self.managed and self._current_fx_name == "training_step":
-            self._serve_users_trainer(output, batch)
+        if not self.managed and len(output.feats):
+            self.last_features = (output.feats[0].detach(), batch.targets)
         return loss
 
     def _with_probe(self, output: Output, batch: Batch) -> tuple[Tensor, Tensor | None]:
@@ -239,37 +260,22 @@ class BaseMethod(Stepping, Declaration):
 
     def _check_batch_size(self, local: int) -> None:
         seen = local * distributed.world_size() * self.cfg.accumulate_grad_batches
-        if not self._batch_checked and self.length.global_batch_size not in (0, seen):
+        scheduled = self._optimizer is not None or self.length_is_final
+        if not self._batch_checked and scheduled and self.length.global_batch_size != seen:
             log.warning(
-                "The loader gives %d images a step, but the rate is scaled for the config's %d. "
-                "Set optimizer.global_batch_size=%d.",
-                *(seen, self.length.global_batch_size, seen),
+                f"The loader gives {seen} images a step, but the learning rate is scaled for the "
+                f"config's {self.length.global_batch_size}. Set optimizer.global_batch_size={seen}."
             )
         self._batch_checked = True
-
-    def _serve_users_trainer(self, output: Output, batch: Batch) -> None:
-        trainer: Any = self.trainer
-        if self.cfg.knn_eval.enabled and trainer.enable_validation:
-            self.validation.add_to_bank(output.feats[0], batch.targets)
-        due = (self.step + 1) % max(trainer.log_every_n_steps, 1) == 0
-        if due or trainer.is_last_batch or self.step + 1 in (1, trainer.max_steps):
-            self._log_reduced(self.step_log.reduce().metrics, on_step=True)
-
-    def _log_reduced(self, metrics: dict[str, float], on_step: bool) -> None:
-        """Every rank holds the same values already; syncing them only quietens Lightning."""
-        for name, value in metrics.items():
-            number = torch.tensor(value, dtype=torch.float64)
-            shown = name in ("train_loss", "val_acc1")
-            self.log(name, number, shown, on_step=on_step, batch_size=1, sync_dist=not on_step)
-
-    def on_train_epoch_start(self) -> None:
-        self.validation.bank.clear()
 
     def validation_step(self, batch: Sequence[Any], batch_idx: int = 0) -> None:
         """Takes `(images, targets)` or `(indexes, views, targets)`."""
         *_, images, targets = batch
         [feats] = self.encode([images if isinstance(images, Tensor) else images[0]])
-        self._validate(feats, self._without_padding(targets))
+        if self.unpadded_rows is not None:
+            padding = torch.arange(len(targets), device=targets.device) >= self.unpadded_rows
+            targets = targets.masked_fill(padding, NO_LABEL)
+        self._validate(feats, targets)
 
     def _validate(self, feats: Tensor, targets: Tensor) -> None:
         self.validation.add(feats, self.classifier(feats) if self.classifier else None, targets)
@@ -281,36 +287,24 @@ class BaseMethod(Stepping, Declaration):
         """Add training images, seen as validation sees its own, to the kNN bank."""
         self.validation.add_to_bank(self.encode(batch.views)[0], batch.targets)
 
-    def _without_padding(self, targets: Tensor) -> Tensor:
-        """A DistributedSampler repeats samples until the ranks have equal shares."""
-        loaders = self._trainer.val_dataloaders if self._trainer and not self.managed else None
-        sampler: Any = getattr(
-            loaders[0] if isinstance(loaders, list) else loaders, "sampler", None
-        )
-        if not isinstance(sampler, DistributedSampler):
-            return targets
-        data: Any = sampler.dataset
-        own = math.ceil((len(data) - sampler.rank) / sampler.num_replicas) - self._validated
-        self._validated += len(targets)
-        return targets.masked_fill(
-            torch.arange(len(targets), device=targets.device) >= own, NO_LABEL
-        )
-
     def validation_metrics(self) -> dict[str, float]:
         """The metrics of what `validation_step` has seen since the last call, over all ranks."""
-        self._validated = 0
         metrics = self._validated_metrics(distributed.local(next(self.parameters())))
         if self.plateau and self.step and "val_loss" in metrics:
             self.plateau.observe(metrics["val_loss"])
         return metrics
 
-    def on_validation_epoch_end(self) -> None:
-        self._log_reduced(self.validation_metrics(), on_step=False)
+    def configure_callbacks(self) -> list[Callback]:
+        return [] if self.managed else [OwnTrainerCallback()]
 
     def setup(self, stage: str) -> None:
-        if self._trainer and self.cfg.sync_batchnorm:
-            # Ours is in place. Lightning's would refuse the CPU and drop timm's activations.
-            self._trainer.strategy._layer_sync = None  # type: ignore[attr-defined]
+        """Adds our callback where a subclass's `configure_callbacks` has left it out."""
+        trainer: Any = self._trainer
+        if trainer is None or self.managed:
+            return
+        if not any(isinstance(callback, OwnTrainerCallback) for callback in trainer.callbacks):
+            trainer.callbacks.insert(0, OwnTrainerCallback())
+            trainer.callbacks[0].setup(trainer, self, stage)
 
     @property
     def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
@@ -322,5 +316,7 @@ class BaseMethod(Stepping, Declaration):
         checkpoint["format_version"] = checkpoints.FORMAT_VERSION
         checkpoint["released"] = "teacher" if self.needs.keeps_teacher else "student"
         checkpoint["backbone_spec"] = plain(asdict(self.spec))
+        if self._teacher_spec:
+            checkpoint["teacher_spec"] = plain(asdict(self._teacher_spec))
         # Without `imports`: loading a checkpoint must never run code that it names.
         checkpoint["hyper_parameters"] = {"cfg": stored(self.cfg) | {"imports": []}}

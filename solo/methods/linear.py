@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from solo import distributed, rng
 from solo.batch import NO_LABEL, Batch, Output
-from solo.config.auto import RATE_GRID, Length
-from solo.config.fields import AUTO
+from solo.config.auto import Length
 from solo.config.load import ConfigSource
 from solo.config.registry import Needs
 from solo.errors import ConfigError
@@ -23,7 +22,7 @@ from solo.methods.base import BaseMethod
 class LinearModel(BaseMethod):
     """A linear classifier on a frozen backbone in eval mode, unless `finetune` is set.
 
-    With `optimizer.lr_grid` there is one for each rate, and the best stands for all.
+    With `optimizer.lr_grid` there is one for each learning rate, and the best stands for all.
 
     `LinearModel(cfg)`, or as in solo-learn `LinearModel(backbone, cfg, loss_func, mixup_func)`.
     """
@@ -31,6 +30,7 @@ class LinearModel(BaseMethod):
     method_name = "linear"
     defaults = {"augmentations": "crop_and_flip"}
     needs = Needs(labels=True)
+    online_probe = False
 
     def __init__(
         self,
@@ -43,13 +43,15 @@ class LinearModel(BaseMethod):
             super().__init__(cfg, backbone)
         else:
             super().__init__(cfg if backbone is None else backbone)
-        own = self.cfg
-        if mixup_func is None and (own.mixup or own.cutmix):
-            classes, smoothing = own.data.num_classes or 0, own.label_smoothing
+        if mixup_func is None and (self.cfg.mixup or self.cfg.cutmix):
             mixup_func = Mixup(
-                own.mixup, own.cutmix, label_smoothing=smoothing, num_classes=classes
+                self.cfg.mixup,
+                self.cfg.cutmix,
+                label_smoothing=self.cfg.label_smoothing,
+                num_classes=self.cfg.data.num_classes or 0,
             )
-        self.loss_func, self.mixup_func = loss_func, mixup_func
+        self.loss_func = loss_func
+        self.mixup_func = mixup_func
 
     def build(self, cfg: Any) -> None:
         if not self.cfg.data.num_classes:
@@ -60,8 +62,7 @@ class LinearModel(BaseMethod):
             self.backbone.requires_grad_().train()
 
     def _probe(self, classes: int) -> nn.Module:
-        grid = self.cfg.optimizer.lr_grid
-        count = len(RATE_GRID if grid == AUTO else grid or [0])
+        count = len(self._rates()) or 1
         self.probes: list[nn.Module] = [Probe(self.features_dim, classes) for _ in range(count)]
         self.tally = ClassTally(count, classes)
         return ProbeGrid(self.probes) if count > 1 else self.probes[0]
@@ -69,11 +70,10 @@ class LinearModel(BaseMethod):
     def set_length(self, length: Length, final: bool = True) -> None:
         super().set_length(length, final)
         for probe, rate in zip(self.probes, self._rates(), strict=False):
-            self.scale_rate(probe, rate / float(self.cfg.optimizer.lr))
+            self.scale_rate(probe, rate / self.cfg.optimizer.lr)
 
     def _rates(self) -> list[float]:
-        grid = self.cfg.optimizer.lr_grid
-        return grid if isinstance(grid, list) else []
+        return self.cfg.optimizer.lr_grid or []
 
     def encode(self, views: Sequence[Tensor], *args: Any, **kwargs: Any) -> list[Any]:
         """(B, D) views are features already, from `precompute`."""
@@ -83,17 +83,21 @@ class LinearModel(BaseMethod):
         """Takes `(images, targets)` too."""
         if len(batch) == 2:
             images, targets = batch
-            batch = torch.arange(len(images)) + distributed.rank() * len(images), images, targets
+            indexes = torch.arange(len(images)) + distributed.rank() * len(images)
+            batch = (indexes, images, targets)
         return super().training_step(batch, batch_idx)
 
     def compute_loss(self, batch: Batch) -> Output:
-        views, targets = batch.views, [batch.targets] * len(batch.views)
+        views = batch.views
+        targets = [batch.targets] * len(views)
         if self.mixup_func:
-            views, targets = map(
-                list, zip(*(self._mixed(v, batch.targets) for v in views), strict=True)
-            )
-        feats, wanted = self.encode(views), torch.cat(targets)
-        joined, best = torch.cat(feats), getattr(self.classifier, "best", 0)
+            mixed = [self._mixed(view, batch.targets) for view in views]
+            views = [images for images, _ in mixed]
+            targets = [soft_labels for _, soft_labels in mixed]
+        feats = self.encode(views)
+        joined = torch.cat(feats)
+        wanted = torch.cat(targets)
+        best = getattr(self.classifier, "best", 0)
         each = [probe(joined) for probe in self.probes]
         losses = [self._loss(logits, wanted) for logits in each]
         sums = None if self.mixup_func else tally(each[best].detach(), wanted)
@@ -105,8 +109,14 @@ class LinearModel(BaseMethod):
             return self.loss_func(logits, wanted)
         if self.mixup_func:  # its targets are smoothed already
             return F.cross_entropy(logits, wanted.to(logits.dtype))
-        how: Any = {"label_smoothing": self.cfg.label_smoothing, "ignore_index": NO_LABEL}
-        return F.cross_entropy(logits, wanted, reduction="none", **how).mean()
+        losses = F.cross_entropy(
+            logits,
+            wanted,
+            reduction="none",
+            label_smoothing=self.cfg.label_smoothing,
+            ignore_index=NO_LABEL,
+        )
+        return losses.mean()
 
     def _mixed(self, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """timm mixes a batch with its reverse. Reordered so that this pairs neighbours, and with
@@ -134,6 +144,3 @@ class LinearModel(BaseMethod):
         if isinstance(self.classifier, ProbeGrid):
             self.classifier.best = best
         return metrics | super()._validated_metrics(like)
-
-    def _clipped(self) -> list[Tensor]:
-        return list(self.parameters())

@@ -1,6 +1,7 @@
 """All that happens around an optimizer step, in our trainer, the user's Trainer or a plain loop."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
@@ -10,28 +11,28 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from solo import distributed, schedules
-from solo.config import Config
-from solo.config.auto import Length, fit_to_length
+from solo.config.auto import Length
 from solo.config.checks import global_batch_size
-from solo.config.fields import known
+from solo.config.registry import Declaration
 from solo.errors import SoloError, log
 from solo.nn import teacher
-from solo.nn.batchnorm import batch_norms
+from solo.optim import state as optimizer_state
 from solo.optim.clipping import clip
 from solo.optim.plateau import Plateau
 from solo.optim.setup import (
     PROBE,
+    Trained,
     build_optimizer,
     frozen_steps,
+    is_bias_like,
     layer_factors,
     peak_rate,
     rate_at,
     set_for_step,
 )
+from solo.plan.resolve import UNKNOWN_STEPS, Plan
 
 M = TypeVar("M", bound=nn.Module)
-
-_UNKNOWN = 10**12  # the length of a run, until someone tells us
 
 
 class StepCounter(nn.Module):
@@ -46,7 +47,7 @@ class StepCounter(nn.Module):
         self.step = int(state)
 
 
-class Stepping(LightningModule):
+class Stepping(LightningModule, Declaration):
     """Owns the step counter, the optimizer, the schedules, teachers, freezing and clipping.
 
     A Trainer needs nothing more. Fabric and plain loops run no hooks, so they call:
@@ -62,25 +63,32 @@ class Stepping(LightningModule):
 
     backbone: nn.Module
     features_dim: int
+    online_probe = True  # `classifier` only watches. If not, it is the head that the loss trains.
 
-    def __init__(self, cfg: Config) -> None:
+    def __init__(self, plan: Plan) -> None:
         super().__init__()
-        self.cfg = self._asked = cfg  # `cfg` gains its rates once the length of the run is known
+        self._follow(plan)
+        self.length_is_final = False
         self.clock = StepCounter()
-        self.length = Length(0, _UNKNOWN, cfg.max_steps or _UNKNOWN)
+        self.plateau = Plateau() if plan.cfg.scheduler.name == "reduce" else None
+        self.rate = 0.0  # the last step's learning rate, before any module's own factor
         self._teachers: list[tuple[nn.Module, nn.Module]] = []
         self._frozen: list[tuple[nn.Module, float, float]] = []
         self._in_eval_mode: list[nn.Module] = []
-        self._parts_begun = 0  # of the current step
+        self._parts_begun = 0  # accumulation steps of the current optimizer step
         self._rate_factors: dict[nn.Module, tuple[float, bool]] = {}
-        self.plateau = Plateau() if cfg.scheduler.name == "reduce" else None
-        self.rate = 0.0  # of the last step, before any module's own factor
         self._stateful: list[Any] = []  # modules with a `finish_step`, such as queues
         self._clip_each = 0.0
         self._optimizer: torch.optim.Optimizer | None = None
-        self._length_given = self._ready = self._stepped = False
+        self._ready = False  # `before_step` has run
+        self._stepped = False  # the optimizer has run
         self._version_seen: int | None = None
         self.register_load_state_dict_post_hook(_forget_version)
+
+    def _follow(self, plan: Plan) -> None:
+        self.plan = plan
+        self.cfg = plan.cfg
+        self.length = plan.length
 
     # For a method's `build` and `compute_loss`.
 
@@ -109,7 +117,7 @@ class Stepping(LightningModule):
         return self
 
     def scale_rate(self, module: nn.Module, factor: float = 1.0, scheduled: bool = True) -> None:
-        """Train `module` at `factor` times the rate of the rest, or of its peak throughout."""
+        """Train `module` at `factor` times the scheduled learning rate, or times its peak."""
         self._rate_factors[module] = factor, scheduled
 
     def clip_each_gradient(self, max_norm: float) -> None:
@@ -135,10 +143,12 @@ class Stepping(LightningModule):
         return share * size + np.arange(size), parts * ranks * size
 
     def tau_at(self, step: int) -> float:
-        """The teacher's momentum in the update that ends `step`."""
-        momentum = known(self.cfg.momentum)
-        start, end = known(momentum.base_tau), momentum.final_tau
-        return schedules.cosine(start, end, step, self.length.total_steps)
+        """The EMA teacher's momentum in the update that ends `step`."""
+        momentum = self.cfg.momentum
+        assert momentum, "this method has no EMA teacher"
+        return schedules.cosine(
+            momentum.base_tau, momentum.final_tau, step, self.length.total_steps
+        )
 
     # For Fabric and plain loops.
 
@@ -147,7 +157,7 @@ class Stepping(LightningModule):
     ) -> torch.optim.Optimizer:
         """Set the length of the schedules and return the optimizer. Call it after the processes
         have started. `total_steps` defaults to the config's, and an epoch to the whole run."""
-        cfg = self._asked
+        cfg = self.plan.asked
         total = total_steps or cfg.max_steps or (steps_per_epoch or 0) * (cfg.max_epochs or 0)
         if not total:
             raise SoloError("prepare() needs total_steps or steps_per_epoch, for the schedules.")
@@ -174,7 +184,9 @@ class Stepping(LightningModule):
         """After the optimizer's step, even one that a GradScaler skipped."""
         if not self._ready:
             raise SoloError("Call model.before_step() between backward() and optimizer.step().")
-        if self.length.total_steps == _UNKNOWN or not self.length.global_batch_size:
+        if self.length.total_steps == UNKNOWN_STEPS or not (
+            self._optimizer or self.length_is_final
+        ):
             raise SoloError("Call model.prepare(total_steps) first: the schedules need a length.")
         if self.step == self.length.total_steps:
             log.warning(
@@ -195,43 +207,75 @@ class Stepping(LightningModule):
         return self
 
     def set_length(self, length: Length, final: bool = True) -> None:
-        normalised = bool(batch_norms(self.backbone))
-        self.cfg = fit_to_length(self._asked, length, normalised, self.features_dim)
-        self.length, self._length_given = length, final
+        """Fit the schedules to `length`. Unless it is `final`, only its batch size is known."""
+        self._follow(self.plan.for_length(length, type(self)))
+        self.length_is_final = final
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        trainer = self._trainer
-        if not self._length_given:
-            if trainer:
-                parts = trainer.accumulate_grad_batches
-                self._asked = replace(self._asked, accumulate_grad_batches=parts)
-            batch = global_batch_size(self._asked, distributed.world_size())
-            # The Trainer's length comes at the first step. Asking for it now would build the
-            # loader early, before a stateful one has been restored.
+        if not self.length_is_final:
+            batch = global_batch_size(self.plan.asked, distributed.world_size())
             self.set_length(replace(self.length, global_batch_size=batch), final=False)
+        trainer = self._trainer
         scaler = trainer is None or getattr(trainer.precision_plugin, "scaler", None) is not None
-        decay = self.cfg.optimizer.layer_decay
-        layers = layer_factors(self.backbone, decay) if decay else {}
-        rates = {p: (factor, True) for p, factor in layers.items()}
-        for module, (factor, scheduled) in self._rate_factors.items():
-            rates |= {p: (factor * layers.get(p, 1), scheduled) for p in module.parameters()}
-        named = self.named_parameters()
-        learnable = ((name, p, *rates.get(p, (1.0, True))) for name, p in named if p.requires_grad)
-        self._optimizer = build_optimizer(learnable, self.cfg, self.length, scaler)
+        self._optimizer = build_optimizer(self._trained(), self.cfg, self.length, scaler)
         self._set_rates()
         self._optimizer.register_step_post_hook(self._note_step)
+        self._optimizer.register_load_state_dict_pre_hook(self._match_optimizer_state)
         return self._optimizer
+
+    def _trained(self) -> list[Trained]:
+        decay = self.cfg.optimizer.layer_decay
+        layers = layer_factors(self.backbone, decay) if decay else {}
+        rates = {param: (factor, True) for param, factor in layers.items()}
+        for module, (factor, scheduled) in self._rate_factors.items():
+            rates |= {p: (factor * layers.get(p, 1), scheduled) for p in module.parameters()}
+        trained = []
+        for name, param in self.named_parameters():
+            if param.requires_grad:
+                factor, scheduled = rates.get(param, (1.0, True))
+                in_probe = self._in_online_probe(name)
+                exempt = self.cfg.optimizer.exclude_bias_n_norm_wd and is_bias_like(name, param)
+                decays = not (exempt or in_probe)
+                trained.append(Trained(name, param, factor, scheduled, decays, in_probe))
+        return trained
+
+    def _match_optimizer_state(
+        self, optimizer: torch.optim.Optimizer, state: optimizer_state.State
+    ) -> optimizer_state.State:
+        named = self.name_optimizer_state(state, dict(self.named_parameters()))
+        return optimizer_state.matched_by_name(optimizer, named)
+
+    def name_optimizer_state(
+        self, state: optimizer_state.State, saved_order: Iterable[str]
+    ) -> optimizer_state.State:
+        """`state` with the names of its parameters, which release 0.1.0 did not store.
+
+        `saved_order` holds the keys of the state dict that was saved with it.
+        """
+        if optimizer_state.has_names(state):
+            return state
+        trained = {entry.name: entry for entry in self._trained()}
+
+        def released_group(name: str) -> tuple[str, bool, float, bool]:
+            """That release's rule, which stays as it is whatever `_trained` comes to do."""
+            entry = trained[name]
+            suffixes = ("_token", "pos_embed", "weight_g", "bias_table")
+            bias_like = entry.param.ndim <= 1 or name.endswith(suffixes)
+            exempt = entry.in_probe or (self.cfg.optimizer.exclude_bias_n_norm_wd and bias_like)
+            return entry.module, exempt, entry.rate_factor, entry.scheduled
+
+        names = [name for name in saved_order if name in trained]
+        return optimizer_state.with_names(state, names, released_group)
 
     def _set_rates(self) -> None:
         if self._optimizer:
-            cfg, length, factor = self.cfg, self.length, self.plateau.factor if self.plateau else 1
-            self.rate = factor * rate_at(self.step, peak_rate(cfg, length), cfg, length)
-            set_for_step(self._optimizer, self.step, cfg, length, factor)
+            factor = self.plateau.factor if self.plateau else 1
+            peak = peak_rate(self.cfg, self.length)
+            self.rate = factor * rate_at(self.step, peak, self.cfg, self.length)
+            set_for_step(self._optimizer, self.step, self.cfg, self.length, factor)
 
     def _begin_part(self) -> None:
         """At the start of each `training_step`."""
-        if self._trainer and not self._length_given:
-            self._take_trainers_length()
         if self._student_moved():
             if self._teachers or self._optimizer:
                 behind = "the teacher and the schedules" if self._teachers else "the schedules"
@@ -243,26 +287,14 @@ class Stepping(LightningModule):
         self._parts_begun += 1
         self._version_seen = None if self._optimizer else self._weights_version()
 
-    def _take_trainers_length(self) -> None:
-        trainer, cfg = self.trainer, self._asked
-        per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
-        per_epoch = math.ceil(per_epoch) if math.isfinite(per_epoch) else math.inf
-        limits = (trainer.max_steps, (trainer.max_epochs or -1) * per_epoch)
-        total = cfg.max_steps or min((limit for limit in limits if limit > 0), default=math.inf)
-        if not math.isfinite(total):
-            raise SoloError("The schedules need a length: set max_steps in the config or Trainer.")
-        batch = global_batch_size(cfg, distributed.world_size())
-        self.set_length(
-            Length(batch, int(per_epoch if per_epoch < math.inf else total), int(total))
-        )
-
     def _advance(self) -> None:
         for part in self._stateful:
             part.finish_step()
         self.step_finished()
         self.clock.step += 1
         self._parts_begun = 0
-        self._ready = self._stepped = False
+        self._ready = False
+        self._stepped = False
         self._version_seen = None
 
     def _note_step(self, *_: Any) -> None:
@@ -278,7 +310,10 @@ class Stepping(LightningModule):
 
     def _clipped(self) -> list[Tensor]:
         """All but the probe, whose gradient would carry the labels into the size of a step."""
-        return [p for name, p in self.named_parameters() if not name.startswith(f"{PROBE}.")]
+        return [p for name, p in self.named_parameters() if not self._in_online_probe(name)]
+
+    def _in_online_probe(self, name: str) -> bool:
+        return self.online_probe and name.startswith(f"{PROBE}.")
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.before_step()

@@ -1,7 +1,8 @@
-"""Building the optimizer that a config names, and setting its rates for a step."""
+"""The optimizer, its parameter groups, and the schedules of learning rate and weight decay."""
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,10 +10,9 @@ from timm.optim import param_groups_layer_decay
 from torch import Tensor, nn
 
 from solo import distributed, schedules
-from solo.config import Config
 from solo.config.auto import WARMUP_SHARE, Length, rate_factor
-from solo.config.fields import AUTO, known
-from solo.config.schema import LINEAR
+from solo.config.fields import AUTO
+from solo.config.schema import ResolvedConfig
 from solo.optim.lars import LARS
 
 _OPTIMIZERS: dict[str, Any] = {
@@ -24,23 +24,38 @@ _OPTIMIZERS: dict[str, Any] = {
 PROBE = "classifier"
 
 
-def peak_rate(cfg: Config, length: Length, probe: bool = False) -> float:
-    """The rate after warm-up. The config keeps the unscaled one, so it is never scaled twice."""
+@dataclass(frozen=True)
+class Trained:
+    """A parameter, and how the optimizer treats it."""
+
+    name: str
+    param: Tensor
+    rate_factor: float = 1.0  # on its learning rate
+    scheduled: bool = True  # if not, it keeps the peak learning rate throughout
+    decays: bool = True  # whether weight decay applies
+    in_probe: bool = False  # the online probe has a learning rate of its own
+
+    @property
+    def module(self) -> str:
+        return self.name.partition(".")[0]
+
+
+def peak_rate(cfg: ResolvedConfig, length: Length, probe: bool = False) -> float:
+    """The learning rate after warmup. The config keeps the base one, so it is scaled only once."""
     factor = rate_factor(cfg, length.global_batch_size)
-    if probe and cfg.method != LINEAR:
-        scaled = cfg.optimizer.scale_classifier_lr
-        return known(cfg.optimizer.classifier_lr) * (factor if scaled else 1.0)
-    return known(cfg.optimizer.lr) * factor
+    if not probe:
+        return cfg.optimizer.lr * factor
+    return cfg.optimizer.classifier_lr * (factor if cfg.optimizer.scale_classifier_lr else 1.0)
 
 
-def warmup_is_too_long(cfg: Config, length: Length) -> bool:
+def warmup_is_too_long(cfg: ResolvedConfig, length: Length) -> bool:
     epochs = cfg.scheduler.warmup_epochs
     if cfg.scheduler.name != "warmup_cosine" or epochs == AUTO:
         return False
     return float(epochs) * length.steps_per_epoch >= length.total_steps
 
 
-def warmup_steps(cfg: Config, length: Length) -> int:
+def warmup_steps(cfg: ResolvedConfig, length: Length) -> int:
     if cfg.scheduler.name != "warmup_cosine":
         return 0
     if cfg.scheduler.warmup_epochs == AUTO or warmup_is_too_long(cfg, length):
@@ -48,12 +63,12 @@ def warmup_steps(cfg: Config, length: Length) -> int:
     return round(float(cfg.scheduler.warmup_epochs) * length.steps_per_epoch)
 
 
-def frozen_steps(cfg: Config, length: Length) -> int:
-    """Fresh heads train alone for this long. The backbone's rate then rises for as long again."""
+def frozen_steps(cfg: ResolvedConfig, length: Length) -> int:
+    """Fresh heads train alone for this long. The backbone then warms up for as long again."""
     return math.ceil(float(cfg.backbone.frozen_share) * length.total_steps)
 
 
-def rate_at(step: int, peak: float, cfg: Config, length: Length) -> float:
+def rate_at(step: int, peak: float, cfg: ResolvedConfig, length: Length) -> float:
     scheduler = cfg.scheduler
     if scheduler.name in ("none", "reduce"):
         return peak
@@ -65,7 +80,7 @@ def rate_at(step: int, peak: float, cfg: Config, length: Length) -> float:
     if scheduler.name == "step":
         epoch = step / length.steps_per_epoch
         gamma = 0.1 if scheduler.gamma == AUTO else float(scheduler.gamma)
-        return schedules.staircase(peak, gamma, epoch, known(scheduler.lr_decay_steps))
+        return schedules.staircase(peak, gamma, epoch, scheduler.lr_decay_steps or [])
     warmup = warmup_steps(cfg, length)
     if step < warmup:
         return schedules.linear(min(scheduler.warmup_start_lr, peak), peak, step, warmup)
@@ -74,47 +89,58 @@ def rate_at(step: int, peak: float, cfg: Config, length: Length) -> float:
 
 
 def build_optimizer(
-    named: Iterable[tuple[str, Tensor, float, bool]], cfg: Config, length: Length, scaler: bool
+    trained: Iterable[Trained], cfg: ResolvedConfig, length: Length, scaler: bool
 ) -> torch.optim.Optimizer:
-    """From (name, parameter, factor on its rate, whether that follows the schedule).
-
-    Each top-level module gets its own groups.
-    """
-    settings = cfg.optimizer
+    """Each top-level module gets its own groups. `scaler` says that a GradScaler may be used."""
     groups: dict[tuple[str, bool, float, bool], dict[str, Any]] = {}
-    for name, param, factor, scheduled in named:
-        owner = name.partition(".")[0]
-        exempt = settings.exclude_bias_n_norm_wd is True and _is_bias_like(name, param)
-        decays = not exempt and (owner != PROBE or cfg.method == LINEAR)
-        peak = factor * peak_rate(cfg, length, probe=owner == PROBE)
-        title = owner if decays or owner == PROBE else f"{owner}_no_decay"
-        group = {"name": title, "params": [], "initial_lr": peak, "lr": peak, "decays": decays}
-        kind = owner, decays, factor, scheduled
-        groups.setdefault(kind, group | {"scheduled": scheduled})["params"].append(param)
+    for entry in trained:
+        kind = (entry.module, entry.decays, entry.rate_factor, entry.scheduled)
+        if kind not in groups:
+            groups[kind] = _empty_group(entry, cfg, length)
+        groups[kind]["params"].append((entry.name, entry.param))
+    settings = cfg.optimizer
     options = dict(settings.kwargs)
     if "betas" in options:
         options["betas"] = tuple(options["betas"])
     if settings.name != "lars":
         # A fused optimizer unscales float16 gradients itself, too late for clipping.
-        fused = not scaler and not distributed.is_sharded(param) and "adam" in settings.name
-        options["fused" if fused and param.device.type in ("cpu", "cuda") else "foreach"] = True
+        fused = "adam" in settings.name and not scaler and _can_fuse(entry.param)
+        options["fused" if fused else "foreach"] = True
     return _OPTIMIZERS[settings.name](list(groups.values()), peak_rate(cfg, length), **options)
 
 
+def _empty_group(first: Trained, cfg: ResolvedConfig, length: Length) -> dict[str, Any]:
+    peak = first.rate_factor * peak_rate(cfg, length, first.in_probe)
+    plain_name = first.decays or first.module == PROBE
+    return {
+        "name": first.module if plain_name else f"{first.module}_no_decay",
+        "params": [],
+        "initial_lr": peak,
+        "lr": peak,
+        "decays": first.decays,
+        "scheduled": first.scheduled,
+    }
+
+
+def _can_fuse(param: Tensor) -> bool:
+    return param.device.type in ("cpu", "cuda") and not distributed.is_sharded(param)
+
+
 def layer_factors(backbone: nn.Module, decay: float) -> dict[Tensor, float]:
-    """By timm's layers: the last has the full rate, and each other `decay` times the next's."""
+    """Factors on the learning rate: 1 for the last layer, times `decay` for each before."""
     groups = param_groups_layer_decay(backbone, layer_decay=decay)
     return {param: group["lr_scale"] for group in groups for param in group["params"]}
 
 
-def _is_bias_like(name: str, param: Tensor) -> bool:
+def is_bias_like(name: str, param: Tensor) -> bool:
     return param.ndim <= 1 or name.endswith(("_token", "pos_embed", "weight_g", "bias_table"))
 
 
 def set_for_step(
-    optimizer: torch.optim.Optimizer, step: int, cfg: Config, length: Length, factor: float
+    optimizer: torch.optim.Optimizer, step: int, cfg: ResolvedConfig, length: Length, factor: float
 ) -> None:
-    decay, final = known(cfg.optimizer.weight_decay), cfg.optimizer.final_weight_decay
+    decay = cfg.optimizer.weight_decay
+    final = cfg.optimizer.final_weight_decay
     if final is not None:
         decay = schedules.cosine(decay, final, step, length.total_steps)
     frozen = frozen_steps(cfg, length)

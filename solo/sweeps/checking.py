@@ -6,12 +6,13 @@ from pathlib import Path
 from solo.config.convert import plain
 from solo.config.schema import LINEAR
 from solo.config.sweep import Point, describe
-from solo.data.dataset import Dataset, open_dataset
+from solo.data.dataset import Dataset
 from solo.errors import SoloError
 from solo.train.api import check_before_launch
 from solo.train.launch.layout import find_layout
 from solo.train.output.folder import Manifest, check_same, read_manifest
-from solo.train.plan import check_labels, inputs_of, make_plan
+from solo.train.plan import inputs_of, make_plan
+from solo.train.preparation import open_data
 
 
 def check_points(points: list[Point], out: Path, here: bool = True) -> None:
@@ -23,12 +24,11 @@ def check_points(points: list[Point], out: Path, here: bool = True) -> None:
             check_before_launch(cfg)
             key = json.dumps([plain(cfg.data), cfg.method == LINEAR])
             if key not in opened:
-                opened = {key: open_dataset(cfg)}  # only the last, since they can be large
-            check_labels(cfg, opened[key])
+                opened = {key: open_data(cfg)}  # only the last, since they can be large
             plan = make_plan(cfg, find_layout(cfg, check_hardware=here), opened[key].facts)
             if saved := read_manifest(folder):
                 inputs = inputs_of(plan.cfg, opened[key])
-                wanted = Manifest.of(plan.cfg, inputs, plan.machine_chosen)
+                wanted = Manifest.of(plan.cfg, inputs, ["precision", "data.executor"])
                 check_same(folder, saved, plan.cfg, wanted, "Give another --out.")
         except SoloError as error:
             raise type(error)(f"At {describe(point.values)}: {error}") from None

@@ -1,6 +1,7 @@
 """One rank's run, from the config to the finished folder."""
 
 import contextlib
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +11,19 @@ from solo import distributed, files, signals
 from solo.checkpoints import read_checkpoint
 from solo.config import Config
 from solo.config.experiment import to_yaml
-from solo.data.dataset import Dataset, Given, open_dataset
+from solo.data.dataset import Dataset, Given
 from solo.errors import ConfigError, Interrupted, log
 from solo.runs import REPORT, is_finished
 from solo.train.launch.layout import Layout
-from solo.train.loop.callbacks import Steward
+from solo.train.loop.callbacks import RunCallback
 from solo.train.loop.compile import tuned
-from solo.train.loop.datamodule import Feed
-from solo.train.loop.precomputed import PrecomputedFeed
 from solo.train.loop.trainer import make_trainer, quiet_lightning
 from solo.train.output.console import say, warnings_once
 from solo.train.output.folder import Manifest, claim
 from solo.train.output.saving import LAST, newest_whole
 from solo.train.output.summary import finish, write_report
-from solo.train.plan import Plan, check_labels, describe, inputs_of, make_plan
+from solo.train.overview import describe
+from solo.train.preparation import Run, open_data, prepare_run, read_weights, warn_of_surprises
 
 
 def train(cfg: Config, layout: Layout, given: Given) -> Path:
@@ -36,17 +36,27 @@ def train(cfg: Config, layout: Layout, given: Given) -> Path:
         )
         stack.enter_context(group)
         warnings = stack.enter_context(warnings_once(first))
-        dataset = open_dataset(cfg, given)
-        check_labels(cfg, dataset)
-        plan = make_plan(cfg, layout, dataset.facts)
+        dataset = open_data(cfg, given)
+        weights = read_weights(cfg)
+        plan = prepare_run(cfg, layout, dataset.facts, weights)
+        warn_of_surprises(plan)
 
         def take_folder() -> tuple[Path, Manifest, list[str]]:
-            wanted = Manifest.of(plan.cfg, inputs_of(plan.cfg, dataset), plan.machine_chosen)
+            inputs = {"data.train_path": dataset.train.fingerprint()} | weights.fingerprints()
+            chosen = [
+                k
+                for k, v in (("precision", cfg.precision), ("data.executor", cfg.data.executor))
+                if v == "auto"
+            ]
+            wanted = Manifest.of(plan.cfg, inputs, chosen)
             folder, manifest = stack.enter_context(claim(plan.cfg, wanted))
             return folder, manifest, manifest.adopted(wanted)
 
         folder, manifest, adopted = distributed.on_first_rank(take_folder)
-        _adopt(plan.cfg, manifest, adopted)
+        kept = copy.deepcopy(plan.cfg)
+        _adopt(kept, manifest, adopted)
+        if kept != plan.cfg:
+            plan = prepare_run(kept, layout, dataset.facts, weights)
         if distributed.on_first_rank(lambda: is_finished(folder)):
             if first:
                 say(f"This run has already finished: {folder}")
@@ -94,7 +104,7 @@ def _checkpoint_to_resume(folder: Path, manifest: Manifest) -> dict[str, Any] | 
 
 
 def _fit(
-    plan: Plan,
+    plan: Run,
     dataset: Dataset,
     folder: Path,
     manifest: Manifest,
@@ -108,8 +118,8 @@ def _fit(
         model.on_load_checkpoint(resumed)
         model.load_state_dict(resumed["state_dict"])
         warnings += [text for text in resumed["history"]["warnings"] if text not in warnings]
-    feed = (PrecomputedFeed if plan.cfg.precompute else Feed)(plan, dataset)
-    steward = Steward(plan, feed, folder, manifest, resumed)
+    feed = plan.task.datamodule(plan.cfg)(plan, dataset)
+    steward = RunCallback(plan, feed, folder, manifest, resumed)
     steward.history.warnings = warnings
     failed = False
     try:

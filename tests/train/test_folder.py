@@ -188,12 +188,12 @@ def test_accumulation_equals_the_whole_batch_where_samples_are_independent(image
         ("optimizer.micro_batch_size=8", "BatchNorm sees one chunk"),
         ("scheduler.warmup_epochs=10", "would last the whole run"),
         ("precision=bf16-mixed", "no bf16 instructions"),
-        ("momentum.base_tau=0.9", "has no teacher"),
+        ("momentum.base_tau=0.9", "has no EMA teacher"),
         ("backbone={name: resnet10t, kwargs: {drop_rate: 0.1}}", "cannot tie to a sample"),
     ],
 )
 def test_warnings(images, caplog, override, warning):
-    from solo.train.plan import dry_run
+    from solo.train.overview import dry_run
 
     with mock.patch("solo.machine.has_bf16", return_value=False):
         dry_run(solo.load_config(tiny(images), [override]))

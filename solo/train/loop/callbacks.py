@@ -11,16 +11,15 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from solo import distributed, rng, signals
 from solo.data import skipping
 from solo.errors import Interrupted, TrainingError, log
-from solo.methods import LinearModel
 from solo.train.loop.collapse import CollapseWatch
-from solo.train.loop.datamodule import Feed
+from solo.train.loop.datamodule import DataModule
 from solo.train.loop.trainer import restore
 from solo.train.output.console import Progress, say
 from solo.train.output.folder import Manifest
 from solo.train.output.loggers import Tracker
 from solo.train.output.metrics import MetricsFile
 from solo.train.output.saving import LAST, SafeCheckpointIO, keep_copy
-from solo.train.plan import Plan
+from solo.train.preparation import Run
 
 STOP_WITHIN = 2.0  # seconds; ranks compare notes at least this often, or else at every step
 
@@ -31,43 +30,43 @@ class History:
 
     latest: dict[str, float] = field(default_factory=dict)
     unvalidated: dict[str, float] | None = None  # this step's row, if a stop cut validation short
-    per_class: list[tuple[int, int]] = field(default_factory=list)  # (hits, images)
+    per_class: list[Any] = field(default_factory=list)  # the task's `validation_details`
     skipped: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
 
-class Steward(Callback):
+class RunCallback(Callback):
     """Every rank takes the same turns here; only the first writes."""
 
     def __init__(
         self,
-        plan: Plan,
-        feed: Feed,
+        run: Run,
+        datamodule: DataModule,
         folder: Path,
         manifest: Manifest,
         resumed: dict[str, Any] | None,
     ) -> None:
-        self.plan, self.feed, self.folder, self.manifest = plan, feed, folder, manifest
+        self.run, self.datamodule, self.folder, self.manifest = run, datamodule, folder, manifest
         self.resumed, self.io = resumed, SafeCheckpointIO()
         self.history = History(**resumed["history"]) if resumed else History()
-        self.validates = bool(feed.dataset.val and plan.cfg.check_val_every_n_epoch)
-        self.watch = CollapseWatch(plan.model.features_dim)
-        self.step = self.next_check = self.timed_from = self.paced_from = plan.model.step
+        self.validates = bool(datamodule.dataset.val and run.cfg.check_val_every_n_epoch)
+        self.watch = CollapseWatch(run.model.features_dim)
+        self.step = self.next_check = self.timed_from = self.paced_from = run.model.step
         self.timer = self.pace_timer = time.perf_counter()
         self.progress: Progress | None = None
         self.metrics: MetricsFile | None = None
         self.tracker: Tracker | None = None
 
     def on_fit_start(self, trainer: Trainer, _: LightningModule) -> None:
-        cfg, first = self.plan.cfg, distributed.rank() == 0
+        cfg, first = self.run.cfg, distributed.rank() == 0
         distributed.on_first_rank(self._open_logs)
-        if not self.feed.prepare(trainer, self._agreed_signal):
+        if not self.datamodule.prepare(trainer, self._agreed_signal):
             raise Interrupted(self._agreed_signal(), "Training had not started.")
         if self.resumed:
-            restore(trainer, self.resumed, self.plan.length.steps_per_epoch)
+            restore(trainer, self.resumed, self.run.length.steps_per_epoch)
             self.resumed.clear()  # a second copy of the weights
         elif cfg.knn_eval.enabled and self.validates:
-            before = self.feed.validate(trainer, self._agreed_signal)
+            before = self.datamodule.validate(trainer, self._agreed_signal)
             if before is None:
                 raise Interrupted(self._agreed_signal(), "Training had not started.")
             self.history.latest["initial_val_knn_acc1"] = before["val_knn_acc1"]
@@ -76,23 +75,23 @@ class Steward(Callback):
         if self.history.unvalidated:
             self._finish_step(trainer, self.history.unvalidated, validate=True, save=True, signum=0)
         shown = first and cfg.enable_progress_bar
-        self.progress = Progress(self.step, self.plan.length.total_steps, shown)
+        self.progress = Progress(self.step, self.run.length.total_steps, shown)
         self.timer = self.pace_timer = time.perf_counter()
 
     def _open_logs(self) -> None:
         self.metrics = MetricsFile(self.folder / "metrics.csv", self.step)
-        self.tracker = Tracker(self.plan.cfg, self.folder, self.manifest.run_id, self.step)
+        self.tracker = Tracker(self.run.cfg, self.folder, self.manifest.run_id, self.step)
 
     def on_train_batch_start(self, trainer: Trainer, _: Any, batch: Any, batch_idx: int) -> None:
         # For a user's method that draws from torch's generator: it too resumes exactly.
-        part = batch_idx % self.plan.cfg.accumulate_grad_batches
-        seed = rng.key(self.plan.cfg.seed, "torch", self.step, part, distributed.rank()) % 2**63
+        part = batch_idx % self.run.cfg.accumulate_grad_batches
+        seed = rng.key(self.run.cfg.seed, "torch", self.step, part, distributed.rank()) % 2**63
         torch.default_generator.manual_seed(seed)
-        if self.plan.layout.gpus:
+        if self.run.layout.gpus:
             torch.cuda.manual_seed(seed)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        cfg, length, model = self.plan.cfg, self.plan.length, self.plan.model
+        cfg, length, model = self.run.cfg, self.run.length, self.run.model
         if model.step == self.step:  # still accumulating
             return
         step = self.step = model.step
@@ -134,13 +133,13 @@ class Steward(Callback):
         self.timer += self.pace_timer - paused
 
     def _row(self, trainer: Trainer, epoch: int, metrics: dict[str, float]) -> dict[str, float]:
-        cfg, length, now = self.plan.cfg, self.plan.length, time.perf_counter()
+        cfg, length, now = self.run.cfg, self.run.length, time.perf_counter()
         images = (self.step - self.timed_from) * length.global_batch_size
         speed, self.timed_from, self.timer = images / (now - self.timer), self.step, now
         row = {"step": self.step, "epoch": epoch, "images_per_second": round(speed, 1)}
-        row["lr"] = self.plan.model.rate
+        row["lr"] = self.run.model.rate
         if cfg.momentum:
-            row["tau"] = self.plan.model.tau_at(self.step - 1)
+            row["tau"] = self.run.model.tau_at(self.step - 1)
         own = {name: float(value) for name, value in trainer.callback_metrics.items()}  # self.log
         return own | row | metrics
 
@@ -153,12 +152,11 @@ class Steward(Callback):
         signum: int,
     ) -> None:
         self.history.unvalidated = None
-        last = self.step == self.plan.length.total_steps
+        last = self.step == self.run.length.total_steps
         if row and validate:
-            found = None if signum else self.feed.validate(trainer, self._agreed_signal)
+            found = None if signum else self.datamodule.validate(trainer, self._agreed_signal)
             self.history.unvalidated, row = (row, None) if found is None else (None, row | found)
-            if isinstance(self.plan.model, LinearModel):
-                self.history.per_class = self.plan.model.tally.per_class
+            self.history.per_class = self.run.task.validation_details(self.run.model)
             self._note_skipped()
             signum = signum or self._agreed_signal()
         if row:
@@ -168,7 +166,7 @@ class Steward(Callback):
                 self.metrics.flush()
             trainer.save_checkpoint(self.folder / LAST, weights_only=False)
             distributed.on_first_rank(self.io.check)
-            if save and self.plan.cfg.checkpoint.keep_prev:
+            if save and self.run.cfg.checkpoint.keep_prev:
                 distributed.on_first_rank(lambda: keep_copy(self.folder, self.step))
         if signum and (self.history.unvalidated or not last):
             raise Interrupted(
@@ -186,7 +184,7 @@ class Steward(Callback):
             self.tracker.log(row)
 
     def _newly_skipped(self) -> dict[str, str]:
-        met = self.feed.pipeline.skipped
+        met = self.datamodule.pipeline.skipped
         return {name: met[name] for name in met.keys() - self.history.skipped.keys()}
 
     def _note_skipped(self) -> None:
@@ -198,7 +196,7 @@ class Steward(Callback):
         }
         if not new:
             return
-        skipped, dataset = self.history.skipped, self.feed.dataset
+        skipped, dataset = self.history.skipped, self.datamodule.dataset
         path = self.folder / "skipped_images.csv"
         if not skipped:
             name = min(new)
@@ -206,10 +204,10 @@ class Steward(Callback):
         skipped |= new
         distributed.on_first_rank(lambda: skipping.write_list(path, skipped))
         total = len(dataset.train) + len(dataset.val or ())
-        skipping.check_share(skipped, total, self.plan.cfg.data.max_skipped)
+        skipping.check_share(skipped, total, self.run.cfg.data.max_skipped)
 
     def _agreed_signal(self) -> int:
-        own = torch.tensor([signals.received()], device=self.plan.layout.device)
+        own = torch.tensor([signals.received()], device=self.run.layout.device)
         return int(distributed.gather(own).max())
 
     def on_save_checkpoint(

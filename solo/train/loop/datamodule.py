@@ -15,34 +15,34 @@ from solo.data.loader import Batches, Pipeline, worker_count
 from solo.data.order import Job, TrainOrder
 from solo.data.sources.base import Source
 from solo.train.output.console import counted
-from solo.train.plan import Plan
+from solo.train.preparation import Run
 
 _BATCHES_BETWEEN_CHECKS = 16
 
 Step = Callable[[Batch], None]
 
 
-class Feed:
+class DataModule:
     """One stream from the current step to the last, which Lightning sees an epoch at a time.
 
     The workers therefore start once, and read ahead across the end of an epoch.
     """
 
-    def __init__(self, plan: Plan, dataset: Dataset) -> None:
-        self.plan, self.dataset = plan, dataset
-        cfg, length, layout = plan.cfg, plan.length, plan.layout
+    def __init__(self, run: Run, dataset: Dataset) -> None:
+        self.run, self.dataset = run, dataset
+        cfg, length, layout = run.cfg, run.length, run.layout
         device = torch.device(layout.device)
         self.pipeline = Pipeline.of(cfg, device, worker_count(cfg, device, layout.local_size))
-        steps, parts = range(plan.model.step, length.total_steps), cfg.accumulate_grad_batches
+        steps, parts = range(run.model.step, length.total_steps), cfg.accumulate_grad_batches
         sizes = len(dataset.train), length.global_batch_size
         order = TrainOrder(cfg.seed, *sizes, steps, parts, layout.rank, layout.world_size)
         self.batches = self.shuffled(order)
 
     def __len__(self) -> int:
-        return self.plan.length.steps_per_epoch * self.plan.cfg.accumulate_grad_batches
+        return self.run.length.steps_per_epoch * self.run.cfg.accumulate_grad_batches
 
     def __iter__(self) -> Iterator[Batch]:
-        done = self.plan.model.step * self.plan.cfg.accumulate_grad_batches % len(self)
+        done = self.run.model.step * self.run.cfg.accumulate_grad_batches % len(self)
         yield from islice(self.batches, len(self) - done)
 
     def close(self) -> None:
@@ -53,17 +53,17 @@ class Feed:
         return True
 
     def shuffled(self, jobs: Iterable[Job]) -> Batches:
-        viewer = Augmented(self.plan.cfg.augmentations, self.plan.cfg.seed)
+        viewer = Augmented(self.run.cfg.augmentations, self.run.cfg.seed)
         return self.pipeline.training(self.dataset.train, viewer, jobs)
 
     def in_order(self, source: Source) -> Batches:
-        spec, chunk = self.plan.model.spec, self.plan.cfg.optimizer.micro_batch_size
-        size = min(self.plan.local_batch_size, chunk or 2**31)
+        spec, chunk = self.run.model.spec, self.run.cfg.optimizer.micro_batch_size
+        size = min(self.run.local_batch_size, chunk or 2**31)
         return self.pipeline.evaluation(source, Centred(spec.input_size, spec.crop_pct), size)
 
     def validate(self, trainer: Trainer, stop: Callable[[], int]) -> dict[str, float] | None:
         """The metrics, or None if `stop` asked for that first. Every rank must call it."""
-        model, cfg = self.plan.model, self.plan.cfg
+        model, cfg = self.run.model, self.run.cfg
         assert self.dataset.val is not None
         passes: list[tuple[Source, Step]] = [(self.dataset.val, model.validation_step)]
         if cfg.knn_eval.enabled:
@@ -78,10 +78,10 @@ class Feed:
         self, batches: Batches, step: Step, trainer: Trainer, stop: Callable[[], int]
     ) -> bool:
         """Call `step` on each batch, in eval mode. False if `stop` asked for an end first."""
-        modes = {module: module.training for module in self.plan.model.modules()}
-        self.plan.model.eval()
+        modes = {module: module.training for module in self.run.model.modules()}
+        self.run.model.eval()
         eager = torch.compiler.set_stance("force_eager")  # uneven batches would each get a graph
-        shown = self.plan.cfg.enable_progress_bar and self.plan.layout.rank == 0
+        shown = self.run.cfg.enable_progress_bar and self.run.layout.rank == 0
         try:
             with contextlib.closing(batches), torch.no_grad(), eager:
                 for number, batch in enumerate(counted(batches, "Evaluating", shown), 1):

@@ -13,18 +13,18 @@ from solo.data.loader import Batches
 from solo.data.order import Job, eval_jobs
 from solo.data.sources.base import Source
 from solo.nn.precision import widened
-from solo.train.loop.datamodule import Feed
+from solo.train.loop.datamodule import DataModule
 
 _VALIDATED_AT_A_TIME = 4096
 
 
-class PrecomputedFeed(Feed):
+class PrecomputedDataModule(DataModule):
     """Every rank extracts its share, and then holds all the features in host memory."""
 
     tables: dict[int, tuple[Tensor, Tensor]]  # id(source) -> (features, labels)
 
     def prepare(self, trainer: Trainer, stop: Callable[[], int]) -> bool:
-        self.tables, model = {}, self.plan.model
+        self.tables, model = {}, self.run.model
         for source in filter(None, (self.dataset.train, self.dataset.val)):
             dtype = widened(next(model.parameters())).dtype
             feats = torch.zeros(len(source), model.features_dim, dtype=dtype)
@@ -45,7 +45,7 @@ class PrecomputedFeed(Feed):
         return self._looked_up(self.dataset.train, jobs)
 
     def in_order(self, source: Source) -> Batches:
-        layout, indexes = self.plan.layout, np.arange(len(source))
+        layout, indexes = self.run.layout, np.arange(len(source))
         jobs = eval_jobs(indexes, _VALIDATED_AT_A_TIME, layout.rank, layout.world_size)
         return self._looked_up(source, jobs)
 

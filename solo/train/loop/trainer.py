@@ -1,4 +1,4 @@
-"""Lightning's Trainer, set up for our processes. All use of its private parts is in this file."""
+"""Lightning's Trainer, set up for our processes."""
 
 import contextlib
 import logging
@@ -18,7 +18,7 @@ from torch import Tensor
 from solo import distributed
 from solo.backbones.encoder import blocks
 from solo.train.output.saving import SafeCheckpointIO
-from solo.train.plan import Plan
+from solo.train.preparation import Run
 
 
 class _Started(LightningEnvironment):
@@ -72,7 +72,8 @@ class _FSDP(DDPStrategy):
     def configure_ddp(self) -> None:
         module: Any = self.lightning_module
         steps = ("training_step", "validation_step", "bank_step")
-        distributed.shard(module, blocks(module), steps, self.root_device)
+        bf16 = module.cfg.precision == "bf16-mixed"
+        distributed.shard(module, blocks(module), steps, self.root_device, bf16=bf16)
 
     def model_to_device(self) -> None:
         pass  # sharding moves one block at a time, so the whole model never has to fit
@@ -96,15 +97,15 @@ def _whole(state: dict[str, Any]) -> dict[str, Any]:
     return apply_to_collection(state, Tensor, collect)
 
 
-def make_trainer(plan: Plan, callback: Callback, io: SafeCheckpointIO) -> Trainer:
-    cfg, device = plan.cfg, torch.device(plan.layout.device)
+def make_trainer(run: Run, callback: Callback, io: SafeCheckpointIO) -> Trainer:
+    cfg, device = run.cfg, torch.device(run.layout.device)
     precision = Precision()
     if cfg.precision == "64-true":
         precision = DoublePrecision()
     elif cfg.precision in ("16-mixed", "bf16-mixed"):
         precision = MixedPrecision(cfg.precision, device.type)
     strategy: Strategy = SingleDeviceStrategy(device)
-    if plan.layout.world_size > 1:
+    if run.layout.world_size > 1:
         strategy = (_FSDP if cfg.strategy == "fsdp" else _DDP)(
             parallel_devices=[device],
             find_unused_parameters=cfg.strategy == "ddp_find_unused_parameters_true",
@@ -116,7 +117,7 @@ def make_trainer(plan: Plan, callback: Callback, io: SafeCheckpointIO) -> Traine
         strategy=strategy,
         plugins=[precision, io, _Started()],
         callbacks=[callback],
-        max_steps=plan.length.total_steps,
+        max_steps=run.length.total_steps,
         max_epochs=-1,
         accumulate_grad_batches=cfg.accumulate_grad_batches,
         deterministic=cfg.deterministic or None,
@@ -137,16 +138,11 @@ def make_trainer(plan: Plan, callback: Callback, io: SafeCheckpointIO) -> Traine
 
 def restore(trainer: Trainer, checkpoint: dict[str, Any], steps_per_epoch: int) -> None:
     """Put back the optimizer and the scaler, and move Lightning's counters to the step."""
-    step, [optimizer] = checkpoint["global_step"], trainer.optimizers
-    params = [p for group in optimizer.param_groups for p in group["params"]]
-    state = {
-        number: {name: distributed.laid_out_like(v, params[number]) for name, v in values.items()}
-        for number, values in checkpoint["optimizer_states"][0]["state"].items()
-    }
-    # The groups are this run's own: they follow from the step, and from the device.
-    optimizer.load_state_dict(
-        {"state": state, "param_groups": optimizer.state_dict()["param_groups"]}
-    )
+    step = checkpoint["global_step"]
+    model: Any = trainer.lightning_module
+    [optimizer] = trainer.optimizers
+    [state] = checkpoint["optimizer_states"]
+    optimizer.load_state_dict(model.name_optimizer_state(state, checkpoint["state_dict"]))
     if saved := checkpoint.get(type(trainer.precision_plugin).__qualname__):
         trainer.precision_plugin.load_state_dict(saved)
     loop = trainer.fit_loop

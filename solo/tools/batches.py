@@ -6,16 +6,19 @@ from typing import Any
 import torch
 
 from solo import distributed
+from solo.backbones.configured import read_configured
 from solo.batch import Batch
 from solo.config import load_config
 from solo.config.auto import run_length
 from solo.config.load import ConfigSource
+from solo.config.schema import ResolvedConfig, frozen
 from solo.data.augment.views import Augmented
-from solo.data.dataset import fit_to_data, open_dataset
+from solo.data.dataset import Dataset, open_dataset
 from solo.data.loader import Pipeline, worker_count
 from solo.data.order import TrainOrder
 from solo.data.skipping import check_share
 from solo.errors import log
+from solo.plan.resolve import resolve_views
 
 
 def pretrain_batches(cfg: ConfigSource, epoch: int = 0, dataset: Any = None) -> Iterator[Batch]:
@@ -24,10 +27,16 @@ def pretrain_batches(cfg: ConfigSource, epoch: int = 0, dataset: Any = None) -> 
     Inside a process group, each rank gets its own share. `dataset` is a torch Dataset to use in
     place of `data.train_path`.
     """
-    cfg = load_config(cfg)
-    opened = open_dataset(cfg, (dataset, None))
-    cfg = fit_to_data(cfg, opened.facts)
-    rank, ranks, size = distributed.rank(), distributed.world_size(), len(opened.train)
+    asked = load_config(cfg)
+    opened = open_dataset(asked, (dataset, None))
+    start = read_configured(asked) if asked.backbone.weights else None
+    return _batches(frozen(resolve_views(asked, opened.facts, start)), opened, epoch)
+
+
+def _batches(cfg: ResolvedConfig, opened: Dataset, epoch: int) -> Iterator[Batch]:
+    rank = distributed.rank()
+    ranks = distributed.world_size()
+    size = len(opened.train)
     length = run_length(cfg, size, ranks)
     steps = range(epoch * length.steps_per_epoch, (epoch + 1) * length.steps_per_epoch)
     parts = cfg.accumulate_grad_batches

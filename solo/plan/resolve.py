@@ -1,0 +1,189 @@
+"""The one place where a config's `auto` keys get their values."""
+
+import copy
+import os
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+
+from solo import distributed, machine, rng
+from solo.backbones.build import build_backbone, feature_width
+from solo.backbones.configured import spec_for
+from solo.backbones.spec import BackboneSpec, Stored
+from solo.config import Config
+from solo.config.auto import (
+    UNSEEN,
+    WIDE,
+    Facts,
+    Length,
+    default_executor,
+    fit_to_images,
+    fit_to_length,
+    patch_size,
+    run_length,
+)
+from solo.config.checks import global_batch_size
+from solo.config.fields import AUTO
+from solo.config.registry import Declaration, declaration
+from solo.config.schema import Momentum, ResolvedConfig, frozen
+from solo.errors import log
+from solo.nn.batchnorm import batch_norms
+
+UNKNOWN_STEPS = 10**12  # the length of a user's own loop, until it says how long it is
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Where a run of our own trainer takes place."""
+
+    device: str  # of this rank
+    world_size: int
+
+
+@dataclass(frozen=True)
+class BackboneTraits:
+    """What the automatic learning rate depends on."""
+
+    batch_norm: bool = False
+    width: int = WIDE
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that is decided before the first step. Nothing changes it."""
+
+    asked: Config  # as the user gave it, with its `auto`s
+    cfg: ResolvedConfig
+    spec: BackboneSpec
+    length: Length
+    facts: Facts
+    traits: BackboneTraits
+
+    def for_length(self, length: Length, method: type[Declaration]) -> "Plan":
+        """The plan of the same model for a user's own loop, whose length is known only later."""
+        cfg: Config = copy.deepcopy(self.cfg)
+        cfg.optimizer = copy.deepcopy(self.asked.optimizer)
+        cfg.accumulate_grad_batches = self.asked.accumulate_grad_batches
+        if cfg.momentum:
+            cfg.momentum = copy.deepcopy(self.asked.momentum) or Momentum()
+        cfg = fit_to_length(cfg, length, self.traits.batch_norm, self.traits.width, method)
+        return replace(self, cfg=frozen(cfg), length=length)
+
+    def with_ema_teacher(self, present: bool, method: type[Declaration]) -> "Plan":
+        """The plan with or without a `momentum` block, as the built model turned out to need."""
+        cfg: Config = copy.deepcopy(self.cfg)
+        cfg.momentum = Momentum() if present else None
+        cfg = fit_to_length(cfg, self.length, self.traits.batch_norm, self.traits.width, method)
+        cfg.optimizer = copy.deepcopy(self.cfg.optimizer)
+        return replace(self, cfg=frozen(cfg))
+
+
+def resolve(
+    asked: Config,
+    facts: Facts,
+    start: Stored | None = None,
+    hardware: Hardware | None = None,
+    method: type[Declaration] | None = None,
+    backbone: nn.Module | None = None,
+) -> Plan:
+    """Give every `auto` key of `asked` its value.
+
+    A stopped run is resolved from the settings that it stored, which hold no `auto`.
+
+    Args:
+        facts: about the training images.
+        start: the weights that `backbone.weights` names.
+        hardware: None for a user's own loop, which decides its own length and precision.
+        method: the method's class, if it is not the one that the config names.
+        backbone: the caller's own network, in place of the one that the config names.
+    """
+    method = method or declaration(asked.method)
+    cfg = resolve_views(asked, facts, start, method)
+    spec = spec_for(frozen(cfg), start)
+    cfg.backbone.name = spec.architecture
+    cfg.backbone.stem = spec.stem
+    if hardware:
+        _make_paths_absolute(cfg, method)
+        _fit_to_hardware(cfg, hardware)
+        length = run_length(cfg, facts.num_images, hardware.world_size)
+    else:
+        batch = global_batch_size(cfg, distributed.world_size())
+        length = Length(batch, UNKNOWN_STEPS, cfg.max_steps or UNKNOWN_STEPS)
+        cfg.precision = "32-true" if cfg.precision == AUTO else cfg.precision
+        cfg.data.executor = "workers" if cfg.data.executor == AUTO else cfg.data.executor
+    traits = _traits(spec, backbone) if cfg.optimizer.lr == AUTO else BackboneTraits()
+    cfg = fit_to_length(cfg, length, traits.batch_norm, traits.width, method)
+    if not hardware:  # the loop's number of processes is not known yet
+        cfg.optimizer.batch_size = asked.optimizer.batch_size
+        cfg.optimizer.global_batch_size = asked.optimizer.global_batch_size
+    return Plan(copy.deepcopy(asked), frozen(cfg), spec, length, facts, traits)
+
+
+def resolve_views(
+    asked: Config, facts: Facts, start: Stored | None, method: type[Declaration] | None = None
+) -> Config:
+    """The first stage of `resolve`: a copy of `asked` with its views and normalisation.
+
+    Starting weights bring their own input size and normalisation.
+    """
+    if start is None:
+        return fit_to_images(asked, facts, method=method)
+    spec = start.spec
+    if _channels(asked, facts, spec) == len(spec.mean):
+        facts = replace(facts, mean=spec.mean, std=spec.std)
+    patch = patch_size(spec.architecture, spec.kwargs)
+    return fit_to_images(asked, facts, spec.input_size, patch, method)
+
+
+def _channels(asked: Config, facts: Facts, spec: BackboneSpec) -> int:
+    if asked.data.channels != AUTO:
+        return int(asked.data.channels)
+    # Grey and colour images both show as three channels, and can be read as one.
+    read_as_grey = len(facts.mean) == 3 and len(spec.mean) == 1
+    return len(spec.mean) if read_as_grey or facts is UNSEEN else len(facts.mean)
+
+
+def _make_paths_absolute(cfg: Config, method: type[Declaration]) -> None:
+    """So that the stored config means the same from any working directory."""
+    for key in ("train_path", "val_path"):
+        paths = getattr(cfg.data, key)
+        if isinstance(paths, list):
+            setattr(cfg.data, key, [os.path.abspath(path) for path in paths])
+        elif paths:
+            setattr(cfg.data, key, os.path.abspath(paths))
+    if cfg.backbone.weights:
+        cfg.backbone.weights = _path_or_hub_name(cfg.backbone.weights)
+    if method.needs.frozen_teacher:
+        cfg.method_kwargs.teacher = _path_or_hub_name(cfg.method_kwargs.teacher)
+
+
+def _path_or_hub_name(model: str) -> str:
+    return os.path.abspath(model) if os.path.exists(model) else model
+
+
+def _fit_to_hardware(cfg: Config, hardware: Hardware) -> None:
+    on_gpu = hardware.device != "cpu"
+    # A dry run may describe a GPU that this machine lacks. It is taken to be a recent one.
+    bf16 = (on_gpu and not torch.cuda.is_available()) or machine.has_bf16(hardware.device)
+    if cfg.precision == AUTO and bf16:
+        cfg.precision = "bf16-mixed"
+    elif cfg.precision == AUTO:
+        cfg.precision = "16-mixed" if on_gpu else "32-true"
+    elif cfg.precision == "bf16-mixed" and not bf16:
+        log.warning(
+            "This device has no bf16 instructions, so precision=bf16-mixed is emulated and several "
+            "times slower. precision=auto picks what the hardware is good at."
+        )
+    elif cfg.precision == "16-mixed" and not on_gpu:
+        log.warning("precision=16-mixed is very slow on most CPUs. precision=auto is faster.")
+    if cfg.data.executor == AUTO:
+        cfg.data.executor = default_executor(cfg, on_gpu)
+
+
+def _traits(spec: BackboneSpec, backbone: nn.Module | None) -> BackboneTraits:
+    if backbone is None:
+        with rng.seeded("traits"):  # leaves the caller's random numbers as they were
+            backbone = build_backbone(spec)
+    width = feature_width(backbone, spec, {spec.input_size})
+    return BackboneTraits(batch_norm=bool(batch_norms(backbone)), width=width)

@@ -1,0 +1,55 @@
+"""The stored models that a run starts from. They are read once."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from solo.backbones.configured import read_configured
+from solo.backbones.spec import BackboneSpec, Stored
+from solo.backbones.store import read_model
+from solo.checkpoints import fingerprint
+from solo.config import Config
+from solo.config.convert import convert
+from solo.config.registry import Needs
+
+BACKBONE_KEY = "backbone.weights"
+TEACHER_KEY = "method_kwargs.teacher"
+
+
+@dataclass(frozen=True)
+class StartingWeights:
+    backbone: Stored | None = None  # what `backbone.weights` names
+    teacher: Stored | None = None  # the frozen teacher that `method_kwargs.teacher` names
+
+    @classmethod
+    def read(cls, cfg: Config, needs: Needs) -> "StartingWeights":
+        teacher = read_model(cfg.method_kwargs.teacher) if needs.frozen_teacher else None
+        backbone = read_configured(cfg) if cfg.backbone.weights else None
+        return cls(backbone, teacher)
+
+    @classmethod
+    def in_checkpoint(cls, checkpoint: dict[str, Any]) -> "StartingWeights":
+        """Stand-ins from a checkpoint of ours, for a model that will then load all of it.
+
+        The files that the run started from need not exist any more.
+        """
+        return cls(
+            backbone=_network_in(checkpoint, "backbone"),
+            teacher=_network_in(checkpoint, "teacher"),
+        )
+
+    def fingerprints(self) -> dict[str, str]:
+        """For each config key that names a model, a digest of its tensors."""
+        models = {BACKBONE_KEY: self.backbone, TEACHER_KEY: self.teacher}
+        return {key: fingerprint(model.weights) for key, model in models.items() if model}
+
+
+def _network_in(checkpoint: dict[str, Any], name: str) -> Stored | None:
+    if f"{name}_spec" not in checkpoint:
+        return None
+    spec = convert(checkpoint[f"{name}_spec"], BackboneSpec, name)
+    weights = {
+        key.removeprefix(f"{name}."): tensor
+        for key, tensor in checkpoint["state_dict"].items()
+        if key.startswith(f"{name}.")
+    }
+    return Stored(spec, weights)

@@ -1,0 +1,80 @@
+"""What a run will do, in a few lines: at its start, and for `--dry-run`."""
+
+from solo.config import Config
+from solo.config.auto import PUBLISHED
+from solo.config.experiment import to_yaml
+from solo.data.dataset import Dataset, is_at_hand
+from solo.optim.setup import frozen_steps, peak_rate, warmup_steps
+from solo.train.launch.layout import find_layout
+from solo.train.preparation import Run, open_data, prepare_run, warn_of_surprises
+
+
+def describe(run: Run, dataset: Dataset | None) -> str:
+    cfg = run.cfg
+    length = run.length
+    spec = run.plan.spec
+    optimizer = cfg.optimizer
+    views = " + ".join(f"{view.num_crops} × {view.crop_size} px" for view in cfg.augmentations)
+    stem = " with the CIFAR stem" if spec.stem != "standard" else ""
+    lines = {
+        "Method": f"{cfg.method} on {spec.architecture}{stem}",
+        "Data": _data(run, dataset),
+        "Views": f"{views}, mean {spec.mean}, std {spec.std}, executor {cfg.data.executor}",
+        "Devices": _devices(run),
+        "Global batch": _batch(run),
+        "Scaled rate": f"{peak_rate(cfg, length):.6g} ({optimizer.name}, base learning rate "
+        f"{optimizer.lr:g}, scaling {optimizer.lr_scaling})",
+        "Steps": f"{length.total_steps} ({length.steps_per_epoch} in an epoch, "
+        f"{warmup_steps(cfg, length)} of warmup)",
+    }
+    if optimizer.lr_grid:
+        rates = ", ".join(f"{rate:g}" for rate in optimizer.lr_grid)
+        lines["Rate grid"] = f"one classifier for each learning rate of {rates}"
+    if cfg.backbone.frozen_share:
+        lines["Head warmup"] = f"the backbone is frozen for {frozen_steps(cfg, length)} steps"
+    if cfg.momentum:
+        lines["EMA teacher"] = f"momentum {cfg.momentum.base_tau:g} to {cfg.momentum.final_tau:g}"
+    return "\n".join(f"{label + ':':14}{text}" for label, text in lines.items())
+
+
+def _data(run: Run, dataset: Dataset | None) -> str:
+    facts = run.plan.facts
+    classes = f"{facts.num_classes} classes" if facts.num_classes else "no labels"
+    name = run.cfg.data.train_path or run.cfg.data.dataset
+    text = f"{name}: {facts.num_images} images, {classes}"
+    if dataset is None:
+        return f"{text} (published figures; the files were not read)"
+    return f"{text}, {len(dataset.val)} for validation" if dataset.val else text
+
+
+def _devices(run: Run) -> str:
+    count = run.layout.world_size
+    kind = "GPU" if run.layout.gpus else "CPU"
+    return f"{count} {kind} {'processes' if count > 1 else 'process'}, {run.cfg.precision}"
+
+
+def _batch(run: Run) -> str:
+    shares = f"{run.layout.world_size} × {run.local_batch_size}"
+    if run.cfg.accumulate_grad_batches > 1:
+        shares += f" × {run.cfg.accumulate_grad_batches} accumulated"
+    return f"{run.length.global_batch_size} ({shares})"
+
+
+def preview(cfg: Config) -> tuple[Run, Dataset | None]:
+    """The run that `cfg` asks for, even on a machine that lacks its GPUs or its public data set.
+
+    It downloads no images. Where they are not at hand, their published figures stand in.
+    """
+    layout = find_layout(cfg, check_hardware=False)
+    published = cfg.data.dataset not in ("custom", "sample") and not is_at_hand(cfg)
+    dataset = None if published else open_data(cfg)
+    run = prepare_run(cfg, layout, dataset.facts if dataset else PUBLISHED[cfg.data.dataset])
+    warn_of_surprises(run)
+    return run, dataset
+
+
+def dry_run(cfg: Config) -> str:
+    """The resolved config as YAML, with the derived figures as comments."""
+    run, dataset = preview(cfg)
+    comments = "".join(f"# {line}\n" for line in describe(run, dataset).splitlines())
+    return to_yaml(run.cfg) + comments

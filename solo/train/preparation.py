@@ -1,0 +1,143 @@
+"""From a config to a model that is ready for its first step."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from solo.config import Config
+from solo.config.auto import Facts, Length
+from solo.config.schema import ResolvedConfig
+from solo.config.tasks import task_for
+from solo.data.dataset import Dataset, Given
+from solo.errors import ConfigError, log
+from solo.methods import BaseMethod
+from solo.nn.batchnorm import batch_norms
+from solo.nn.dropout import drop_layers, keyed
+from solo.optim.setup import warmup_is_too_long, warmup_steps
+from solo.plan import Plan, StartingWeights, resolve
+from solo.plan.resolve import Hardware
+from solo.progress import activity
+from solo.train.launch.layout import Layout
+
+if TYPE_CHECKING:
+    from solo.train.tasks.base import Task
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run as one rank sees it."""
+
+    task: "Task"
+    model: BaseMethod
+    layout: Layout
+
+    @property
+    def plan(self) -> Plan:
+        return self.model.plan
+
+    @property
+    def cfg(self) -> ResolvedConfig:
+        return self.plan.cfg
+
+    @property
+    def length(self) -> Length:
+        return self.plan.length
+
+    @property
+    def local_batch_size(self) -> int:
+        """The images in one forward pass on one device."""
+        shares = self.layout.world_size * self.cfg.accumulate_grad_batches
+        return self.length.global_batch_size // shares
+
+
+def open_data(cfg: Config, given: Given = (None, None)) -> Dataset:
+    """The task's images, if they have the labels that the config needs."""
+    task = task_for(cfg.method)
+    dataset = task.open_dataset(cfg, given)
+    if task.module(cfg.method).needs.labels and not dataset.train.labelled:
+        raise ConfigError(
+            f"{cfg.method} needs labels: data.train_path must hold one folder for each class."
+        )
+    if dataset.val is None and cfg.scheduler.name == "reduce":
+        raise ConfigError("scheduler.name: reduce follows the validation loss: give data.val_path.")
+    if dataset.val is None and cfg.knn_eval.enabled:
+        log.warning("kNN is off: it needs labels, and data.val_path or data.val_fraction.")
+    return dataset
+
+
+def read_weights(cfg: Config) -> StartingWeights:
+    return StartingWeights.read(cfg, task_for(cfg.method).module(cfg.method).needs)
+
+
+def prepare_run(
+    cfg: Config, layout: Layout, facts: Facts, weights: StartingWeights | None = None
+) -> Run:
+    """Resolve the config and build the model, on the CPU. Reads `weights` if they are not given."""
+    task = task_for(cfg.method)
+    module = task.module(cfg.method)
+    weights = weights or read_weights(cfg)
+    with activity("Building the model"):
+        hardware = Hardware(layout.device, layout.world_size)
+        plan = resolve(cfg, facts, weights.backbone, hardware, module)
+        model = module.from_plan(plan, weights)
+    model.set_length(plan.length)
+    model.managed = True
+    return Run(task, model, layout)
+
+
+def warn_of_surprises(run: Run) -> None:
+    cfg = run.cfg
+    run.task.warn(run.plan)
+    _warn_of_partial_batches(run)
+    if warmup_is_too_long(cfg, run.length):
+        log.warning(
+            f"scheduler.warmup_epochs={cfg.scheduler.warmup_epochs:g} would last the whole run, so "
+            f"the warmup takes {warmup_steps(cfg, run.length)} steps."
+        )
+    if _draws_unkeyed_numbers(run.model):
+        log.warning(
+            f"{cfg.backbone.name} draws random numbers that solo cannot tie to a sample (see "
+            "backbone.kwargs), so the result depends on the number of devices."
+        )
+
+
+def _warn_of_partial_batches(run: Run) -> None:
+    """Where a loss or a BatchNorm sees less than the global batch."""
+    cfg = run.cfg
+    model = run.model
+    batch = run.length.global_batch_size
+    accumulated = cfg.accumulate_grad_batches
+    normalises = any(layer.training for layer in batch_norms(model))
+    if accumulated > 1 and (model.needs.compares_samples or normalises):
+        what = "negatives come from" if model.needs.compares_samples else "BatchNorm sees"
+        log.warning(
+            f"With accumulate_grad_batches={accumulated}, {cfg.method}'s {what} "
+            f"{batch // accumulated} images at a time, not the whole batch of {batch}. "
+            "optimizer.micro_batch_size saves memory and keeps the whole batch in the loss."
+        )
+    chunk = cfg.optimizer.micro_batch_size
+    in_backbone = any(layer.training for layer in batch_norms(model.backbone))
+    if chunk and chunk < run.local_batch_size and in_backbone:
+        log.warning(
+            f"With optimizer.micro_batch_size={chunk} the backbone's BatchNorm sees one chunk at a "
+            "time, so the result differs from the whole batch's and depends on the number of "
+            "devices."
+        )
+    if normalises and not cfg.sync_batchnorm and run.layout.world_size > 1:
+        log.warning("With sync_batchnorm=false the result depends on the number of devices.")
+
+
+@torch.no_grad()
+def _draws_unkeyed_numbers(model: BaseMethod) -> bool:
+    net = model.backbone
+    size = model.spec.input_size
+    norms = [layer for layer in batch_norms(net) if layer.training]
+    with torch.random.fork_rng([]), keyed(drop_layers(net), torch.zeros(1).long()):
+        for layer in norms:
+            layer.eval()
+        before = torch.get_rng_state()
+        net(torch.zeros(1, len(model.spec.mean), size, size))
+        for layer in norms:
+            layer.train()
+        return not torch.equal(before, torch.get_rng_state())

@@ -1,0 +1,1 @@
+"""The kinds of training. `solo/config/tasks.py` has their table."""

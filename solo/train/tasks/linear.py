@@ -1,0 +1,132 @@
+"""Linear evaluation and fine-tuning: a classifier on top of stored weights."""
+
+from pathlib import Path
+from typing import Any
+
+from solo import files
+from solo.config import Config, merge
+from solo.config.fields import AUTO
+from solo.config.files import Tree
+from solo.config.schema import PRECOMPUTED_EPOCHS, ResizedCrop, View
+from solo.data.dataset import Dataset, Given, open_dataset
+from solo.errors import ConfigError, log
+from solo.methods import LinearModel
+from solo.train.loop.datamodule import DataModule
+from solo.train.loop.precomputed import PrecomputedDataModule
+from solo.train.tasks.base import Task
+
+_NOT_BORROWED = (
+    *("name", "run_dir", "method_kwargs", "momentum"),
+    *("augmentations", "scheduler", "knn_eval"),
+)
+_BORROWED_OF_BACKBONE = ("name", "kwargs", "stem", "weights")
+_RAND_AUGMENT = "rand-m9-mstd0.5-inc1"
+_CLASSES_SHOWN = 3
+
+
+class LinearEvaluation(Task):
+    smallest_batch = 1
+
+    def module(self, method: str) -> type[LinearModel]:
+        return LinearModel
+
+    def borrow(self, tree: Tree) -> Tree:
+        log.warning(
+            "This is a pretraining config (method: %s). Linear evaluation takes its data, batch "
+            "size, length and devices, and uses its own optimizer and views.",
+            tree["method"],
+        )
+        optimizer = merge.block(tree, "optimizer")
+        backbone = merge.block(tree, "backbone")
+        kept = {key: value for key, value in tree.items() if key not in _NOT_BORROWED}
+        kept["optimizer"] = {k: v for k, v in optimizer.items() if k.endswith("batch_size")}
+        kept["backbone"] = {k: v for k, v in backbone.items() if k in _BORROWED_OF_BACKBONE}
+        return kept
+
+    def complete_config(self, cfg: Config) -> None:
+        super().complete_config(cfg)
+        if cfg.precompute:
+            if cfg.max_steps is None:
+                cfg.max_epochs = cfg.max_epochs or PRECOMPUTED_EPOCHS
+            # Features are extracted from one view, which is the one that evaluation uses.
+            first = cfg.augmentations[:1]
+            cfg.augmentations = [View(ResizedCrop(False), crop_size=v.crop_size) for v in first]
+        if cfg.auto_augment:
+            for view in cfg.augmentations:
+                view.rand_augment = view.rand_augment or _RAND_AUGMENT
+
+    def searches_learning_rate(self, cfg: Config) -> bool:
+        return not cfg.finetune and cfg.optimizer.lr == AUTO
+
+    def check_config(self, cfg: Config) -> None:
+        for key, value in (
+            ("optimizer.layer_decay", cfg.optimizer.layer_decay),
+            ("backbone.train_last_blocks", cfg.backbone.train_last_blocks),
+        ):
+            if value and not cfg.finetune:
+                raise ConfigError(f"{key} needs finetune=true: the backbone is frozen.", key)
+        grid = cfg.optimizer.lr_grid
+        if isinstance(grid, list) and cfg.finetune:
+            raise ConfigError(
+                "Several learning rates (optimizer.lr_grid) share one pass only on a frozen "
+                "backbone. With finetune=true, use `solo sweep`."
+            )
+        if isinstance(grid, list) and not 0 < len(grid) == len({f"{rate:g}" for rate in grid}):
+            raise ConfigError(
+                f"optimizer.lr_grid must list at least one learning rate, each once, not {grid}."
+            )
+        for key in ("finetune", "mixup", "cutmix", "auto_augment"):
+            if cfg.precompute and getattr(cfg, key):
+                raise ConfigError(f"precompute sees each image once, so it cannot go with {key}.")
+        if cfg.precompute and cfg.strategy == "fsdp":
+            raise ConfigError("precompute cannot go with strategy=fsdp.")
+
+    def auto_adam_rate(self, cfg: Config, usual: float) -> float:
+        return 5e-4 if cfg.finetune else 1e-2
+
+    def auto_weight_decay(self, cfg: Config, usual: float) -> float:
+        return usual if cfg.finetune else 0.0
+
+    def check_before_launch(self, cfg: Config) -> None:
+        if not cfg.backbone.weights:
+            raise ConfigError(
+                "pretrained_feature_extractor is not set. Give the run folder, checkpoint, export "
+                "or hub name to evaluate."
+            )
+
+    def open_dataset(self, cfg: Config, given: Given) -> Dataset:
+        dataset = open_dataset(cfg, given, labelled_only=True)
+        if dataset.train.labelled and dataset.val is None:
+            raise ConfigError(
+                "Linear evaluation needs labelled images in data.val_path, or data.val_fraction."
+            )
+        return dataset
+
+    def datamodule(self, cfg: Config) -> type[DataModule]:
+        return PrecomputedDataModule if cfg.precompute else DataModule
+
+    def validation_details(self, model: LinearModel) -> list[tuple[int, int]]:
+        """For each class, the numbers of its correctly classified images and of all its images."""
+        return model.tally.per_class
+
+    def summarise(
+        self, folder: Path, dataset: Dataset, metrics: dict[str, float], details: list[Any]
+    ) -> tuple[dict[str, Any], list[str]]:
+        lines = []
+        for name, accuracy in metrics.items():
+            if name.startswith("val_acc1_lr_"):
+                rate = name.removeprefix("val_acc1_lr_")
+                mark = " (the best)" if rate == f"{metrics['best_lr']:g}" else ""
+                lines.append(f"  lr {rate}: {accuracy:.1f}%{mark}")
+        classes = [
+            (name, images, 100 * hits / images)
+            for name, (hits, images) in zip(dataset.train.classes, details, strict=False)
+            if images
+        ]
+        if not classes:
+            return {}, lines
+        files.write_csv(folder / "per_class.csv", [("class", "images", "acc1"), *classes])
+        hardest = sorted(classes, key=lambda row: row[2])[:_CLASSES_SHOWN]
+        names = ", ".join(f"{files.printable(name)} {share:.1f}%" for name, _, share in hardest)
+        lines.append(f"Hardest classes: {names}. All are in per_class.csv.")
+        return {"per_class_acc1": {name: accuracy for name, _, accuracy in classes}}, lines
