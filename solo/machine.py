@@ -3,13 +3,81 @@
 import contextlib
 import ctypes
 import gc
+import math
 import os
 import platform
 from collections.abc import Iterator
+from pathlib import Path
+
+from solo import slurm
+
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_M_TRIM_THRESHOLD = -1  # from malloc.h
+_M_MMAP_THRESHOLD = -3
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may run on, or fewer under a container's CPU quota."""
+    cores = _allowed_cores()
+    return min(cores, _cpu_quota() or cores)
+
+
+def cores_for_rank(local_ranks: int) -> int:
+    """One rank's share of the cores, when a run has `local_ranks` processes on this node."""
+    cores = _allowed_cores()
+    if task := slurm.current_task():
+        # Each task has cores of its own, so only the ranks within one task share them.
+        ranks_in_task = math.ceil(local_ranks / task.local_tasks)
+        share = min(cores, task.cores or cores) // ranks_in_task
+    elif "TORCHELASTIC_RUN_ID" in os.environ:
+        # With --numa-binding, torchrun confines each rank to a part of its own cores.
+        share = min(cores, _allowed_cores(os.getppid()) // local_ranks)
+    else:
+        share = cores // local_ranks
+    if quota := _cpu_quota():
+        share = min(share, quota // local_ranks)
+    return max(1, share)
+
+
+def limit_threads(local_ranks: int) -> None:
+    """Keep torch's threads to this rank's cores, unless the user has set their number."""
+    import torch
+
+    share = cores_for_rank(local_ranks)
+    if "OMP_NUM_THREADS" not in os.environ and share < torch.get_num_threads():
+        torch.set_num_threads(share)
+
+
+def _allowed_cores(pid: int = 0) -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(pid))
+    return os.cpu_count() or 1
+
+
+def _cpu_quota() -> int | None:
+    """The tightest quota of this process's control group and of those above it, in cores."""
+    quotas = []
+    lines = _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []
+    for line in lines:
+        _, controllers, group = line.split(":", 2)
+        if not controllers:  # cgroup v2
+            root = _CGROUP_ROOT
+            names = ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            root = _CGROUP_ROOT / "cpu"
+            names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        # A container may see its own group as the root, though the line gives the host's path.
+        own = Path(group.lstrip("/"))
+        for level in (own, *own.parents):
+            with contextlib.suppress(OSError):
+                text = " ".join((root / level / name).read_text() for name in names)
+                quota, period = text.split()
+                if quota not in ("max", "-1"):
+                    quotas.append(math.ceil(int(quota) / int(period)))
+    return min(quotas, default=None)
 
 
 def has_bf16(device: str) -> bool:
@@ -44,6 +112,5 @@ def keep_freed_memory() -> None:
     again page by page, which takes a good part of a training step on a CPU."""
     tuned = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"} & os.environ.keys()
     if platform.libc_ver()[0] == "glibc" and not tuned:
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
-        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 30)
-        ctypes.CDLL(None).mallopt(trim_threshold, (1 << 31) - 1)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 30)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)

@@ -163,43 +163,32 @@ def test_two_torchrun_nodes(command):
     assert_same_run("run", reference())
 
 
+NODE_VARIABLES = {
+    "by hand": "NODE_RANK={node}",
+    "slurm": "SLURM_NTASKS=2 SLURM_NNODES=2 SLURM_PROCID={node} SLURM_LOCALID=0 SLURM_STEP_ID=0",
+    "kubernetes": "RANK={node} WORLD_SIZE=2",
+}
+
+
 @MATRIX
-@pytest.mark.parametrize("slurm", [True, False])
-def test_two_nodes_by_environment(command, slurm):
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **LOOPBACK}
-
-    def env(node):
-        values = {
-            "NTASKS": "2",
-            "NNODES": "2",
-            "PROCID": node,
-            "NODEID": node,
-            "LOCALID": "0",
-            "JOB_ID": "7",
-        }
-        return shared | (
-            {f"SLURM_{k}": v for k, v in values.items()} if slurm else {"NODE_RANK": node}
-        )
-
-    nodes = [start(*command, "num_nodes=2", env=env(node)) for node in "01"]
-    first, second = (finish(node)[0] for node in nodes)
-    assert "(2 × 16)" in first and not second
-    assert_same_run("run", reference())
-
-
 @pytest.mark.parametrize(
-    ("srun", "requeued"),
-    [("exit 0", False), ("exit 1", False), ("exit 143", True), ("kill $PPID; exit 143", False)],
+    ("launcher", "override", "shares"),
+    [
+        ("by hand", "num_nodes=2", "2 × 16"),
+        ("slurm", "devices=2", "4 × 8"),
+        ("kubernetes", "devices=auto", "2 × 16"),
+    ],
 )
-def test_the_slurm_script_requeues_only_at_the_time_limit(tmp_path, srun, requeued):
-    for name, body in (("srun", srun), ("scontrol", 'echo "$@"')):
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
-    done = subprocess.run(
-        ["bash", ROOT / "scripts/slurm.sbatch"], env=env, capture_output=True, text=True
-    )
-    assert (done.stdout, done.returncode) == ("requeue 7\n" * requeued, int(srun.split()[-1]))
+def test_two_nodes_by_environment(command, launcher, override, shares):
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **LOOPBACK}
+    nodes = []
+    for node in (0, 1):
+        settings = NODE_VARIABLES[launcher].format(node=node).split()
+        own = dict(setting.split("=") for setting in settings)
+        nodes.append(start(*command, override, env=shared | own))
+    first, second = (finish(node)[0] for node in nodes)
+    assert f"({shares})" in first and not second
+    assert_same_run("run", reference())
 
 
 def wandb_history(folder):

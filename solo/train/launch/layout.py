@@ -1,16 +1,19 @@
 """How many processes a run has, which one this is, and who starts them."""
 
-import os
+import math
 import sys
 from dataclasses import dataclass
 
 from solo.config import Config
 from solo.config.fields import AUTO
-from solo.errors import ConfigError
+from solo.errors import ConfigError, log
+from solo.train.launch import launchers
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The nodes and processes of a run, as one of them sees it."""
+
     gpus: tuple[int, ...]  # this node's, in the order of its ranks; empty on a CPU
     local_size: int
     world_size: int
@@ -32,33 +35,65 @@ class Layout:
 
 
 def find_layout(cfg: Config, check_hardware: bool = True) -> Layout:
-    asked = cfg.devices
-    count = None if asked == AUTO else asked if isinstance(asked, int) else len(asked)
-    external = _external_ranks()
+    """With `check_hardware=False`, for a dry run, the GPUs and other nodes need not be there."""
+    launched = launchers.detect()
     visible = _visible_gpus(cfg, check_hardware)
-    if external:
-        rank, world, local_rank, local_size = external
-        if count not in (None, local_size) or cfg.num_nodes not in (1, world // local_size):
-            raise ConfigError(
-                f"devices is {asked} and num_nodes is {cfg.num_nodes}, but the launcher started "
-                f"{world} processes, {local_size} on this node. Leave both keys out."
-            )
-        gpus = (0,) if visible == 1 else _gpus(cfg, local_size, visible)
-        return Layout(gpus, local_size, world, rank - local_rank, local_rank)
+    if isinstance(launched, launchers.Rank):
+        return _layout_of_rank(cfg, launched, visible)
 
-    count = count or visible or 1
+    node = launched or launchers.by_hand(cfg.num_nodes, required=check_hardware)
+    if cfg.num_nodes not in (1, node.count):
+        raise ConfigError(
+            f"num_nodes is {cfg.num_nodes}, but the job has {node.count} nodes. Leave the key out."
+        )
+    processes = _devices_asked(cfg) or node.processes or visible or 1
     if not check_hardware and cfg.accelerator in ("gpu", "cuda"):
         visible = sys.maxsize
-    node, env = 0, os.environ
-    if cfg.num_nodes > 1 and check_hardware:
-        if not {"MASTER_ADDR", "MASTER_PORT", "NODE_RANK"} <= env.keys():
-            raise ConfigError(
-                f"num_nodes is {cfg.num_nodes}: start the command with torchrun or srun, or set "
-                "MASTER_ADDR, MASTER_PORT and NODE_RANK on each node."
-            )
-        node = int(env["NODE_RANK"])
-    world = count * cfg.num_nodes
-    return Layout(_gpus(cfg, count, visible), count, world, node * count, 0 if world == 1 else None)
+    world_size = processes * node.count
+    # The only rank of a node is this process itself, if a launcher is there to supervise it.
+    started = world_size == 1 or (processes == 1 and launched is not None)
+    return Layout(
+        gpus=_gpus(cfg, processes, visible),
+        local_size=processes,
+        world_size=world_size,
+        first_rank=node.index * processes,
+        local_rank=0 if started else None,
+    )
+
+
+def _layout_of_rank(cfg: Config, rank: launchers.Rank, visible: int) -> Layout:
+    devices_agree = _devices_asked(cfg) in (None, rank.local_size)
+    nodes_agree = cfg.num_nodes in (1, math.ceil(rank.world_size / rank.local_size))
+    if not (devices_agree and nodes_agree):
+        raise ConfigError(
+            f"devices is {cfg.devices} and num_nodes is {cfg.num_nodes}, but the launcher started "
+            f"{rank.world_size} processes, {rank.local_size} on this node. Leave both keys out."
+        )
+    if cfg.devices == AUTO and 1 < visible < rank.local_size:
+        raise ConfigError(
+            f"The launcher started {rank.local_size} processes on this node, which see {visible} "
+            "GPUs. Start one process for each GPU."
+        )
+    if cfg.devices == AUTO and visible > rank.local_size and rank.index == 0:
+        log.warning(
+            "This node has %d GPUs and the run uses %d, one for each process that the launcher "
+            "started.",
+            visible,
+            rank.local_size,
+        )
+    return Layout(
+        gpus=(0,) if visible == 1 else _gpus(cfg, rank.local_size, visible),
+        local_size=rank.local_size,
+        world_size=rank.world_size,
+        first_rank=rank.index - rank.local_index,
+        local_rank=rank.local_index,
+    )
+
+
+def _devices_asked(cfg: Config) -> int | None:
+    if cfg.devices == AUTO:
+        return None
+    return cfg.devices if isinstance(cfg.devices, int) else len(cfg.devices)
 
 
 def _visible_gpus(cfg: Config, required: bool) -> int:
@@ -79,30 +114,3 @@ def _gpus(cfg: Config, count: int, visible: int) -> tuple[int, ...]:
     if visible and max(gpus) >= visible:
         raise ConfigError(f"devices asks for GPU {max(gpus)}, but this node has {visible}, from 0.")
     return gpus if visible else ()
-
-
-def _external_ranks() -> tuple[int, int, int, int] | None:
-    """(rank, ranks, local rank, local ranks), if torchrun, srun or the caller started them."""
-    env = os.environ
-    if "solo.distributed" in sys.modules or "torch" in sys.modules:
-        from solo import distributed
-
-        if (world := distributed.world_size()) > 1:
-            local_size = int(env.get("LOCAL_WORLD_SIZE", world))
-            return distributed.rank(), world, distributed.rank() % local_size, local_size
-    if {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= env.keys():
-        rank, world, local_rank = (int(env[k]) for k in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
-        return rank, world, local_rank, int(env.get("LOCAL_WORLD_SIZE", world))
-    # A batch script or an interactive shell has these variables too, but is only one process.
-    alone = "SLURM_JOB_GID" in env and "SLURM_STEP_ID" not in env
-    alone = alone or env.get("SLURM_JOB_NAME") in ("bash", "interactive")
-    if int(env.get("SLURM_NTASKS", 1)) > 1 and "SLURM_PROCID" in env and not alone:
-        from lightning.pytorch.plugins.environments import SLURMEnvironment
-
-        # Not an instance of it, which would refuse a job that was given --ntasks.
-        first = SLURMEnvironment.resolve_root_node_address(env.get("SLURM_NODELIST", "127.0.0.1"))
-        env.setdefault("MASTER_ADDR", first)
-        env.setdefault("MASTER_PORT", str(15000 + int(env.get("SLURM_JOB_ID", 0)) % 10000))
-        rank, world, local_rank = (int(env[f"SLURM_{k}"]) for k in ("PROCID", "NTASKS", "LOCALID"))
-        return rank, world, local_rank, -(-world // int(env.get("SLURM_NNODES", 1)))
-    return None

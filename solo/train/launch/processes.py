@@ -24,13 +24,14 @@ from solo import signals
 from solo.config import Config
 from solo.config.registry import METHODS
 from solo.errors import Interrupted, SoloError, TrainingError
-from solo.machine import usable_cores
+from solo.machine import cores_for_rank
 from solo.train.launch.layout import Layout
 
 T = TypeVar("T")
 
-# Seconds that the other ranks get to end by themselves, after one has ended in good order or not.
-_GRACE, _GRACE_AFTER_FAULT = 60.0, 3.0
+# Seconds that the other ranks get to end by themselves, after one has ended.
+_GRACE_AFTER_SIGNAL = 60.0
+_GRACE_AFTER_FAULT = 3.0
 
 
 @dataclass
@@ -59,13 +60,13 @@ class _Rank:
         status = self.process.returncode
         if -status in signals.STOPPING:
             return Interrupted(-status, "Training had not started.")
-        how = (
-            f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited ({status})"
-        )
+        ending = f"exited with status {status}"
+        if status < 0:
+            ending = f"was killed by {signal.Signals(-status).name}"
         memory = " The system may have run out of memory." if status == -signal.SIGKILL else ""
         return TrainingError(
-            f"Rank {self.number} {how}, so the run has ended.{memory} Run the same command again "
-            "to continue from the last checkpoint."
+            f"Rank {self.number} {ending}, so the run has ended.{memory} Run the same command "
+            "again to continue from the last checkpoint."
         )
 
 
@@ -73,7 +74,8 @@ def run_ranks(work: Callable[[Layout], T], layout: Layout, cfg: Config | None = 
     """Run `work` in a new process for each of this node's ranks. Returns the first's result."""
     setup = pickle.dumps((sys.path, cfg.imports if cfg else []))
     job = cloudpickle.dumps((work, *_user_definitions(cfg)))
-    env, ranks = _environment(layout), list[_Rank]()
+    env = _environment(layout)
+    ranks: list[_Rank] = []
 
     def forward(signum: int) -> None:
         for rank in ranks:
@@ -91,7 +93,7 @@ def run_ranks(work: Callable[[Layout], T], layout: Layout, cfg: Config | None = 
                     rank.process.stdin.flush()
             if signals.received():
                 forward(signals.received())
-            return _verdict(_wait(ranks))
+            return _result(_wait(ranks))
         finally:
             for rank in ranks:
                 rank.process.kill()
@@ -103,14 +105,20 @@ def _user_definitions(cfg: Config | None) -> tuple[dict[str, Any], dict[str, Any
     """The method and the timm backbone, where the caller's own program registered them."""
     if cfg is None:
         return {}, {}
-    timm, name = sys.modules.get("timm"), cfg.backbone.name
-    backbones = {name: timm.model_entrypoint(name)} if timm and timm.is_model(name) else {}
-    methods = {cfg.method: METHODS[cfg.method]} if cfg.method in METHODS else {}
-    return methods, {k: v for k, v in backbones.items() if not v.__module__.startswith("timm.")}
+    methods = {}
+    if cfg.method in METHODS:
+        methods[cfg.method] = METHODS[cfg.method]
+    backbones = {}
+    timm = sys.modules.get("timm")
+    if timm and timm.is_model(cfg.backbone.name):
+        entry = timm.model_entrypoint(cfg.backbone.name)
+        if not entry.__module__.startswith("timm."):
+            backbones[cfg.backbone.name] = entry
+    return methods, backbones
 
 
 def _environment(layout: Layout) -> dict[str, str]:
-    env = {"OMP_NUM_THREADS": str(max(1, usable_cores() // layout.local_size)), **os.environ}
+    env = {"OMP_NUM_THREADS": str(cores_for_rank(layout.local_size)), **os.environ}
     env |= {"WORLD_SIZE": str(layout.world_size), "LOCAL_WORLD_SIZE": str(layout.local_size)}
     if layout.world_size == layout.local_size:
         with socket.socket() as probe:
@@ -121,20 +129,20 @@ def _environment(layout: Layout) -> dict[str, str]:
 
 
 def _start(layout: Layout, env: dict[str, str]) -> _Rank:
-    ours, theirs = os.pipe()
-    os.set_blocking(ours, False)
+    reading, writing = os.pipe()
+    os.set_blocking(reading, False)
     home = str(Path(__file__).parents[3])
     program = (
         "import sys; sys.path[:0] = sys.argv[1:2]; from solo.train.launch.rank import main; main()"
     )
     process = subprocess.Popen(
-        [sys.executable, "-c", program, home, str(theirs)],
+        [sys.executable, "-c", program, home, str(writing)],
         stdin=subprocess.PIPE,
-        pass_fds=[theirs],
+        pass_fds=[writing],
         env=env | {"RANK": str(layout.rank), "LOCAL_RANK": str(layout.local_rank)},
     )
-    os.close(theirs)
-    return _Rank(layout.rank, process, open(ours, "rb", buffering=0))
+    os.close(writing)
+    return _Rank(layout.rank, process, open(reading, "rb", buffering=0))
 
 
 def _wait(ranks: list[_Rank]) -> list[_Rank]:
@@ -147,14 +155,14 @@ def _wait(ranks: list[_Rank]) -> list[_Rank]:
             if rank not in ended and rank.ended():
                 ended.append(rank)
                 if rank.process.returncode:
-                    orderly = rank.received and isinstance(rank.outcome(), Interrupted)
-                    grace = _GRACE if orderly else _GRACE_AFTER_FAULT
+                    signalled = rank.received and isinstance(rank.outcome(), Interrupted)
+                    grace = _GRACE_AFTER_SIGNAL if signalled else _GRACE_AFTER_FAULT
                     deadline = min(deadline, time.monotonic() + grace)
     return ended
 
 
-def _verdict(ended: list[_Rank]) -> Any:
-    """One fault makes the other ranks fail too, so look for the cause."""
+def _result(ended: list[_Rank]) -> Any:
+    """The lowest rank's result. One fault makes all ranks fail, so the cause is raised."""
     failed = [(rank, rank.outcome()) for rank in ended if rank.process.returncode]
     for kind in (SoloError, Interrupted):
         for _, outcome in failed:

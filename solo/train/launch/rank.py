@@ -1,4 +1,4 @@
-"""The program of a process that `launch` starts."""
+"""The program of a process that `run_ranks` starts."""
 
 import atexit
 import os
@@ -42,7 +42,8 @@ def main() -> NoReturn:
     show_warnings()
     status = 1
     try:
-        outcome, status = _work(), 0
+        outcome = _work()
+        status = 0
     except (SoloError, Interrupted) as error:
         outcome = error
     except KeyboardInterrupt:
