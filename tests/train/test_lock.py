@@ -1,0 +1,103 @@
+"""One run at a time in a folder, also on a file system without locks."""
+
+import errno
+import fcntl
+import os
+import threading
+import time
+from unittest import mock
+
+import pytest
+
+import solo
+from solo.train.output import lock
+from tests.support import finish, start
+
+DIES_ON_ANOTHER_NODE = """
+import errno, fcntl, os, pathlib, socket, unittest.mock
+fcntl.flock = unittest.mock.Mock(side_effect=OSError(errno.ENOSYS, "no locks"))
+socket.gethostname = lambda: "another-node"
+from solo.train.output import lock
+with lock.holding(pathlib.Path.cwd()):
+    os._exit(9)
+"""
+
+
+@pytest.fixture(autouse=True)
+def _quick(monkeypatch):
+    monkeypatch.setattr(lock, "WAIT_FOR_LOCK", 0.05)
+    monkeypatch.setattr(lock, "BEAT_EVERY", 0.02)
+
+
+def without_locks(number=errno.ENOSYS):
+    return mock.patch.object(fcntl, "flock", side_effect=OSError(number, os.strerror(number)))
+
+
+def assert_one_at_a_time(folder):
+    with lock.holding(folder):
+        with pytest.raises(solo.SoloError, match="in use by another run"), lock.holding(folder):
+            pass
+        lock.check_still_held(folder)
+    with lock.holding(folder):
+        pass
+    assert os.listdir(folder) == [".lock"]
+
+
+def test_a_folder_has_one_holder(tmp_path):
+    assert_one_at_a_time(tmp_path)
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_folder_has_one_holder_without_locks(tmp_path, number):
+    with without_locks(number):
+        assert_one_at_a_time(tmp_path)
+
+
+def test_a_run_that_died_on_another_node_does_not_block_a_restart(tmp_path, monkeypatch):
+    finish(start(program=("-c", DIES_ON_ANOTHER_NODE)), 9)
+    left_behind = (tmp_path / ".heartbeat").read_text()
+    monkeypatch.setattr(lock, "DEAD_AFTER", 0.1)
+    with without_locks(), lock.holding(tmp_path):
+        assert (tmp_path / ".heartbeat").read_text()[:32] != left_behind[:32]
+
+
+def test_of_two_restarts_at_once_only_one_takes_over(tmp_path, monkeypatch):
+    (tmp_path / ".heartbeat").write_text("dead 0")
+    monkeypatch.setattr(lock, "DEAD_AFTER", 0)
+    rival = threading.Event()
+
+    def sleep(seconds):
+        if not rival.is_set():
+            rival.set()
+            (tmp_path / ".heartbeat").write_text("rival 0")
+
+    monkeypatch.setattr(time, "sleep", sleep)
+    with without_locks(), pytest.raises(solo.SoloError, match="in use"), lock.holding(tmp_path):
+        pass
+
+
+def test_a_run_that_lost_its_folder_finds_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "BEAT_EVERY", 60)
+    with without_locks(), lock.holding(tmp_path):
+        (tmp_path / ".heartbeat").write_text("successor 0")
+        with pytest.raises(solo.TrainingError, match=r"has taken .* over"):
+            lock.check_still_held(tmp_path)
+    assert (tmp_path / ".heartbeat").read_text() == "successor 0"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_worker_does_not_keep_the_lock(tmp_path):
+    from_child, to_parent = os.pipe()
+    from_parent, to_child = os.pipe()
+    with lock.holding(tmp_path):
+        child = os.fork()
+        if child == 0:
+            os.write(to_parent, b".")
+            os.read(from_parent, 1)
+            os._exit(0)
+        os.read(from_child, 1)
+    try:
+        assert_one_at_a_time(tmp_path)
+    finally:
+        os.write(to_child, b".")
+        os.waitpid(child, 0)
