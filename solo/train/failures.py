@@ -1,0 +1,99 @@
+"""Running out of memory, told in a short message with the keys that help."""
+
+import contextlib
+import re
+import traceback
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from solo.errors import ConfigError, TrainingError
+from solo.train.ram import in_units, total_ram
+
+MEMORY_REMEDIES = (
+    "To need less, set optimizer.micro_batch_size or backbone.grad_checkpointing=true, use "
+    "strategy=fsdp on several GPUs, or lower the batch size (optimizer.global_batch_size). "
+    "Add --estimate to the command to see what takes the memory."
+)
+# Only CUDA's caching allocator has an exception class of its own. The rest raise RuntimeError.
+_OF_A_GPU = re.compile(r"CUDA (error: )?out of memory|CU[A-Z]+_STATUS_\w*ALLOC\w*_FAILED", re.I)
+_OF_THE_HOST = re.compile(r"DefaultCPUAllocator|std::bad_alloc|Cannot allocate memory")
+_REQUEST = re.compile(r"tried to allocate (\d[\d.]* \w+)", re.I)
+
+
+def exhausted_memory(error: BaseException | None) -> str | None:
+    """Whose memory ran out, "GPU" or "machine", if that caused `error`."""
+    while error is not None:
+        text = str(error) if isinstance(error, RuntimeError | OSError) else ""
+        if isinstance(error, MemoryError) or _OF_THE_HOST.search(text):
+            return "machine"
+        if type(error).__name__ == "OutOfMemoryError" or _OF_A_GPU.search(text):
+            return "GPU"
+        error = error.__cause__
+    return None
+
+
+def _request(error: BaseException) -> str:
+    """The size of the allocation that failed, or "" if the error does not give it."""
+    found = _REQUEST.search(str(error))
+    if not found:
+        return ""
+    number, unit = found[1].split()
+    return in_units(int(number)) if unit == "bytes" else found[1]
+
+
+@contextlib.contextmanager
+def explaining_out_of_memory() -> Iterator[None]:
+    """Turn any allocator's failure into a TrainingError."""
+    try:
+        yield
+    except (MemoryError, RuntimeError, OSError) as error:
+        owner = exhausted_memory(error)
+        if owner is None:
+            raise
+        # A notebook keeps the last exception, and its frames would keep the step's tensors.
+        traceback.clear_frames(error.__traceback__)
+        request = _request(error)
+        when = f" when {request} more was needed" if request else ""
+        raise TrainingError(f"The {owner} ran out of memory{when}. {MEMORY_REMEDIES}") from None
+
+
+@contextlib.contextmanager
+def parameters_must_fit(processes: int = 1) -> Iterator[None]:
+    """Refuse a model that is too large for this machine while it is being built.
+
+    A layer registers each parameter before it initialises it, and until then the parameter takes
+    no physical memory. Each of the `processes` builds the whole model, and saving copies it.
+    """
+    from torch.nn.modules.module import register_module_parameter_registration_hook
+
+    limit = total_ram()
+    alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def too_large(problem: str) -> ConfigError:
+        return ConfigError(
+            f"The model does not fit in this machine's {in_units(limit)} of memory: {problem}. "
+            "Lower the sizes in method_kwargs or backbone.kwargs, or pick a smaller backbone.name."
+        )
+
+    def check(module: Any, name: str, parameter: Any) -> None:
+        if not parameter.is_cpu or type(parameter).__name__ == "UninitializedParameter":
+            return
+        alive[id(parameter)] = parameter
+        size = sum(known.nbytes for known in alive.values())
+        if size * (processes + 1) > limit:
+            shape = " × ".join(map(str, parameter.shape))
+            raise too_large(
+                f"with a {type(module).__name__} {name} of {shape}, its parameters take "
+                f"{in_units(size)}, and training needs at least {processes + 1} copies of them"
+            )
+
+    try:
+        with register_module_parameter_registration_hook(check):
+            yield
+    except RuntimeError as error:
+        # The system refuses a tensor that is larger than all its memory before the hook sees it.
+        found = _REQUEST.search(str(error))
+        if found and found[1].endswith(" bytes") and int(found[1].split()[0]) > limit:
+            raise too_large(f"one of its tensors takes {_request(error)}") from None
+        raise
