@@ -1,4 +1,7 @@
-"""Writes the parts of the manual that follow from the config's dataclasses: `make reference`."""
+"""Writes the parts of the manual that follow from the config's dataclasses: `make reference`.
+
+A key's meaning is the comment above its field, or beside it.
+"""
 
 import dataclasses
 import inspect
@@ -6,23 +9,31 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
-import solo.methods
 from solo.config import schema
-from solo.config.convert import describe, keys_of
+from solo.config.fields import MAX_REPEATS, MAX_SIDE, MAX_SIZE
+from solo.config.hints import block_in, describe, keys_of
+from solo.methods import METHODS
 
 DOCS = Path(__file__).parents[1] / "docs"
 _HEADER = "| Key | Default | Takes | Meaning |\n| --- | --- | --- | --- |"
+# Limits that no real run comes near would only clutter the tables.
+_FAR_LIMIT = re.compile(f" and at most ({MAX_SIZE:,}|{MAX_REPEATS:,}|{MAX_SIDE:,})")
+_FIELD = re.compile(
+    r"(?P<above>(?:^ +# .*\n)*)^ +(?P<name>\w+): [^#\n]*(?:# (?P<beside>.*))?$", re.M
+)
 
 
-def _comments(cls: type) -> dict[str, str]:
-    """Each field's meaning: the comment lines above it, or the comment beside it."""
-    source = "".join(inspect.getsource(base) for base in cls.__mro__[:-1])
-    fields = re.findall(r"((?:^ +# .*\n)*)^ +(\w+): [^#\n]*(?:# (.*))?$", source, re.M)
-    return {
-        name: beside or " ".join(above.replace("# ", "").split()) for above, name, beside in fields
-    }
+def meanings(cls: type) -> dict[str, str]:
+    """Each key's comment. A field that overrides another without a comment keeps its meaning."""
+    found = dict.fromkeys(keys_of(cls), "")
+    for base in filter(dataclasses.is_dataclass, reversed(cls.__mro__)):
+        for field in _FIELD.finditer(inspect.getsource(base)):
+            text = field["beside"] or " ".join(field["above"].replace("# ", "").split())
+            if text and field["name"] in found:
+                found[field["name"]] = text
+    return found
 
 
 def _shown(value: Any) -> str:
@@ -30,71 +41,104 @@ def _shown(value: Any) -> str:
 
 
 def _block(kind: Any) -> type | None:
-    return next(
-        (k for k in (kind, *get_args(kind)) if isinstance(k, type) and dataclasses.is_dataclass(k)),
-        None,
-    )
+    """The dataclass of a key that holds a block, or a list of blocks."""
+    return block_in(get_args(kind)[0] if get_origin(kind) is list else kind)
 
 
-def _rows(cls: type, prefix: str = "", meaning: str = "") -> Iterator[str]:
-    comments, defaults = _comments(cls), cls()
+def _rows(cls: type, prefix: str = "", introduction: str = "") -> Iterator[str]:
+    """A row for each key. The meaning of a nested block introduces its first key."""
+    comments = meanings(cls)
+    defaults = cls()
     for name, kind in keys_of(cls).items():
-        if block := _block(kind):
-            if cls is not schema.Config:
-                yield from _rows(block, f"{prefix}{name}.", comments[name])
-            continue
-        default = _shown(getattr(defaults, name))
-        yield f"| `{prefix}{name}` | `{default}` | {describe(kind)} | {comments[name] or meaning} |"
+        block = _block(kind)
+        if block is None:
+            default = _shown(getattr(defaults, name))
+            takes = _FAR_LIMIT.sub("", describe(kind))
+            meaning = f"{introduction} {comments[name]}".strip()
+            introduction = ""
+            yield f"| `{prefix}{name}` | `{default}` | {takes} | {meaning} |"
+        elif cls is not schema.Config:  # whose blocks get sections of their own
+            yield from _rows(block, f"{prefix}{name}.", comments[name])
+
+
+def _table(cls: type, prefix: str = "") -> str:
+    return "\n".join([_HEADER, *_rows(cls, prefix)])
 
 
 def keys_page() -> str:
-    lines = ["# Config keys", "", "`make reference` writes this page from `solo/config/schema.py`."]
-    lines += [
-        "[Methods](methods.md) change some defaults. [Configs](config.md#auto) explains `auto`."
+    paragraphs = [
+        "# Config keys",
+        "Set a key in a YAML file, or on the command line as in `optimizer.lr=1e-3`. Each\n"
+        "[method](methods.md) changes some of these defaults, and `--dry-run` prints the values\n"
+        "that a run would use. [Configs](config.md#auto) explains `auto`.",
+        "`make reference` writes this page from `solo/config/schema.py`.",
+        _table(schema.Config),
     ]
-    lines += ["", _HEADER, *_rows(schema.Config)]
+    comments = meanings(schema.Config)
     for name, kind in keys_of(schema.Config).items():
-        if block := _block(kind):
+        block = _block(kind)
+        if block:
             prefix = f"{name}.N." if block is schema.View else f"{name}."
-            about = _comments(schema.Config)[name]
-            lines += [
-                "",
-                f"## {name}",
-                "",
-                *([about, ""] if about else []),
-                _HEADER,
-                *_rows(block, prefix),
-            ]
+            paragraphs += [f"## {name}", comments[name], _table(block, prefix)]
     for block in dict.fromkeys(schema.OPTIMIZER_OPTIONS.values()):
-        names = " and ".join(n for n, b in schema.OPTIMIZER_OPTIONS.items() if b is block)
-        lines += ["", f"## optimizer.kwargs of {names}", "", _HEADER, *_rows(block)]
-    return "\n".join(lines) + "\n"
+        names = [name for name, options in schema.OPTIMIZER_OPTIONS.items() if options is block]
+        paragraphs += [f"## optimizer.kwargs of {' and '.join(names)}", _table(block)]
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def shipped_methods() -> list[str]:
+    return sorted(name for name, cls in METHODS.items() if cls.__module__.startswith("solo."))
 
 
 def _method_row(name: str) -> str:
-    method = solo.methods.METHODS[name]
-    needs, views = method.needs, method.defaults.get("augmentations", "symmetric")
-    paper = re.findall(r"\(([^()]*\d{4})\)", method.__doc__ or "")[-1]
-    uses = {
+    method = METHODS[name]
+    needs = method.needs
+    views = method.defaults.get("augmentations", "symmetric")
+    requirements = {
         "a ViT": needs.vit,
-        "a teacher": needs.teacher,
-        "a frozen teacher": needs.frozen_teacher,
+        "a pretrained teacher": needs.frozen_teacher,
+        "labels": needs.labels,
+        f"exactly {needs.views} views": needs.max_views,
     }
-    uses |= {"labels": needs.labels, f"exactly {needs.views} views": needs.max_views}
-    options = dataclasses.asdict(method.Config())
-    cells = [f"`{name}`", paper, f"`{views}`" if isinstance(views, str) else "one crop"]
-    cells += [", ".join(text for text, used in uses.items() if used)]
-    cells += [", ".join(f"`{key}` {_shown(value)}" for key, value in options.items())]
-    return f"| {' | '.join(cells)} |\n"
+    cells = [
+        f"[`{name}`](#{name})",
+        re.findall(r"\(([^()]*\d{4})\)", " ".join(method.__doc__.split()))[-1],
+        f"`{views}`" if isinstance(views, str) else "one crop",
+        "yes" if needs.teacher else "no",
+        ", ".join(text for text, required in requirements.items() if required),
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def _method_options(name: str) -> str:
+    options = METHODS[name].Config
+    defaults = options()
+    lines = [f"### {name}", "", "| Option | Default | Meaning |", "| --- | --- | --- |"]
+    for key, meaning in meanings(options).items():
+        lines.append(f"| `{key}` | `{_shown(getattr(defaults, key))}` | {meaning} |")
+    return "\n".join(lines)
+
+
+def _filled(page: str, part: str, text: str) -> str:
+    """`page` with `text` between the two markers of `part`."""
+    start = f"<!-- `make reference` writes {part} from here -->"
+    end = "<!-- to here -->"
+    before, rest = page.split(start)
+    _, after = rest.split(end, maxsplit=1)
+    return f"{before}{start}\n\n{text}\n\n{end}{after}"
+
+
+def methods_page() -> str:
+    header = "| Method | Paper | Views | EMA teacher | Needs |\n| --- | --- | --- | --- | --- |"
+    table = "\n".join([header, *map(_method_row, shipped_methods())])
+    options = "\n\n".join(map(_method_options, shipped_methods()))
+    page = (DOCS / "methods.md").read_text()
+    page = _filled(page, "the table", table)
+    return _filled(page, "the options", options)
 
 
 def pages() -> dict[Path, str]:
-    shipped = sorted(n for n, m in solo.methods.METHODS.items() if m.__module__.startswith("solo."))
-    table, methods = "".join(map(_method_row, shipped)), (DOCS / "methods.md").read_text()
-    head = re.search(r"^\| Method \| Paper .*\n\| --- .*\n", methods, flags=re.M)
-    assert head, "docs/methods.md has lost the heading of its table"
-    methods = methods[: head.end()] + table + re.sub(r"\A(\|.*\n)*", "", methods[head.end() :])
-    return {DOCS / "keys.md": keys_page(), DOCS / "methods.md": methods}
+    return {DOCS / "keys.md": keys_page(), DOCS / "methods.md": methods_page()}
 
 
 if __name__ == "__main__":

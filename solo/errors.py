@@ -31,7 +31,7 @@ class DataError(SoloError):
 
 
 class MissingExtra(DataError):
-    """Not a file's fault, so the file is never skipped as damaged."""
+    """An optional package is missing. A file that needs it is not skipped as damaged."""
 
 
 class TrainingError(SoloError):
@@ -53,7 +53,7 @@ class Interrupted(SystemExit):
 
 
 def extra(module: str, name: str, what: str) -> Any:
-    """Import `module`, which the extra `name` brings and `what` needs."""
+    """Import an optional `module`. If it is missing, say that `what` needs the extra `name`."""
     try:
         return import_module(module)
     except ImportError:
@@ -61,7 +61,7 @@ def extra(module: str, name: str, what: str) -> Any:
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
-    """The choice that is spelled most like `word`."""
+    """The choice that is spelled most like `word`, however unlike. Messages use `did_you_mean`."""
     matches = difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=0)
     return matches[0] if matches else ""
 

@@ -23,13 +23,15 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _leave(signum: int, _: FrameType | None) -> None:
+def _interrupt(signum: int, _: FrameType | None) -> None:
     raise Interrupted(signum)
 
 
 def main(argv: Sequence[str] | None = None, command: str | None = None) -> int:
     """Run `solo ARGV`, or `solo COMMAND ARGV`. Returns the exit status."""
-    words = [*([command] if command else []), *(sys.argv[1:] if argv is None else argv)]
+    words = list(sys.argv[1:] if argv is None else argv)
+    if command:
+        words.insert(0, command)
     parser = _parser()
     args, rest = parser.parse_known_args(words or ["--help"])
     # Overrides may stand before, between and after the options, as `key=value` or `--key=value`.
@@ -38,14 +40,14 @@ def main(argv: Sequence[str] | None = None, command: str | None = None) -> int:
     if rest:
         args.overrides += [word.removeprefix("--") for word in rest]
     show_warnings()
-    previous = {signum: signal.signal(signum, _leave) for signum in signals.STOPPING}
+    previous = {signum: signal.signal(signum, _interrupt) for signum in signals.STOPPING}
     try:
         return args.run(args) or 0
     except (SoloError, Interrupted) as error:
         print(f"Error: {error}" if isinstance(error, SoloError) else error, file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
-        print("Stopped at once, without saving. The last checkpoint stands.", file=sys.stderr)
+        print("Stopped at once, without saving. The last checkpoint is intact.", file=sys.stderr)
         return 130
     except BrokenPipeError:  # as in `solo list backbones | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -9,27 +9,29 @@ from pathlib import Path
 from typing import Any
 
 from solo.config import Config
+from solo.config.tasks import PRETRAIN, TASKS
 from solo.errors import ConfigError
 from solo.train import api, verify
 
 
 def add_commands(commands: Any) -> None:
-    for name, run, summary in (
-        ("pretrain", _pretrain, "pretrain a backbone, or continue a run that was stopped"),
-        ("linear", _linear, "train a linear classifier on a backbone, or fine-tune it"),
-        ("verify", _verify, "check that one device and several give the same result"),
-    ):
-        parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        parser.add_argument("--config", "-c", metavar="C", help="a YAML file, or a recipe's name")
-        parser.add_argument("--config-path", metavar="DIR", help="the folder of --config-name")
-        parser.add_argument("--config-name", metavar="NAME", help="a YAML file in --config-path")
-        parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as in seed=1")
-        if name == "verify":
-            parser.add_argument("--steps", type=int, default=3, help="how many to compare (3)")
-        else:
-            explanation = "print the resolved config and the derived figures, and train nothing"
-            parser.add_argument("--dry-run", action="store_true", help=explanation)
-        parser.set_defaults(run=run)
+    for task, entry in TASKS.items():
+        parser = _command(commands, task, entry.summary)
+        explanation = "print the resolved config and the derived figures, and train nothing"
+        parser.add_argument("--dry-run", action="store_true", help=explanation)
+        parser.set_defaults(run=_train, task=task)
+    parser = _command(commands, "verify", "check that one device and several give the same result")
+    parser.add_argument("--steps", type=int, default=3, help="how many to compare (3)")
+    parser.set_defaults(run=_verify)
+
+
+def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
+    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    parser.add_argument("--config", "-c", metavar="C", help="a YAML file, or a recipe's name")
+    parser.add_argument("--config-path", metavar="DIR", help="the folder of --config-name")
+    parser.add_argument("--config-name", metavar="NAME", help="a YAML file in --config-path")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as in seed=1")
+    return parser
 
 
 def _source(args: argparse.Namespace) -> str | None:
@@ -44,19 +46,16 @@ def _source(args: argparse.Namespace) -> str | None:
     )
 
 
-def _run(cfg: Config, args: argparse.Namespace) -> Path | None:
-    if not args.dry_run:
-        return api.launch(cfg)
-    from solo.train.overview import dry_run
+def _train(args: argparse.Namespace) -> None:
+    cfg = api.config_for(args.task, _source(args), args.overrides)
+    if args.dry_run:
+        from solo.train.overview import dry_run
 
-    print(dry_run(cfg), end="")
-    return None
-
-
-def _pretrain(args: argparse.Namespace) -> None:
-    cfg = api.pretraining_config(_source(args), args.overrides)
-    folder = _run(cfg, args)
-    if folder and all(os.environ.get(k, "0") == "0" for k in ("RANK", "SLURM_PROCID", "NODE_RANK")):
+        print(dry_run(cfg), end="")
+        return
+    folder = api.launch(cfg)
+    ranks = [os.environ.get(name, "0") for name in ("RANK", "SLURM_PROCID", "NODE_RANK")]
+    if args.task == PRETRAIN and set(ranks) == {"0"}:
         print(_next_steps(cfg, folder))
 
 
@@ -64,7 +63,8 @@ def _next_steps(cfg: Config, folder: Path) -> str:
     beside = Path(sys.executable).with_name("solo")
     program = "solo" if shutil.which("solo") == str(beside) else _short(beside)
     program = shlex.quote(program) if beside.exists() else f"{shlex.quote(sys.executable)} -m solo"
-    data, tips = cfg.data, {}
+    data = cfg.data
+    tips = {}
     evaluate = ["linear", f"pretrained_feature_extractor={_short(folder)}"]
     if data.dataset == "sample":
         tips["Evaluate it"] = [*evaluate, "--config", "linear/quickstart"]
@@ -85,10 +85,6 @@ def _next_steps(cfg: Config, folder: Path) -> str:
 
 def _short(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-
-
-def _linear(args: argparse.Namespace) -> None:
-    _run(api.linear_config(_source(args), args.overrides), args)
 
 
 def _verify(args: argparse.Namespace) -> int:

@@ -1,4 +1,4 @@
-"""YAML and overrides in, typed dataclasses out. Nothing here imports torch."""
+"""YAML and overrides in, typed dataclasses out. Importing this package imports no torch."""
 
 from solo.config.load import load_config
 from solo.config.schema import Config

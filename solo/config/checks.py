@@ -1,20 +1,43 @@
 """Mistakes that involve more than one key."""
 
 import math
+from collections.abc import Sequence
 
 from solo.config.convert import leaves
-from solo.config.fields import AUTO
+from solo.config.fields import AUTO, MAX_REPEATS, MAX_SIDE, MAX_SIZE
 from solo.config.registry import Needs
-from solo.config.schema import LINEAR, Config
+from solo.config.schema import Config
+from solo.config.tasks import TASKS, task_for, task_name
 from solo.errors import ConfigError
 
 
 def check(cfg: Config, needs: Needs) -> None:
+    """Raise a ConfigError if keys contradict each other, or what the method `needs`."""
     _check_views(cfg, needs)
     _check_optimizer(cfg)
+    _check_backbone(cfg)
+    _check_data(cfg, needs)
+    _check_task(cfg)
+    _check_devices(cfg)
+
+
+def _check_backbone(cfg: Config) -> None:
+    """`backbone.kwargs` has no types. This catches numbers that no constructor would survive."""
     for key, value in leaves(cfg.backbone.kwargs, "backbone.kwargs."):
         if isinstance(value, float) and not math.isfinite(value):
             raise ConfigError(f"{key} must be a finite number, not {value}.", key)
+        limit = MAX_SIZE
+        if "depth" in key or "layers" in key:
+            limit = MAX_REPEATS
+        elif "img_size" in key:
+            limit = MAX_SIDE
+        if isinstance(value, int | float) and value > limit:
+            raise ConfigError(f"{key} must be at most {limit:,}, not {value:,}.", key)
+    if "in_chans" in cfg.backbone.kwargs:
+        raise ConfigError("backbone.kwargs.in_chans follows from data.channels: set that instead.")
+
+
+def _check_data(cfg: Config, needs: Needs) -> None:
     channels = cfg.data.channels
     for key in ("mean", "std"):
         value = getattr(cfg.data, key)
@@ -23,61 +46,51 @@ def check(cfg: Config, needs: Needs) -> None:
                 f"data.{key} needs a number for each of the {channels} data.channels, not {value}.",
                 f"data.{key}",
             )
-    if "in_chans" in cfg.backbone.kwargs:
-        raise ConfigError("backbone.kwargs.in_chans follows from data.channels: set that instead.")
     if cfg.data.val_fraction and (cfg.data.val_path or cfg.data.dataset != "custom"):
         raise ConfigError(
-            "data.val_fraction splits off a validation set, but there is one already."
+            "data.val_fraction splits off a validation set, but there is one already. Remove it."
         )
-    for key in ("finetune", "precompute", "label_smoothing", "mixup", "cutmix", "auto_augment"):
-        if getattr(cfg, key) and cfg.method != LINEAR:
-            raise ConfigError(f"{key} is for `solo linear`, with pretrained_feature_extractor.")
-    _check_evaluation(cfg)
-    if isinstance(cfg.devices, list) and not 0 < len(cfg.devices) == len(set(cfg.devices)):
-        raise ConfigError(f"devices must list at least one device, each once, not {cfg.devices}.")
     if cfg.data.no_labels and (needs.labels or cfg.knn_eval.enabled):
         user = f"method {cfg.method}" if needs.labels else "knn_eval.enabled"
         raise ConfigError(f"{user} needs labels, but data.no_labels is true.")
+
+
+def _check_devices(cfg: Config) -> None:
+    if isinstance(cfg.devices, list) and not _is_unique(cfg.devices):
+        raise ConfigError(f"devices must list at least one device, each once, not {cfg.devices}.")
     if isinstance(cfg.devices, int | list):
         count = cfg.devices if isinstance(cfg.devices, int) else len(cfg.devices)
         global_batch_size(cfg, count * cfg.num_nodes)
 
 
-def _check_evaluation(cfg: Config) -> None:
-    frozen, grid = cfg.method == LINEAR and not cfg.finetune, cfg.optimizer.lr_grid
-    for key, value in (
-        ("optimizer.layer_decay", cfg.optimizer.layer_decay),
-        ("backbone.train_last_blocks", cfg.backbone.train_last_blocks),
-    ):
-        if value and frozen:
-            raise ConfigError(f"{key} needs finetune=true: the backbone is frozen.", key)
-    if isinstance(grid, list) and not frozen:
-        raise ConfigError(
-            "Several rates (optimizer.lr_grid) share one pass only on a frozen backbone, in "
-            "`solo linear`. Otherwise use `solo sweep`."
-        )
-    if isinstance(grid, list) and not 0 < len(grid) == len({f"{rate:g}" for rate in grid}):
-        raise ConfigError(f"optimizer.lr_grid must list at least one rate, each once, not {grid}.")
-    for key in ("finetune", "mixup", "cutmix", "auto_augment"):
-        if cfg.precompute and getattr(cfg, key):
-            raise ConfigError(f"precompute sees each image once, so it cannot go with {key}.")
-    if cfg.precompute and cfg.strategy == "fsdp":
-        raise ConfigError("precompute cannot go with strategy=fsdp.")
+def _is_unique(items: Sequence[object]) -> bool:
+    """Whether there is at least one item, and none is repeated."""
+    return 0 < len(items) == len(set(items))
+
+
+def _check_task(cfg: Config) -> None:
+    own_keys = TASKS[task_name(cfg.method)].keys
+    for name, entry in TASKS.items():
+        for key in entry.keys:
+            if key not in own_keys and getattr(cfg, key):
+                raise ConfigError(f"{key} is for `solo {name}`, with pretrained_feature_extractor.")
+    task_for(cfg.method).check_config(cfg)
 
 
 def _check_views(cfg: Config, needs: Needs) -> None:
     for i, view in enumerate(cfg.augmentations):
-        crop, blur = view.rrc, view.gaussian_blur
-        for block, low, high, low_value, high_value in (
-            ("rrc", "crop_min_scale", "crop_max_scale", crop.crop_min_scale, crop.crop_max_scale),
-            ("gaussian_blur", "min_sigma", "max_sigma", blur.min_sigma, blur.max_sigma),
-        ):
-            if AUTO not in (low_value, high_value) and float(low_value) > float(high_value):
-                raise ConfigError(
-                    f"augmentations.{i}.{block}.{low} ({low_value}) must not be above "
-                    f"{high} ({high_value})."
-                )
-    total, count = cfg.num_views, cfg.num_global_views
+        crop = view.rrc
+        blur = view.gaussian_blur
+        _check_order(
+            f"augmentations.{i}.rrc",
+            crop_min_scale=crop.crop_min_scale,
+            crop_max_scale=crop.crop_max_scale,
+        )
+        _check_order(
+            f"augmentations.{i}.gaussian_blur", min_sigma=blur.min_sigma, max_sigma=blur.max_sigma
+        )
+    total = cfg.num_views
+    count = cfg.num_global_views
     if count < needs.views:
         raise ConfigError(
             f"augmentations: {cfg.method} needs {needs.views} views of one crop_size at "
@@ -91,11 +104,18 @@ def _check_views(cfg: Config, needs: Needs) -> None:
         raise ConfigError("RandAugment runs in the workers: set data.executor to auto or workers.")
 
 
+def _check_order(block: str, **bounds: float | str) -> None:
+    """`bounds` are the two keys of `block` that hold a minimum and a maximum."""
+    (low_key, low), (high_key, high) = bounds.items()
+    if AUTO not in (low, high) and float(low) > float(high):
+        raise ConfigError(f"{block}.{low_key} ({low}) must not be above {high_key} ({high}).")
+
+
 def _check_optimizer(cfg: Config) -> None:
     options = cfg.optimizer.kwargs
     if cfg.optimizer.batch_size is None and cfg.optimizer.global_batch_size is None:
         raise ConfigError("optimizer.global_batch_size must be a whole number, not null.")
-    if len(options.get("betas", "..")) != 2:
+    if "betas" in options and len(options.betas) != 2:
         raise ConfigError(
             f"optimizer.kwargs.betas needs two numbers, not {options.betas}.",
             "optimizer.kwargs.betas",
@@ -109,18 +129,18 @@ def _check_optimizer(cfg: Config) -> None:
 
 
 def global_batch_size(cfg: Config, ranks: int) -> int:
-    """Images in one optimizer step. Raises if they cannot be shared out evenly."""
-    parts = cfg.accumulate_grad_batches
-    shares = ranks * parts
-    size = cfg.optimizer.global_batch_size or (cfg.optimizer.batch_size or 0) * shares
-    if size % shares:
-        below = size - size % shares
-        sizes = f"{below} or {below + shares}" if below else str(shares)
+    """Images in one optimizer step. Raises if they cannot be divided evenly over `ranks`."""
+    accumulation = cfg.accumulate_grad_batches
+    divisor = ranks * accumulation
+    size = cfg.optimizer.global_batch_size or (cfg.optimizer.batch_size or 0) * divisor
+    if size % divisor:
+        below = size - size % divisor
+        sizes = f"{below} or {below + divisor}" if below else str(divisor)
         raise ConfigError(
             f"optimizer.global_batch_size ({size}) does not divide evenly over {ranks} devices × "
-            f"{parts} accumulate_grad_batches. Use {sizes}."
+            f"{accumulation} accumulate_grad_batches. Use {sizes}."
         )
-    if size // parts < 2 and cfg.method != LINEAR:
+    if size // accumulation < task_for(cfg.method).smallest_batch:
         key = "global_batch_size" if cfg.optimizer.global_batch_size else "batch_size"
         raise ConfigError(f"optimizer.{key} leaves 1 image in a batch; it takes at least 2.")
     return size

@@ -25,25 +25,38 @@ class Command:
 
 
 def record(
-    layers: list[Tree], origins: list[tuple[Path, str]], overrides: Iterable[Override], cfg: Config
+    source: Any,
+    layers: list[Tree],
+    origins: list[tuple[Path, str]],
+    overrides: Iterable[Override],
+    cfg: Config,
 ) -> Command:
-    """The command behind `cfg`. `origins` has the file of each of `layers`, if they have files."""
-    keys: dict[str, Any] = {}
-    recipes: list[str] = []
-    for position, layer in enumerate(layers):
-        path = origins[position][0] if origins else None
-        if path and _is_shipped(path):
-            continue
-        keys |= _flat(layer)
-        body = files.read(path) if path else None
-        if isinstance(body, dict):
-            recipes += [str(entry) for entry in body.get("defaults") or []]
-    if origins and all(_is_shipped(path) for path, _ in origins):
-        source = origins[-1][0].resolve().relative_to(files.RECIPES.resolve())
-        recipes = [source.with_suffix("").as_posix()]
+    """The command behind `cfg`. If `source` is a file, `origins` has the file of each layer."""
+    if isinstance(source, Config):  # its layer holds defaults too, and perhaps secrets
+        stated = command_of(source)
+    elif origins:
+        stated = _stated_in_files(files.find(source), layers, [path for path, _ in origins])
+    else:
+        stated = Command([], _flat(layers[0]) if layers else {})
+    keys = dict(stated.keys)
     for override in overrides:
         keys |= {override.key: REMOVED} if override.remove else _flat_override(override)
-    return Command(recipes, keys, dict(leaves(plain(cfg))))
+    return Command(stated.recipes, keys, dict(leaves(plain(cfg))))
+
+
+def _stated_in_files(source: Path, layers: list[Tree], paths: list[Path]) -> Command:
+    if _is_shipped(source):
+        name = source.resolve().relative_to(files.RECIPES.resolve()).with_suffix("")
+        return Command([name.as_posix()], {})
+    recipes: list[str] = []
+    keys: dict[str, Any] = {}
+    for layer, path in zip(layers, paths, strict=True):
+        if not _is_shipped(path):
+            keys |= _flat(layer)
+            body = files.read(path) if path.is_file() else None  # a pipe can be read only once
+            if isinstance(body, dict):
+                recipes += [str(entry) for entry in body.get("defaults") or []]
+    return Command(recipes, keys)
 
 
 def command_of(cfg: Config) -> Command:
@@ -71,13 +84,14 @@ def _flat_override(override: Override) -> dict[str, Any]:
 
 
 def _flat(layer: Tree) -> dict[str, Any]:
-    flat = dict(leaves(merge.merge({}, layer)))  # in our own spelling of each key
+    others = {key: value for key, value in layer.items() if key != "augmentations"}
+    flat = dict(leaves(merge.merge({}, others)))  # in our own spelling of each key
     views = layer.get("augmentations")
-    if isinstance(views, str):  # what a preset holds is a default
-        flat = {key: value for key, value in flat.items() if not key.startswith("augmentations.")}
-        flat["augmentations"] = views
-    elif isinstance(views, list):
+    if isinstance(views, list):
+        flat |= dict(leaves(views, "augmentations."))
         flat["augmentations"] = len(views)
+    elif views is not None:  # the name of a preset, whose content is a default
+        flat["augmentations"] = views
     return _storable(flat)
 
 

@@ -1,173 +1,229 @@
-"""Plain YAML values to typed dataclasses and back, with errors that name the key."""
+"""Plain YAML values to typed dataclasses and back, with errors that name the key.
 
-import contextlib
+pydantic does the checking. This file tells it how a config's values differ from its own rules,
+and turns its errors into one sentence.
+"""
+
 import dataclasses
 import functools
-import math
-import operator
 import os
 import re
-import types
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+import sys
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, Literal, NotRequired, Optional, Union, get_args, get_origin
 
-from solo.config.fields import Auto, Options, Range
-from solo.errors import ConfigError, nearest
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field, Tag
+from pydantic_core import ErrorDetails
+from typing_extensions import TypedDict
 
-_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+from solo.config.fields import PATH, Options, Range
+from solo.config.hints import alternatives, block_in, describe, keys_of, type_at
+from solo.config.schema import Config
+from solo.errors import ConfigError, did_you_mean
+
+__all__ = ["convert", "describe", "keys_of", "leaves", "plain"]
+
+_ALTERNATIVE = "|"  # how a member of a union shows in the location of an error
+_SETTINGS = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, arbitrary_types_allowed=True)
+# `pathlib.Path` shortens `s3://bucket` to `s3:/bucket`.
+_URL = re.compile(r"\b(\w+)://|^(s3a?|gcs|gs|az|abfss?|hdfs|hf|https?|s?ftp|file):/", re.IGNORECASE)
 
 
-class _Mismatch(Exception):
-    """The value is not of this type, though it may be of another in the union."""
-
-
-@functools.cache
-def keys_of(cls: type) -> dict[str, Any]:
-    """A dataclass's public fields and their types."""
-    hints = get_type_hints(cls, include_extras=True)
-    names = [f.name for f in dataclasses.fields(cls) if not f.name.startswith("_")]
-    return {name: _as_asked(hints[name]) for name in names}
-
-
-def _as_asked(kind: Any) -> Any:
-    """`kind` with `Auto` in place of the schema's type variable."""
-    origin, args = get_origin(kind), get_args(kind)
-    if isinstance(kind, TypeVar):
-        return Auto
-    if dataclasses.is_dataclass(origin):
-        return origin
-    if origin in (Union, types.UnionType):
-        return functools.reduce(operator.or_, map(_as_asked, args))
-    if origin is list:
-        return types.GenericAlias(list, _as_asked(args[0]))
-    return kind
+class _UrlError(ValueError):
+    """A path key holds a URL. The argument is its scheme, since the rest may hold a password."""
 
 
 def convert(value: Any, kind: Any, key: str = "") -> Any:
-    """`value` as an instance of the annotation `kind`."""
+    """`value` as an instance of the annotation `kind`. `key` is its name in an error."""
     try:
-        return _convert(value, kind, key)
-    except _Mismatch:
-        words = [a for k in _members(kind) if get_origin(k) is Literal for a in get_args(k)]
-        hint = ""
-        if isinstance(value, str) and len(words) > 1:
-            hint = f" Did you mean {nearest(value, words)}?"
-        if isinstance(value, str) and re.fullmatch(r"[-+]?\d+,\d+([eE][-+]?\d+)?", value):
-            hint = " Write numbers with a decimal point, and no comma."
-        raise ConfigError(
-            f"{key} must be {describe(kind)}, not {_show(value)}.{hint}", key
-        ) from None
+        return _adapter(kind).validate_python(value)
+    except pydantic.ValidationError as error:
+        # Each member of a union reports an error. The one that got furthest says most.
+        details = max(error.errors(), key=lambda e: (len(_location(e)), _is_url(e)))
+        raise _explained(details, kind, key) from None
 
 
-def _show(value: Any) -> str:
-    return "null" if value is None else repr(value)[:80]
+@functools.cache
+def _adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(_rules(kind))
 
 
-def _members(kind: Any) -> tuple[Any, ...]:
-    return get_args(kind) if get_origin(kind) in (Union, types.UnionType) else (kind,)
-
-
-def describe(kind: Any) -> str:
-    """An annotation in words."""
-    origin, args = get_origin(kind), get_args(kind)
-    if len(_members(kind)) > 1:
-        return ", or ".join(map(describe, args))
+def _rules(kind: Any) -> Any:
+    """The annotation with which pydantic reads a value for `kind`."""
+    origin = get_origin(kind)
+    args = get_args(kind)
+    if len(alternatives(kind)) > 1:
+        return _union_rules(args)
     if origin is Annotated:
-        return f"{describe(args[0])} ({args[1]})" if isinstance(args[1], Range) else "a path"
-    if origin is Literal:
-        return str(args[0]) if len(args) == 1 else f"one of {', '.join(map(str, args))}"
-    if origin in (list, tuple):
-        return "a list"
-    return "null" if kind is type(None) else _NAMES.get(kind, "a block of keys")
+        return Annotated[_rules(args[0]), *map(_constraint, args[1:])]
+    if origin in (list, tuple) and args:
+        return origin[tuple(map(_rules, args))]
+    if kind in (Options, dict) or origin is dict:
+        return Annotated[dict[Any, Any], BeforeValidator(_empty_block), AfterValidator(Options)]
+    if block_in(kind):
+        return _block_rules(kind)
+    if kind in (int, float):
+        return Annotated[kind, BeforeValidator(_number)]
+    if kind is bool:
+        return Annotated[pydantic.StrictBool, BeforeValidator(_flag)]
+    if kind is str:
+        return Annotated[pydantic.StrictStr, BeforeValidator(_text)]
+    return kind
 
 
-def _convert(value: Any, kind: Any, key: str) -> Any:
-    origin, args = get_origin(kind), get_args(kind)
-    if kind is Any:
-        return value
-    if len(_members(kind)) > 1:
-        if type(None) in args and value in (None, "None"):
-            return None
-        for member in args:
-            with contextlib.suppress(_Mismatch):
-                return _convert(value, member, key)
-    elif origin is Annotated:
-        value = _convert(value, args[0], key)
-        if args[1] == "path" and value:
-            return os.path.expandvars(os.path.expanduser(value))
-        if isinstance(args[1], Range) and value in args[1]:
-            return value
-    elif origin is Literal:
-        if value in args:
-            return value
-    elif origin in (list, tuple):
-        if isinstance(value, list | tuple):
-            kinds = args if origin is tuple and ... not in args else args[:1] * len(value)
-            if len(kinds) == len(value):
-                return origin(convert(v, kinds[i], f"{key}.{i}") for i, v in enumerate(value))
-    elif kind in (Options, dict) or origin is dict:
-        if isinstance(value, dict | None):
-            return Options(value or {})
-    elif isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        if isinstance(value, dict | None):
-            return _build(value or {}, kind, key)
-    else:
-        return _scalar(value, kind)
-    raise _Mismatch
+def _union_rules(members: tuple[Any, ...]) -> Any:
+    choices = [_rules(member) for member in members if member is not type(None)]
+    rules = choices[0]
+    if len(choices) > 1:
+        tagged = tuple(Annotated[choice, Tag(_ALTERNATIVE)] for choice in choices)
+        rules = Annotated[Union[tagged], Field(union_mode="left_to_right")]  # noqa: UP007
+    if type(None) in members:
+        rules = Annotated[Optional[rules], BeforeValidator(_null)]  # noqa: UP045
+    return rules
 
 
-def _scalar(value: Any, kind: type) -> Any:
-    if kind is str and isinstance(value, os.PathLike):
-        return os.fspath(value)
+def _block_rules(cls: type) -> Any:
+    """A block is checked as a dict, so that it needs no base class and hides its private fields."""
+    required = {
+        field.name
+        for field in dataclasses.fields(cls)
+        if field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
+    }
+    keys = {
+        name: _rules(kind) if name in required else NotRequired[_rules(kind)]
+        for name, kind in keys_of(cls).items()
+    }
+    block = pydantic.with_config(_SETTINGS)(TypedDict(cls.__name__, keys))  # type: ignore[operator]
+    build = AfterValidator(lambda values: cls(**values))
+    return Annotated[block, BeforeValidator(_empty_block), build]
+
+
+def _constraint(note: Any) -> Any:
+    """What pydantic is told for a note in `Annotated[type, note]`."""
+    if isinstance(note, Range):
+        return AfterValidator(_within(note))
+    return AfterValidator(_path) if note == PATH else note
+
+
+def _within(bounds: Range) -> Callable[[float], float]:
+    def check(number: float) -> float:
+        if number not in bounds:
+            raise ValueError(bounds)
+        return number
+
+    return check
+
+
+def _number(value: Any) -> Any:
+    """Text counts, since a number from the environment arrives as text. `true` and NaN do not."""
+    if isinstance(value, str):
+        value = float(value)
     if isinstance(value, bool):
-        if kind is bool:
-            return value
-    elif kind is str and isinstance(value, str | int):
-        return str(value)
-    elif kind is bool and value in ("true", "false", "True", "False"):
-        return value.lower() == "true"
-    elif kind in (int, float):
-        with contextlib.suppress(TypeError, ValueError, OverflowError):
-            # Text too: a number from the environment arrives as text.
-            number = value if isinstance(value, int) else float(value)
-            if math.isfinite(number) and (kind is float or number == int(number)):
-                return kind(number)
-    raise _Mismatch
+        raise ValueError(value)
+    if isinstance(value, int | float) and not abs(value) <= sys.float_info.max:
+        raise ValueError("not finite")
+    return value
 
 
-def _build(values: dict[Any, Any], cls: type, key: str) -> Any:
-    prefix, kinds = f"{key}." if key else "", keys_of(cls)
-    for name in values:
-        if name not in kinds:
-            raise ConfigError(
-                f"Unknown key {prefix}{name}. {_advice(str(name), cls, prefix)}", f"{prefix}{name}"
-            )
-    for f in dataclasses.fields(cls):
-        if f.name not in values and f.default is f.default_factory is dataclasses.MISSING:
-            raise ConfigError(f"{prefix}{f.name} has no default: give {describe(kinds[f.name])}.")
-    return cls(**{name: convert(v, kinds[name], prefix + name) for name, v in values.items()})
+def _flag(value: Any) -> Any:
+    return value.lower() == "true" if value in ("true", "false", "True", "False") else value
 
 
-def _advice(name: str, cls: type, prefix: str) -> str:
-    from solo.config.schema import Config
+def _text(value: Any) -> Any:
+    return str(value) if type(value) is int else plain(value)
 
+
+def _null(value: Any) -> Any:
+    return None if value == "None" else value  # solo-learn's spelling
+
+
+def _empty_block(value: Any) -> Any:
+    return {} if value is None else value
+
+
+def _path(text: str) -> str:
+    if not text or "\0" in text:
+        raise ValueError("not a path")
+    path = os.path.expandvars(os.path.expanduser(text))
+    url = _URL.search(path)
+    if url:
+        raise _UrlError(url[1] or url[2])
+    return path
+
+
+def _location(error: ErrorDetails) -> list[str | int]:
+    return [part for part in error["loc"] if part != _ALTERNATIVE]
+
+
+def _is_url(error: ErrorDetails) -> bool:
+    return isinstance(error.get("ctx", {}).get("error"), _UrlError)
+
+
+def _explained(error: ErrorDetails, root: Any, root_key: str) -> ConfigError:
+    location = _location(error)
+    key = ".".join(map(str, [root_key, *location] if root_key else location))
+    if error["type"] in ("extra_forbidden", "invalid_key"):
+        name = str(location[-1])
+        block = block_in(type_at(root, location[:-1]))
+        advice = _advice(name, block, key.removesuffix(name), in_config=_in_config(root, root_key))
+        return ConfigError(f"Unknown key {key}.{advice}", key)
+
+    kind = type_at(root, location)
+    value = error["input"]
+    if _is_url(error):
+        return ConfigError(
+            f"{key} is a URL ({error['ctx']['error']}://...), but solo reads and writes only a "
+            "file system. Give a local path, or mount the storage and give the path of the mount.",
+            key,
+        )
+    if error["type"] == "missing":
+        return ConfigError(f"{key} has no default: give {describe(kind)}.", key)
+    if error["type"] == "value_error" and block_in(kind):  # from the dataclass's `__post_init__`
+        return ConfigError(f"{key}: {error['ctx']['error']}", key)
+    shown = "null" if value is None else repr(value)[:80]
+    return ConfigError(f"{key} must be {describe(kind)}, not {shown}.{_hint(value, kind)}", key)
+
+
+def _in_config(root: Any, root_key: str) -> bool:
+    return root is Config or root_key.partition(".")[0] in keys_of(Config)
+
+
+def _hint(value: Any, kind: Any) -> str:
+    if not isinstance(value, str):
+        return ""
+    if re.fullmatch(r"[-+]?\d+,\d+([eE][-+]?\d+)?", value):
+        return " Write numbers with a decimal point, and no comma."
+    literals = [member for member in alternatives(kind) if get_origin(member) is Literal]
+    return did_you_mean(value, [str(word) for member in literals for word in get_args(member)])
+
+
+def _advice(name: str, block: Any, prefix: str, in_config: bool) -> str:
+    """What to say after "Unknown key"."""
+    keys = keys_of(block)
     if name[:1].isdecimal():  # as in {lr: 0,1}
-        return "If a number has a comma in it, write it with a decimal point."
-    if not keys_of(cls):
-        return f"{prefix[:-1]} takes no keys here."
-    here = prefix + nearest(name, keys_of(cls))
-    elsewhere = [path for path in _paths(Config) if path.rpartition(".")[2] == name]
-    if elsewhere and prefix:
-        return f"Did you mean {here}, or {elsewhere[0]}?"
-    return f"Did you mean {elsewhere[0] if elsewhere else here}?"
+        return " If a number has a comma in it, write it with a decimal point."
+    near = did_you_mean(name, keys, prefix)
+    elsewhere = [path for path in _paths(Config) if in_config and path.split(".")[-1] == name]
+    if near and elsewhere:
+        return f"{near.removesuffix('?')}, or {elsewhere[0]}?"
+    if elsewhere:
+        return f" Did you mean {elsewhere[0]}?"
+    if near:
+        return near
+    if block is Config:
+        return " docs/keys.md lists all keys."
+    if not keys:
+        return f" {prefix[:-1]} takes no keys here."
+    return f" The keys here are {', '.join(keys)}."
 
 
 def _paths(cls: type, prefix: str = "") -> Iterator[str]:
     for name, kind in keys_of(cls).items():
         yield prefix + name
-        for member in _members(kind):
-            if isinstance(member, type) and dataclasses.is_dataclass(member):
-                yield from _paths(member, f"{prefix}{name}.")
+        block = block_in(kind)
+        if block:
+            yield from _paths(block, f"{prefix}{name}.")
 
 
 def plain(value: Any) -> Any:

@@ -100,7 +100,8 @@ def translate(tree: Tree, has_teacher: bool) -> Tree:
         )
     if tree.get("strategy", AUTO) in (None, "None"):
         del tree["strategy"]
-    method, data = str(tree.get("method")), block(tree, "data")
+    method = str(tree.get("method"))
+    data = block(tree, "data")
     _drop_idle_keys(tree, method, has_teacher)
     defaults = merge(_DEFAULTS, {"method_kwargs": _METHOD_DEFAULTS.get(method, {})})
     # It has no defaults for an optimizer by name, so these hold whichever one the file names.
@@ -108,20 +109,24 @@ def translate(tree: Tree, has_teacher: bool) -> Tree:
     defaults["augmentations"] = _views(tree, method)
     if has_teacher:
         defaults["momentum"] = {"base_tau": 0.99}
-    if "num_large_crops" in data:  # parse_cfg has scaled the rates already
+    if "num_large_crops" in data:  # parse_cfg has scaled the learning rates already
         defaults["optimizer"]["lr_scaling"] = "none"
-        optimizer, parts = block(tree, "optimizer"), tree.get("accumulate_grad_batches") or 1
-        for key in ("lr", "classifier_lr") if isinstance(parts, int) else ():
-            if isinstance(optimizer.get(key), int | float):  # but not yet for accumulation
-                optimizer[key] *= parts
+        optimizer = block(tree, "optimizer")
+        accumulation = tree.get("accumulate_grad_batches") or 1
+        for key in ("lr", "classifier_lr"):  # but not yet for gradient accumulation
+            if isinstance(accumulation, int) and isinstance(optimizer.get(key), int | float):
+                optimizer[key] *= accumulation
         del data["num_large_crops"]
         data.pop("num_small_crops", None)
     return defaults
 
 
 def _drop_idle_keys(tree: Tree, method: str, has_teacher: bool) -> None:
-    keys = [*_IDLE, *([] if has_teacher else ["momentum"])]
-    keys += ["method_kwargs.temperature"] if method in ("simsiam", "nnsiam", "nnbyol") else []
+    keys = list(_IDLE)
+    if not has_teacher:
+        keys.append("momentum")
+    if method in ("simsiam", "nnsiam", "nnbyol"):
+        keys.append("method_kwargs.temperature")
     holders = [(key, block(tree, key.split(".")[0]) if "." in key else tree) for key in keys]
     for i, view in enumerate(_listed_views(tree)):
         holders += [
@@ -133,7 +138,8 @@ def _drop_idle_keys(tree: Tree, method: str, has_teacher: bool) -> None:
         if name in holder:
             # `parse_cfg` adds these itself, with values that ask for nothing.
             unasked = key in ("debug_augmentations", "momentum.classifier") and not holder[name]
-            found += [] if unasked or key == "auto_resume.max_hours" else [key]
+            if not unasked and key != "auto_resume.max_hours":
+                found.append(key)
             del holder[name]
     if found:
         log.warning("These keys have no effect, and are ignored: %s.", ", ".join(found))
@@ -167,7 +173,8 @@ def _views(tree: Tree, method: str) -> list[Tree]:
 
 def complete(cfg: Config) -> None:
     """What solo-learn derives from other keys."""
-    backbone, data, parts = cfg.backbone, cfg.data, cfg.accumulate_grad_batches
+    backbone = cfg.backbone
+    data = cfg.data
     if backbone.stem == AUTO and not backbone.weights:
         cifar = backbone.name.startswith("resnet") and data.dataset in ("cifar10", "cifar100")
         backbone.stem = "cifar_padded" if cifar else "standard"
@@ -177,7 +184,9 @@ def complete(cfg: Config) -> None:
         if backbone.name.startswith("poolformer"):
             backbone.kwargs.setdefault("norm_before_pool", True)
         facts = PUBLISHED.get(data.dataset)
-        data.mean = list(facts.mean if facts else IMAGENET_MEAN) if data.mean == AUTO else data.mean
-        data.std = list(facts.std if facts else IMAGENET_STD) if data.std == AUTO else data.std
-    cfg.scheduler.min_lr *= parts
-    cfg.scheduler.warmup_start_lr *= parts
+        if data.mean == AUTO:
+            data.mean = list(facts.mean if facts else IMAGENET_MEAN)
+        if data.std == AUTO:
+            data.std = list(facts.std if facts else IMAGENET_STD)
+    cfg.scheduler.min_lr *= cfg.accumulate_grad_batches
+    cfg.scheduler.warmup_start_lr *= cfg.accumulate_grad_batches

@@ -1,5 +1,6 @@
 """A config as it is stored, and the part of it that names an experiment."""
 
+import dataclasses
 import hashlib
 import json
 import os
@@ -7,10 +8,11 @@ from typing import Any
 
 import yaml
 
-from solo.config.convert import leaves, plain
+from solo.config.convert import convert, leaves, plain
 from solo.config.files import Loader, Tree
 from solo.config.overrides import assign
-from solo.config.schema import Config
+from solo.config.registry import declaration
+from solo.config.schema import OPTIMIZER_OPTIONS, Config, Momentum, View
 
 # How a run is launched, logged and saved. None of these changes what it computes.
 INCIDENTAL = (
@@ -38,6 +40,10 @@ INCIDENTAL = (
     "val_check_interval",
     "enable_progress_bar",
 )
+# What a run is called, and how it is measured. A stopped run resumes when these change.
+DESCRIPTIVE = ("name", "knn_eval")
+# Where its inputs lie. They are compared by what they hold, so they may move.
+LOCATIONS = ("data.train_path", "data.val_path", "backbone.weights", "method_kwargs.teacher")
 
 
 class _Dumper(yaml.SafeDumper):
@@ -75,11 +81,19 @@ def to_yaml(cfg: Config) -> str:
     return yaml.dump(stored(cfg), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
+def _is_under(key: str, parents: tuple[str, ...]) -> bool:
+    return f"{key}.".startswith(tuple(f"{parent}." for parent in parents))
+
+
+def decides_result(key: str) -> bool:
+    """Whether another value of this dotted key trains other weights."""
+    return not _is_under(key, (*INCIDENTAL, *DESCRIPTIVE, *LOCATIONS))
+
+
 def experiment(cfg: Config) -> dict[str, Any]:
-    """The dotted keys of a resolved config that decide its result."""
+    """The dotted keys of a resolved config, less those that say how it is launched and logged."""
     ignored = (*INCIDENTAL, "max_epochs") if cfg.max_steps else INCIDENTAL
-    prefixes = tuple(f"{key}." for key in ignored)
-    return {key: value for key, value in leaves(plain(cfg)) if not f"{key}.".startswith(prefixes)}
+    return {key: value for key, value in leaves(plain(cfg)) if not _is_under(key, ignored)}
 
 
 def stored_experiment(cfg: Config) -> dict[str, Any]:
@@ -96,15 +110,76 @@ def _hidden(value: Any) -> str:
     return f"sha256:{digest(value)[:16]}"
 
 
-def differences(saved: dict[str, Any], cfg: Config) -> dict[str, tuple[Any, Any]]:
-    """Key -> (saved, now) wherever `cfg` is not the experiment that was stored.
+def same_value(saved: Any, now: Any) -> bool:
+    return saved in (now, _hidden(now))
 
-    A key that did not exist when it was stored counts as having had its default.
-    """
-    now, shown = experiment(cfg), stored_experiment(cfg)
-    saved = {key: value for key, value in experiment(Config()).items() if key in now} | saved
+
+def differences(saved: dict[str, Any], cfg: Config) -> dict[str, tuple[Any, Any]]:
+    """Key -> (saved, now), wherever `cfg` would train other weights than the stored experiment."""
+    saved = _with_newer_keys(saved, cfg)
+    now = experiment(cfg)
+    shown = stored_experiment(cfg)
     return {
         key: (saved.get(key), shown.get(key))
         for key in sorted(saved.keys() | now.keys())
-        if saved.get(key) not in (now.get(key), _hidden(now.get(key)))
+        if decides_result(key) and not same_value(saved.get(key), now.get(key))
     }
+
+
+def with_stored_settings(cfg: Config, saved: dict[str, Any]) -> Config:
+    """A copy of the resolved `cfg`, with the stored experiment's value in each key that decides
+    the result. Paths, names and the way of launching stay as `cfg` has them."""
+    now = dict(leaves(plain(cfg)))
+    values = {key: value for key, value in now.items() if not decides_result(key)}
+    for key, value in _with_newer_keys(saved, cfg).items():
+        if decides_result(key):
+            values[key] = now.get(key) if same_value(value, now.get(key)) else value
+    restored: Config = convert(_nested(values), Config)
+    restored._templates = dict(cfg._templates)
+    restored._command = cfg._command
+    return restored
+
+
+def _with_newer_keys(saved: dict[str, Any], cfg: Config) -> dict[str, Any]:
+    """A key that did not exist when the run was stored had the default of its dataclass."""
+    stored_tree = _nested(saved)
+    now = _nested(experiment(cfg))
+    defaults = plain(Config(momentum=Momentum()))
+    if stored_tree.get("method") == cfg.method:
+        defaults["method_kwargs"] = _field_defaults(declaration(cfg.method).Config)
+    if saved.get("optimizer.name") == cfg.optimizer.name:
+        defaults["optimizer"]["kwargs"] = _field_defaults(OPTIMIZER_OPTIONS[cfg.optimizer.name])
+    _fill(stored_tree, defaults, now)
+    for view in stored_tree.get("augmentations") or []:
+        _fill(view, plain(View()), now["augmentations"][0])
+    return dict(leaves(stored_tree))
+
+
+def _field_defaults(options: type) -> Tree:
+    defaults = {}
+    for option in dataclasses.fields(options):
+        if option.default_factory is not dataclasses.MISSING:
+            defaults[option.name] = plain(option.default_factory())
+        elif option.default is not dataclasses.MISSING:
+            defaults[option.name] = plain(option.default)
+    return defaults
+
+
+def _fill(tree: Tree, defaults: Tree, now: Tree) -> None:
+    """Give `tree` the default of each key that `now` has and it lacks, at any depth."""
+    for key in now.keys() & defaults.keys():
+        is_block = isinstance(now[key], dict) and isinstance(defaults[key], dict)
+        tree.setdefault(key, {} if is_block else defaults[key])
+        if is_block and isinstance(tree[key], dict):
+            _fill(tree[key], defaults[key], now[key])
+
+
+def _nested(flat: dict[str, Any]) -> Any:
+    """The reverse of `leaves`."""
+    children: dict[str, dict[str, Any]] = {}
+    for key, value in flat.items():
+        name, _, rest = key.partition(".")
+        children.setdefault(name, {})[rest] = value
+    tree = {name: below[""] if "" in below else _nested(below) for name, below in children.items()}
+    positions = [str(position) for position in range(len(tree))]
+    return [tree[name] for name in positions] if tree and set(tree) == set(positions) else tree

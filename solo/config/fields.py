@@ -8,15 +8,26 @@ __all__ = [
     "Auto",
     "Count",
     "NonNegative",
+    "PathText",
     "Positive",
     "PositiveInt",
     "Probability",
     "Range",
+    "Repeats",
+    "Share",
+    "Size",
     "Width",
 ]
 
 AUTO: Final = "auto"
 Auto = Literal["auto"]
+PATH: Final = "path"
+
+# These limits are far above any real run. They turn a slip of the keyboard into a message, where
+# it would otherwise fill the memory or never finish.
+MAX_SIZE: Final = 100_000_000
+MAX_REPEATS: Final = 10_000
+MAX_SIDE: Final = 32_768
 
 
 @dataclass(frozen=True)
@@ -33,7 +44,7 @@ class Range:
 
     def __str__(self) -> str:
         low = f"above {self.low}" if self.open_low else f"at least {self.low}"
-        return low if self.high is None else f"{low} and at most {self.high}"
+        return low if self.high is None else f"{low} and at most {self.high:,}"
 
 
 Count = Annotated[int, Range(0)]
@@ -41,9 +52,13 @@ PositiveInt = Annotated[int, Range(1)]
 NonNegative = Annotated[float, Range(0)]
 Positive = Annotated[float, Range(0, open_low=True)]
 Probability = Annotated[float, Range(0, 1)]
-Width = PositiveInt | Auto  # of a head's layer; `BaseMethod.width` settles `auto`
-Share = Annotated[float, Range(0, 1, open_low=True)]
-PathText = Annotated[str, "path"]  # `~` and environment variables are expanded
+Share = Annotated[float, Range(0, 1, open_low=True)]  # a fraction above zero
+# How many elements a tensor has along one dimension: a layer's width, a queue's length, a batch.
+Size = Annotated[int, Range(1, MAX_SIZE)]
+Width = Size | Auto  # of a head's layer; `BaseMethod.width` gives `auto` its value
+Repeats = Annotated[int, Range(1, MAX_REPEATS)]  # a number of layers or iterations
+Side = Annotated[int, Range(1, MAX_SIDE)]  # of an image, in pixels
+PathText = Annotated[str, PATH]  # `~` and environment variables are expanded; a URL is refused
 
 
 class Options(dict[str, Any]):

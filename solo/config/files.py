@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from solo.errors import ConfigError, nearest
+from solo.errors import ConfigError, did_you_mean
 from solo.files import Place
 
 Tree = dict[str, Any]
@@ -71,7 +71,8 @@ def parse(text: str | bytes) -> Any:
 
 def _check_size(root: yaml.Node) -> None:
     """Walk the document as its aliases expand it, and give up early."""
-    pending, count = [(root, 0)], 0
+    pending = [(root, 0)]
+    count = 0
     while pending:
         node, depth = pending.pop()
         count += 1
@@ -111,8 +112,8 @@ def find(source: Place) -> Path:
     found = existing(Path(text)) or existing(RECIPES / text)
     if not found:
         raise ConfigError(
-            f"There is no config file or recipe named {text}. The nearest recipe is "
-            f"{nearest(text, recipe_names())}; `solo list recipes` shows them all."
+            f"There is no config file or recipe named {text}.{did_you_mean(text, recipe_names())} "
+            "`solo list recipes` shows the recipes."
         )
     return found
 
@@ -168,12 +169,12 @@ def read_layers(
             [(group, name)] = entry.items()
             if str(group).startswith("override hydra/"):
                 continue
-            if isinstance(choices.get(group), str) and existing(
-                path.parent / group / choices[group]
-            ):
+            choice = choices.get(group)
+            if isinstance(choice, str) and existing(path.parent / group / choice):
                 name = choices.pop(group)
-            origins.append((_included(path, f"{group}/{name}"), f"{group}."))
-            layers.append({group: read(origins[-1][0])})
+            group_file = _included(path, f"{group}/{name}")
+            origins.append((group_file, f"{group}."))
+            layers.append({group: read(group_file)})
         else:
             layers += read_layers(
                 _included(path, str(entry)), choices, origins, (*chain, path.resolve())
@@ -197,7 +198,8 @@ def place_of(key: str, origins: list[tuple[Path, str]]) -> str | None:
     for path, prefix in reversed(origins):
         if not (key.startswith(prefix) and path.is_file()):
             continue
-        node, mark = Loader(path.read_bytes()).get_single_node(), None
+        node = Loader(path.read_bytes()).get_single_node()
+        mark = None
         for part in key.removeprefix(prefix).split("."):
             members = {}
             if isinstance(node, yaml.MappingNode):

@@ -7,25 +7,22 @@ from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
-from solo.config import dialect, files, merge
+from solo.config import command, dialect, files, merge
 from solo.config.checks import check
 from solo.config.convert import convert, leaves, plain
 from solo.config.fields import AUTO, Options
 from solo.config.files import Tree
-from solo.config.interpolation import resolved
+from solo.config.interpolation import resolved, templates
 from solo.config.overrides import Override, parse_override
 from solo.config.registry import Declaration, declaration, run_imports
 from solo.config.schema import (
     DEFAULT_EPOCHS,
-    LINEAR,
     OPTIMIZER_OPTIONS,
-    PRECOMPUTED_EPOCHS,
     Config,
     Momentum,
-    ResizedCrop,
-    View,
 )
-from solo.errors import ConfigError, log
+from solo.config.tasks import PRETRAIN, task_for
+from solo.errors import ConfigError
 from solo.files import Place
 
 ConfigSource = Place | Mapping[str, Any] | DictConfig | Config | None
@@ -34,8 +31,6 @@ _DEFAULTS = {
     "augmentations": "symmetric",
     "optimizer": {"name": "adamw", "global_batch_size": 256},
 }
-HEAD_WARMUP_SHARE = 0.1
-_PRETRAINING_ONLY = ("name", "method_kwargs", "momentum", "augmentations", "scheduler", "knn_eval")
 
 
 def load_config(
@@ -43,6 +38,7 @@ def load_config(
     overrides: Iterable[str | Override] | None = None,
     *,
     linear: bool = False,
+    task: str | None = None,
     method: type[Declaration] | None = None,
 ) -> Config:
     """Read and check a config. It touches neither data nor devices, so `auto` stays `auto`.
@@ -51,16 +47,18 @@ def load_config(
         source: a recipe's name, a YAML file, a dict, a DictConfig or a Config.
         overrides: `KEY=VALUE` texts, as on the command line.
         linear: read it as a linear evaluation, even if it does not say so.
+        task: the same for any task; `linear=True` is `task="linear"`.
         method: the class whose `Config`, `defaults` and `needs` apply, in place of those of the
             registered method that the key `method` names.
     """
     parsed = [parse_override(o) if isinstance(o, str) else o for o in _listed(overrides)]
     origins: list[tuple[Path, str]] = []
     try:
-        return _load(source, parsed, linear, method, origins)
+        return _load(source, parsed, "linear" if linear else task, method, origins)
     except ConfigError as error:
         typed = any(f"{error.key}.".startswith(f"{override.key}.") for override in parsed)
-        if error.key and not typed and (place := files.place_of(error.key, origins)):
+        place = files.place_of(error.key, origins) if error.key and not typed else None
+        if place:
             raise ConfigError(f"{place}: {error}", error.key) from None
         raise
 
@@ -68,27 +66,34 @@ def load_config(
 def _load(
     source: ConfigSource,
     parsed: list[Override],
-    linear: bool,
+    task: str | None,
     method: type[Declaration] | None,
     origins: list[tuple[Path, str]],
 ) -> Config:
     last = merge.as_layer(parsed)
     layers = _layers(source, last, origins)
-    linear = linear or any("pretrained_feature_extractor" in layer for layer in (*layers, last))
+    if any("pretrained_feature_extractor" in layer for layer in (*layers, last)):
+        task = task if task not in (None, PRETRAIN) else "linear"  # solo-learn marks it so
     tree: Tree = {}
     for layer in layers:
         tree = merge.merge(tree, layer)
-    if linear:
-        tree = _for_linear(tree)
-        last["method"] = LINEAR
+    if task not in (None, PRETRAIN):
+        if tree.get("method") not in (None, task):
+            tree = task_for(task).borrow(tree)
+        last["method"] = task
     merge.remove_keys(tree, parsed)
     tree = merge.merge(tree, last)
 
+    from_solo_learn = dialect.is_theirs(tree)
+    if not from_solo_learn:
+        _check_early(tree, parsed)
+
     imports = run_imports(convert(resolved(tree, "imports") or [], list[str], "imports"))
     method = method or declaration(resolved(tree, "method") or Config().method)
-    defaults, theirs = merge.merge(_DEFAULTS, method.defaults), dialect.is_theirs(tree)
-    if theirs:
+    if from_solo_learn:
         defaults = dialect.translate(tree, method.needs.teacher)
+    else:
+        defaults = merge.merge(_DEFAULTS, method.defaults)
     tree = merge.under_defaults(tree, defaults)
     merge.edit_lists(tree, parsed)
 
@@ -99,12 +104,24 @@ def _load(
     options = OPTIMIZER_OPTIONS[cfg.optimizer.name]
     cfg.optimizer.kwargs = _options(cfg.optimizer.kwargs, options, "optimizer.kwargs")
     _complete(cfg, method.needs.teacher)
-    if theirs:
+    if from_solo_learn:
         dialect.complete(cfg)
     cfg._templates = dict(source._templates) if isinstance(source, Config) else {}
     cfg._templates |= _templates(tree, cfg)
+    cfg._command = command.record(source, layers, origins, parsed, cfg)
     check(cfg, method.needs)
     return cfg
+
+
+def _check_early(tree: Tree, overrides: list[Override]) -> None:
+    """Report what is wrong under any method, before finding the method imports torch."""
+    still_to_edit = {override.key.partition(".")[0] for override in merge.list_edits(overrides)}
+    settled = {
+        key: value
+        for key, value in tree.items()
+        if key not in still_to_edit and "${" not in str(value) and "???" not in str(value)
+    }
+    convert(settled, Config)
 
 
 def _listed(overrides: Iterable[str | Override] | None) -> list[str | Override]:
@@ -129,25 +146,6 @@ def _unwrapped(value: Any) -> Any:
     return [_unwrapped(item) for item in value] if isinstance(value, list) else plain(value)
 
 
-def _for_linear(tree: Tree) -> Tree:
-    """Of a pretraining config, a linear evaluation keeps the data, the batch and the launch."""
-    if tree.get("method") in (None, LINEAR):
-        return tree
-    log.warning(
-        "This is a pretraining config (method: %s). Linear evaluation takes its data, batch size, "
-        "length and devices, and uses its own optimizer and views.",
-        tree["method"],
-    )
-    batch = {k: v for k, v in merge.block(tree, "optimizer").items() if k.endswith("batch_size")}
-    kept = {key: value for key, value in tree.items() if key not in (*_PRETRAINING_ONLY, "run_dir")}
-    kept["backbone"] = {
-        k: v
-        for k, v in merge.block(tree, "backbone").items()
-        if k in ("name", "kwargs", "stem", "weights")
-    }
-    return kept | {"optimizer": batch}
-
-
 def _options(given: Options, kind: type, key: str) -> Options:
     return Options(plain(convert(dict(given), kind, key)))
 
@@ -157,31 +155,14 @@ def _complete(cfg: Config, has_teacher: bool) -> None:
     cfg.name = cfg.name or f"{cfg.method}-{cfg.data.dataset}".removesuffix("-custom")
     if cfg.backbone.name == AUTO and not cfg.backbone.weights:
         cfg.backbone.name = "resnet18"
-    if cfg.max_steps is None:
-        cfg.max_epochs = cfg.max_epochs or (
-            PRECOMPUTED_EPOCHS if cfg.precompute else DEFAULT_EPOCHS
-        )
-    if cfg.optimizer.lr_grid == AUTO:
-        searches = cfg.method == LINEAR and not cfg.finetune and cfg.optimizer.lr == AUTO
-        cfg.optimizer.lr_grid = AUTO if searches else None
-    if cfg.backbone.frozen_share == AUTO:
-        continues = cfg.backbone.weights and cfg.method != LINEAR
-        cfg.backbone.frozen_share = HEAD_WARMUP_SHARE if continues else 0.0
     if has_teacher:
         cfg.momentum = cfg.momentum or Momentum()
     cfg.augmentations = [view for view in cfg.augmentations if view.num_crops]
-    if cfg.precompute:  # the one view that is extracted is evaluation's
-        cfg.augmentations = [
-            View(ResizedCrop(False), crop_size=v.crop_size) for v in cfg.augmentations[:1]
-        ]
-    for view in cfg.augmentations if cfg.auto_augment else ():
-        view.rand_augment = view.rand_augment or "rand-m9-mstd0.5-inc1"
+    task_for(cfg.method).complete_config(cfg)
+    if cfg.max_steps is None and cfg.max_epochs is None:
+        cfg.max_epochs = DEFAULT_EPOCHS
 
 
 def _templates(tree: Tree, cfg: Config) -> dict[str, tuple[str, str]]:
     values = dict(leaves(plain(cfg)))
-    return {
-        key: (text, values[key])
-        for key, text in leaves(tree)
-        if "${" in str(text) and isinstance(values.get(key), str)
-    }
+    return {key: (text, values[key]) for key, text in templates(tree, values).items()}

@@ -18,8 +18,10 @@ def block(tree: Tree, name: str) -> Tree:
 
 def merge(base: Tree, layer: Tree) -> Tree:
     """`layer` over `base`. Blocks merge; lists and single values replace."""
-    base, layer = copy.deepcopy(base), _normalised(layer)
-    old, new = block(base, "optimizer"), block(layer, "optimizer")
+    base = copy.deepcopy(base)
+    layer = _normalised(layer)
+    old = block(base, "optimizer")
+    new = block(layer, "optimizer")
     batch_keys = {key for key in _BATCH_KEYS if new.get(key) is not None}
     if len(batch_keys) == 2:
         raise ConfigError(
@@ -64,13 +66,14 @@ def _normalised(layer: Tree) -> Tree:
     for key in ("num_sanity_val_steps", "enable_model_summary", "limit_val_batches"):
         if layer.get(key) == 0:  # Trainer keys that switch something off
             del layer[key]
-            layer |= {"check_val_every_n_epoch": 0} if key == "limit_val_batches" else {}
+            if key == "limit_val_batches":
+                layer["check_val_every_n_epoch"] = 0
     if isinstance(block(layer, "optimizer").get("lr"), list):
         layer["optimizer"]["lr_grid"] = layer["optimizer"].pop("lr")
     weights = layer.pop("pretrained_feature_extractor", None)
     if block(layer, "data").get("fraction") == -1:
         layer["data"]["fraction"] = None
-    if block(layer, "data").get("format") in ("dali", "h5"):  # a path shows its own kind
+    if block(layer, "data").get("format") in ("dali", "h5"):  # the path tells the format
         layer["data"]["format"] = "image_folder"
     if weights not in (None, "None"):
         assign(layer, "backbone.weights", weights)
@@ -80,12 +83,13 @@ def _normalised(layer: Tree) -> Tree:
 def under_defaults(tree: Tree, defaults: Tree) -> Tree:
     """The user's `tree` over a method's `defaults`."""
     defaults = merge({}, defaults)
-    ours, theirs = block(defaults, "optimizer"), block(tree, "optimizer")
-    if theirs.get("name", ours["name"]) != ours["name"]:
-        defaults["optimizer"] = {key: ours[key] for key in _BATCH_KEYS & ours.keys()}
-    if block(tree, "backbone").get("weights"):  # they say what the backbone is
+    default = block(defaults, "optimizer")
+    given = block(tree, "optimizer")
+    if given.get("name", default["name"]) != default["name"]:
+        defaults["optimizer"] = {key: default[key] for key in _BATCH_KEYS & default.keys()}
+    if block(tree, "backbone").get("weights"):  # the weights say what the backbone is
         defaults.pop("backbone", None)
-    if "weight_decay" in theirs:  # the end of a schedule whose start is no longer ours
+    if "weight_decay" in given:  # the default schedule's end belongs with its start
         defaults["optimizer"].pop("final_weight_decay", None)
     return merge(defaults, tree)
 
@@ -107,11 +111,15 @@ def remove_keys(tree: Tree, overrides: list[Override]) -> None:
 
 def edit_lists(tree: Tree, overrides: list[Override]) -> None:
     """Apply the overrides that reach into a list, which may be one of the method's defaults."""
-    for override in filter(_in_list, overrides):
+    for override in list_edits(overrides):
         if override.remove:
             remove(tree, override.key)
         else:
             assign(tree, override.key, override.value)
+
+
+def list_edits(overrides: list[Override]) -> list[Override]:
+    return [override for override in overrides if _in_list(override)]
 
 
 def _in_list(override: Override) -> bool:

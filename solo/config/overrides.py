@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from solo.config.files import Tree, parse
+from solo.config.files import MAX_DEPTH, Tree, parse
 from solo.errors import ConfigError
 
 _KEY = re.compile(r"\w+(\.\w+)*")
@@ -37,15 +37,15 @@ def _value(key: str, text: str) -> Any:
     if _TEXT_KEYS.fullmatch(key):  # a path or a name means what it says, whatever it holds
         if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
             return text[1:-1]
-        if not (
-            key.endswith("_path") and text[:1] + text[-1:] == "[]" and not os.path.exists(text)
-        ):
+        in_brackets = text.startswith("[") and text.endswith("]")
+        is_list = key.endswith("_path") and in_brackets and not os.path.exists(text)
+        if not is_list:
             return None if text in ("", "null") else text
     try:
         value = parse(text)
     except yaml.YAMLError:
         if text.startswith(("[", "{")):
-            raise ConfigError(f"{key}: {text!r} is not a YAML list or block.") from None
+            raise ConfigError(f"{key}: {text[:80]!r} is not a YAML list or block.") from None
         return text
     if isinstance(value, str | list | dict) and not text.lstrip().startswith(("[", "{", "'", '"')):
         return text  # YAML would cut `a #b` short, and read `a: b` as a block
@@ -65,19 +65,25 @@ def remove(tree: Tree, key: str) -> None:
 
 
 def _holder(tree: Tree, key: str) -> tuple[Any, Any]:
+    """The block or list that holds the dotted `key`, and the key's name or position in it."""
     parts = key.split(".")
+    if len(parts) > MAX_DEPTH:
+        raise ConfigError(f"The key {key[:80]}... is nested more than {MAX_DEPTH} levels deep.")
     holder: Any = {"": tree}
     name: Any = ""
     for depth, part in enumerate(parts):
         if isinstance(holder, dict) and holder.get(name) is None:
             holder[name] = {}
-        holder, name, above = holder[name], part, ".".join(parts[:depth])
+        holder = holder[name]
+        name = part
+        above = ".".join(parts[:depth])
         if isinstance(holder, list):
             if not (part.isdecimal() and int(part) < len(holder)):
+                inside = [] if part.isdecimal() else parts[depth:]
+                example = ".".join([above, "0", *inside])
                 raise ConfigError(
                     f"{key}: {above} is a list of {len(holder)}. Name an entry by its position "
-                    f"from 0, as in {above}.0"
-                    + ("." if part.isdecimal() else f".{'.'.join(parts[depth:])}.")
+                    f"from 0, as in {example}."
                 )
             name = int(part)
         elif not isinstance(holder, dict):

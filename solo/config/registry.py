@@ -1,40 +1,33 @@
-"""What each method declares: its options, its defaults and its needs.
+"""What each method declares (its options, defaults and needs), and how a name finds its class."""
 
-Checking a config must not wait seconds for torch. So the declarations of the methods that ship
-with solo are read from their source: only `Config`, `defaults` and `needs` are evaluated.
-"""
-
-import ast
-import functools
 import importlib
 import importlib.util
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from solo.config import fields
-from solo.config.schema import LINEAR
-from solo.errors import ConfigError, nearest
-
-_SHIPPED = Path(__file__).parents[1] / "methods"
+from solo.config.tasks import PRETRAIN, task_for, task_name
+from solo.errors import ConfigError, did_you_mean
 
 
 @dataclass(frozen=True)
 class Needs:
     """What a method asks of its config. Validation and the registry-wide tests read this."""
 
-    teacher: bool = False  # an EMA teacher, and so the `momentum` block
+    teacher: bool = False  # it has an EMA teacher, and so the `momentum` block
     keeps_teacher: bool = False  # its paper evaluates and releases the teacher, not the student
-    frozen_teacher: bool = False  # a MODEL, named by the option `teacher`
+    frozen_teacher: bool = False  # it distills from the MODEL that its option `teacher` names
     labels: bool = False
     views: int = 1  # the fewest global views
     max_views: int | None = None
-    small_views: bool = True  # whether views after the global ones are used
-    vit: bool = False
-    compares_samples: bool = False  # the loss looks across the batch, so accumulation changes it
-    rate: float = 1.0  # multiplies the rate that `optimizer.lr: auto` picks for Adam
-    teacher_turnovers: float = 20  # in a short run, for `momentum.base_tau: auto`
+    small_views: bool = True  # whether it uses the local views, which follow the global ones
+    vit: bool = False  # the backbone must be a vision transformer
+    # The loss looks across the batch, so gradient accumulation changes it.
+    compares_samples: bool = False
+    rate: float = 1.0  # multiplies the learning rate that `optimizer.lr: auto` picks for Adam
+    # `momentum.base_tau: auto` makes the EMA teacher average over the run's steps divided by this.
+    teacher_turnovers: float = 20
 
 
 @dataclass
@@ -54,40 +47,28 @@ METHODS: dict[str, Any] = {}  # filled by solo.methods.register
 
 
 def declaration(name: Any) -> type[Declaration]:
-    if isinstance(name, str):
-        if name in METHODS:
-            return METHODS[name]
-        if name == LINEAR or name in _shipped_names():
-            return _read_declaration(name)
+    """The class of the method that the key `method` names."""
+    if task_name(name) != PRETRAIN:
+        return task_for(name).module(name)
+    _import_shipped_methods()
+    if isinstance(name, str) and name in METHODS:
+        return METHODS[name]
     names = method_names()
     raise ConfigError(
-        f"method must be one of {', '.join(names)}, not {name!r}. Did you mean "
-        f"{nearest(str(name), names)}? For a method of your own, list its file under imports."
+        f"method must be one of {', '.join(names)}, not {repr(name)[:80]}."
+        f"{did_you_mean(str(name), names)} For a method of your own, list its file under imports.",
+        "method",
     )
 
 
 def method_names() -> list[str]:
-    return sorted({*_shipped_names(), *METHODS})
+    _import_shipped_methods()
+    return sorted(METHODS)
 
 
-@functools.cache
-def _shipped_names() -> list[str]:
-    files = _SHIPPED.glob("*.py")
-    return [f.stem for f in files if f'\n@register("{f.stem}")\n' in f.read_text("utf-8")]
-
-
-@functools.cache
-def _read_declaration(name: str) -> type[Declaration]:
-    path = _SHIPPED / f"{name}.py"
-    method = [n for n in ast.parse(path.read_bytes()).body if isinstance(n, ast.ClassDef)][-1]
-    body: list[ast.stmt] = [
-        node for node in method.body if isinstance(node, ast.ClassDef | ast.Assign)
-    ]
-    scope = {**vars(fields), "__name__": __name__, "Needs": Needs, "field": field}
-    scope |= {"Annotated": Annotated, "Literal": Literal, "dataclass": dataclass}
-    attributes: dict[str, Any] = {}
-    exec(compile(ast.Module(body, []), path, "exec"), scope, attributes)
-    return type(method.name, (Declaration,), attributes)
+def _import_shipped_methods() -> None:
+    """Importing the methods registers them. It imports torch, so it waits until it is needed."""
+    importlib.import_module("solo.methods")
 
 
 def run_imports(entries: list[str]) -> list[str]:
@@ -96,6 +77,8 @@ def run_imports(entries: list[str]) -> list[str]:
 
 
 def _import(entry: str) -> str:
+    if "://" in entry:
+        raise ConfigError("imports has a URL. Download the file, and give its path.", "imports")
     if not entry.endswith(".py"):
         if not all(part.isidentifier() for part in entry.split(".")):
             raise ConfigError(f"imports: {entry!r} is neither a .py file nor a module's name.")
@@ -120,7 +103,8 @@ def _import(entry: str) -> str:
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        module = importlib.util.module_from_spec(spec)
+        sys.modules[name] = module
         try:
             spec.loader.exec_module(module)
         except BaseException:

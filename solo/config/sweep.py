@@ -16,7 +16,7 @@ from solo.config.fields import AUTO, Options, Positive, PositiveInt
 from solo.config.load import load_config
 from solo.config.overrides import Override, parse_override
 from solo.config.schema import Config
-from solo.errors import ConfigError, nearest
+from solo.errors import ConfigError, did_you_mean
 from solo.files import Place
 
 MAX_POINTS = 10_000
@@ -69,8 +69,10 @@ def load_sweep(source: Place, overrides: Iterable[str] | None = None) -> Sweep:
     """Read a sweep file, or a shipped one by name, and check every point's config."""
     path = files.existing(Path(source).expanduser()) or files.existing(files.RECIPES / source)
     if not path:
-        near = nearest(os.fspath(source), files.sweep_names())
-        raise ConfigError(f"There is no sweep file {source}. The nearest shipped one is {near}.")
+        near = did_you_mean(os.fspath(source), files.sweep_names())
+        raise ConfigError(
+            f"There is no sweep file {source}.{near} `solo list sweeps` shows the shipped ones."
+        )
     try:
         content = files.read(path)
         if not isinstance(content, dict):
@@ -79,23 +81,27 @@ def load_sweep(source: Place, overrides: Iterable[str] | None = None) -> Sweep:
         combinations = _combinations(file)
     except ConfigError as error:
         place = files.place_of(error.key, [(path, "")]) if error.key else None
-        known = str(error).startswith(str(path))
-        raise ConfigError(str(error) if known else f"{place or path}: {error}") from None
+        names_file = str(error).startswith(str(path))
+        raise ConfigError(str(error) if names_file else f"{place or path}: {error}") from None
     base = file.base and (files.existing(path.parent / file.base) or files.find(file.base))
     if base and Path(base).resolve() == path.resolve():  # a sweep named after its recipe
         base = files.find(files.RECIPES / str(file.base))
     typed = [parse_override(text) for text in overrides or ()]
     common = [*(Override(*item) for item in _dotted(file.overrides).items()), *typed]
-    name, points = file.name or path.stem, {}
+    name = file.name or path.stem
+    points = {}
     for values in combinations:
-        if clash := [override.key for override in typed if override.key in values]:
+        clash = [override.key for override in typed if override.key in values]
+        if clash:
             raise ConfigError(f"{path} sweeps {clash[0]}, so it cannot be overridden.")
         try:
             cfg = load_config(base, [*common, *(Override(*item) for item in values.items())])
         except ConfigError as error:
             raise ConfigError(f"{path}, at {describe(values)}: {error}") from None
         point = Point(_folder_name(values), values, cfg)
-        cfg.name, cfg.run_dir, cfg.auto_resume.enabled = point.name, None, True
+        cfg.name = point.name
+        cfg.run_dir = None
+        cfg.auto_resume.enabled = True
         cfg.wandb.group = cfg.wandb.group or name
         points[point.name] = point
     return Sweep(name, file.rank_by, list(points.values()))
@@ -108,8 +114,10 @@ def describe(values: Values) -> str:
 def _dotted(tree: dict[Any, Any], prefix: str = "") -> Values:
     values: Values = {}
     for key, value in tree.items():
-        nested = isinstance(value, dict) and value
-        values |= _dotted(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
+        if isinstance(value, dict) and value:
+            values |= _dotted(value, f"{prefix}{key}.")
+        else:
+            values[f"{prefix}{key}"] = value
     return values
 
 
@@ -150,15 +158,17 @@ def _drawn(search: RandomSearch, number: int) -> Options:
                 f"{where} must be a list of values, or one of uniform, log_uniform and "
                 "int_uniform with [low, high]."
             )
-        share = int(digest([search.seed, number, key])[:12], 16) / 16**12
+        quantile = int(digest([search.seed, number, key])[:12], 16) / 16**12
         if spec.choice:
-            values[key] = spec.choice[int(share * len(spec.choice))]
+            values[key] = spec.choice[int(quantile * len(spec.choice))]
             continue
         low, high = stated[0]
         if spec.int_uniform:
-            values[key] = low + int(share * (high - low + 1))
+            values[key] = low + int(quantile * (high - low + 1))
         else:
-            value = low + share * (high - low) if spec.uniform else low * (high / low) ** share
+            value = (
+                low + quantile * (high - low) if spec.uniform else low * (high / low) ** quantile
+            )
             values[key] = min(max(float(f"{value:.4g}"), low), high)
     return values
 

@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from solo.errors import ConfigError, nearest
+from solo.errors import ConfigError, did_you_mean
 
 
 def _view(blur: float, solarize: float = 0.0, **changes: Any) -> dict[str, Any]:
@@ -23,7 +23,7 @@ _GLOBAL = {"crop_min_scale": 0.4}
 _LOCAL = {"crop_min_scale": 0.05, "crop_max_scale": 0.4}
 
 PRESETS: dict[str, list[dict[str, Any]]] = {
-    # SimCLR's, with colour at half strength.
+    # SimCLR's, with colour jitter at half strength.
     "symmetric": [_view(0.5, color_jitter={"prob": 0.8, "saturation": 0.4}, num_crops=2)],
     # BYOL's.
     "asymmetric": [_view(1.0), _view(0.1, 0.2)],
@@ -43,7 +43,7 @@ PRESETS: dict[str, list[dict[str, Any]]] = {
 def preset(name: str) -> list[dict[str, Any]]:
     if name not in PRESETS:
         raise ConfigError(
-            f"augmentations must be a list of views or one of {', '.join(PRESETS)}, not {name!r}. "
-            f"Did you mean {nearest(name, PRESETS)}?"
+            f"augmentations must be a list of views or one of {', '.join(PRESETS)}, not {name!r}."
+            f"{did_you_mean(name, PRESETS)}"
         )
     return [copy.deepcopy(view) for view in PRESETS[name]]

@@ -1,22 +1,14 @@
-import dataclasses
-import subprocess
-import sys
-
 import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-import solo
 from solo import ConfigError, load_config
-from solo.config import registry
 from solo.config.auto import PUBLISHED, Facts, Length, fit_to_images, fit_to_length
-from solo.config.convert import keys_of
 from solo.config.experiment import differences, stored_experiment, to_yaml
 from solo.config.files import recipe_names
 from solo.config.overrides import parse_override
-from tests.support import ALL_METHODS, ROOT
 
 
 @pytest.mark.parametrize(
@@ -166,19 +158,6 @@ def test_values_from_the_environment_are_not_stored(monkeypatch):
     assert differences(stored_experiment(cfg), cfg) == {}
 
 
-@pytest.mark.parametrize("name", ALL_METHODS)
-def test_a_declaration_read_from_source_is_the_methods_own(name):
-    read, real = registry._read_declaration(name), solo.methods.METHODS[name]
-    assert (read.needs, read.defaults) == (real.needs, real.defaults)
-    assert keys_of(read.Config) == keys_of(real.Config)
-    assert dataclasses.asdict(read.Config()) == dataclasses.asdict(real.Config())
-
-
-def test_loading_imports_no_torch():
-    program = "import sys, solo; solo.load_config('imagenet/dino'); print('torch' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT) == b"False\n"
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_files_as_people_save_them(tmp_path, encoding):
     text = "name: café\r\nmax_steps: 1_000\r\noptimizer:\r\n  lr: 1e-4\r\n"
@@ -196,7 +175,7 @@ def test_files_as_people_save_them(tmp_path, encoding):
         ("seed: 1\noptimizer: {lr: 0,1}", "line 2: .*decimal point"),
         ("augmentations:\n- grayscale:\n    prob: .nan", "line 3: augmentations.0.grayscale.prob"),
         ("name: ${run_dir}\nrun_dir: ${name}", "circular"),
-        ("a0: x\n" + "".join(f"a{i + 1}: {f'${{a{i}}}' * 9}\n" for i in range(9)), "expands"),
+        ("".join(f"a{i + 1}: {f'${{a{i}}}' * 9}\n" for i in range(9)), "expands"),
         ("", "keys and values"),
         ("- 1", "keys and values"),
         ("defaults: [a]", "includes itself"),
