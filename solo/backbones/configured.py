@@ -4,9 +4,8 @@ from dataclasses import replace
 
 from torch import nn
 
-from solo.backbones.build import build_backbone, check_name, is_resnet, timm_arguments
-from solo.backbones.encoder import blocks
-from solo.backbones.positions import AnySizeViT
+from solo.backbones.build import at_size, build_backbone, check_name, is_resnet
+from solo.backbones.families import adapter_for
 from solo.backbones.spec import BackboneSpec, Hints, Stored, Weights, crop_share
 from solo.backbones.store import load_weights, read_model
 from solo.config import Config
@@ -37,16 +36,6 @@ def spec_for(cfg: ResolvedConfig, start: Stored | None) -> BackboneSpec:
     return replace(at_size(start.spec, size), mean=cfg.data.mean, std=cfg.data.std)
 
 
-def at_size(spec: BackboneSpec, size: int) -> BackboneSpec:
-    """The same network, fed with images of another size."""
-    if size == spec.input_size:
-        return spec
-    kwargs = dict(spec.kwargs)
-    if "img_size" in timm_arguments(spec)[1]:
-        kwargs.setdefault("img_size", spec.input_size)  # its position embeddings have that size
-    return replace(spec, kwargs=kwargs, input_size=size, crop_pct=crop_share(size))
-
-
 def backbone_for(cfg: Config, spec: BackboneSpec, start: Stored | None = None) -> nn.Module:
     """The network before its first step: with the weights of `start`, or else fresh ones."""
     net = build_backbone(spec)
@@ -69,7 +58,8 @@ def read_configured(cfg: Config) -> Stored:
 
 def _fitted(weights: Weights, net: nn.Module, old: int, new: int) -> Weights:
     """The first layer for `new` channels, and position embeddings for the network's `img_size`."""
-    own, weights = net.state_dict(), dict(weights)
+    own = net.state_dict()
+    weights = dict(weights)
     for name, tensor in weights.items():
         shape = own[name].shape if name in own else tensor.shape
         if tensor.ndim == 4 and (tensor.shape[1], shape[1]) == (old, new) and old != new:
@@ -77,14 +67,12 @@ def _fitted(weights: Weights, net: nn.Module, old: int, new: int) -> Weights:
             repeated = tensor[:, [channel % old for channel in range(new)]] * (old / new)
             weights[name] = tensor.sum(1, keepdim=True) if new == 1 else repeated
             log.warning("%s was trained on %d channels, and is adapted to %d.", name, old, new)
-        elif name == "pos_embed" and shape != tensor.shape and isinstance(net, AnySizeViT):
-            weights[name] = net.resized(tensor, net.patch_embed.grid_size)
-    return weights
+    return adapter_for(net).fit_positions(weights)
 
 
 def _freeze_all_but_last(net: nn.Module, count: int) -> None:
     """All that comes before the last `count` blocks stays as it is."""
-    parts = blocks(net)
+    parts = adapter_for(net).blocks()
     if count > len(parts):
         raise ConfigError(f"backbone.train_last_blocks is {count}, but there are {len(parts)}.")
     first = next(parts[-count].parameters())

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from solo import rng
+from solo.backbones.families import adapter_for, vit_adapter_for
 from solo.nn.checkpointing import checkpoint_block, checkpointed
 from solo.nn.dropout import DropTable, drop_layers, with_rows
-from solo.nn.tokens import Tokens, tokens_of
+from solo.nn.tokens import Tokens
 from solo.nn.transfer import to_device
 from solo.nn.views import can_share_collectives, joined_views, split_views, statistics_layers
 
@@ -19,16 +20,8 @@ Rows = Sequence[Tensor | None]  # of a DropTable, one for each layer
 
 
 def blocks(net: nn.Module) -> list[nn.Module]:
-    """The repeated parts of a backbone: the composite members of its outermost containers."""
-    found = []
-    for child in net.children():
-        in_container = isinstance(net, nn.Sequential | nn.ModuleList)
-        is_container = isinstance(child, nn.Sequential | nn.ModuleList)
-        if in_container and not is_container and any(child.children()):
-            found += [child] if any(True for _ in child.parameters()) else []
-        else:
-            found += blocks(child)
-    return found
+    """The repeated parts of a network, as its family knows them."""
+    return adapter_for(net).blocks()
 
 
 class Encoder:
@@ -36,13 +29,14 @@ class Encoder:
 
     def __init__(self, net: nn.Module, chunk_size: int | None, checkpointing: bool) -> None:
         self.net = net
+        self.adapter = adapter_for(net)
         self.chunk_size = chunk_size
         self.drop_table = DropTable(drop_layers(net))
         self.statistics_layers = statistics_layers(net)
         self.learns = any(p.requires_grad for p in net.parameters())
         self.checkpoints_whole = False
         if checkpointing and self.learns:
-            parts = blocks(net)
+            parts = self.adapter.blocks()
             self.checkpoints_whole = not parts
             for block in parts:
                 checkpoint_block(block)
@@ -55,6 +49,7 @@ class Encoder:
         masks: Sequence[Tensor] | None = None,
         tokens: bool = False,
         mask_token: Tensor | None = None,
+        padded: bool = False,
     ) -> list[Any]:
         """Features or Tokens for each view.
 
@@ -63,7 +58,7 @@ class Encoder:
         if not views:
             return []
         table = self._draw(views, view_keys, indexes)
-        run = partial(self._outputs, tokens=tokens, mask_token=mask_token)
+        run = partial(self._outputs, tokens=tokens, mask_token=mask_token, padded=padded)
         found: list[Any] = []
         for group in self._groups(views, masks):
             count = group.stop - group.start
@@ -133,13 +128,36 @@ class Encoder:
             return checkpointed(self.net, run, images, mask) if recompute else run(images, mask)
 
     def _outputs(
-        self, images: Tensor, mask: Tensor | None, tokens: bool, mask_token: Tensor | None
+        self,
+        images: Tensor,
+        mask: Tensor | None,
+        tokens: bool,
+        mask_token: Tensor | None,
+        padded: bool,
     ) -> Sequence[Tensor]:
         """The fields of Tokens, or the features alone."""
         if not tokens and mask is None:
-            return [self.net(images)]
-        found = tokens_of(self.net, images, mask, mask_token)
+            return [self.adapter.features(images)]
+        found = tokens_of(self.net, images, mask, mask_token, padded)
         return list(found) if tokens else [found.pooled]
+
+
+def tokens_of(
+    net: nn.Module,
+    images: Tensor,
+    mask: Tensor | None = None,
+    mask_token: Tensor | None = None,
+    padded: bool = False,
+) -> Tokens:
+    """The arguments are those of `BaseMethod.encode`, for one view."""
+    if mask is None:
+        return adapter_for(net).tokens(images)
+    vit = vit_adapter_for(net)
+    if mask_token is not None:
+        return vit.masked_tokens(images, mask, mask_token)
+    if padded:
+        return vit.visible_tokens(images, mask.clamp(min=0), valid=mask >= 0)
+    return vit.visible_tokens(images, mask)
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:

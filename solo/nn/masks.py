@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from solo import rng
+from solo.nn.precision import widened_dtype
+from solo.nn.transfer import to_device
 
 _BLOCKS = 16  # rectangles in a blockwise mask; random patches make up for what they leave
 _SHAPES = 16  # `listed` gives at most this many lengths, so that compiled heads can be reused
@@ -24,13 +26,15 @@ def random_patches(noise: Tensor, ratio: float) -> tuple[Tensor, Tensor]:
 
 
 def _extent(area: np.ndarray, aspect: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
-    height, width = np.sqrt(area * aspect), np.sqrt(area / aspect)
+    height = np.sqrt(area * aspect)
+    width = np.sqrt(area / aspect)
     return np.rint(height).clip(1, most), np.rint(width).clip(1, most)
 
 
 def _rectangles(height: np.ndarray, width: np.ndarray, places: np.ndarray, side: int) -> np.ndarray:
     """(..., L) booleans, placed by (..., 2) random numbers."""
-    lines, inside = np.arange(side), []
+    lines = np.arange(side)
+    inside = []
     for axis, extent in enumerate((height, width)):
         start = np.floor(places[..., axis] * (side - extent + 1))
         inside.append((lines >= start[..., None]) & (lines < (start + extent)[..., None]))
@@ -78,7 +82,8 @@ def context_and_targets(
 
     The batch shares the blocks' sizes, and contexts are cut to the length of the shortest.
     """
-    size, keys = side**2, rng.split(key, np.arange(images + 1))
+    size = side**2
+    keys = rng.split(key, np.arange(images + 1))
     ranges = np.array([target_scale, target_aspect, context_scale])
     scale, aspect, outer = ranges[:, 0] + rng.uniform(keys[:1], 3)[0] * np.diff(ranges)[:, 0]
     places = rng.uniform(keys[1:], 2 * targets + 2).reshape(images, -1, 2)
@@ -92,6 +97,21 @@ def context_and_targets(
     return rank.argsort(1, kind="stable")[:, :length], wanted
 
 
+def padded(positions: np.ndarray, length: int) -> np.ndarray:
+    """(..., K) positions, followed by -1 up to `length`."""
+    padding = [(0, 0)] * (positions.ndim - 1) + [(0, length - positions.shape[-1])]
+    return np.pad(positions, padding, constant_values=-1)
+
+
+def largest_target(side: int, scale: list[float], aspect: list[float]) -> int:
+    """The most patches that a target block of `context_and_targets` has."""
+    heights, widths = _extent(
+        np.array(side**2 * scale[1]), np.linspace(aspect[0], aspect[1], 257), side
+    )
+    return int((heights * widths).max())
+
+
 def sent(array: np.ndarray, like: Tensor) -> Tensor:
-    """On the device of `like`, without waiting for it."""
-    return torch.tensor(array).to(like.device, non_blocking=True)
+    """On the device of `like`, without waiting for it. Floats get at least its precision."""
+    dtype = widened_dtype(like.dtype) if array.dtype.kind == "f" else None
+    return to_device(array, like.device, dtype)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from solo import distributed
 from solo.batch import NO_LABEL
-from solo.nn.precision import full_precision, widened
+from solo.nn.precision import exact_matmul, full_precision, widened
 
 
 class Queue(nn.Module):
@@ -52,7 +52,7 @@ class Queue(nn.Module):
     @full_precision
     def nearest(self, z: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
         """For (B, D) `z`, the (B, k, D) rows with the highest cosine and their (B, k) labels."""
-        places = (z @ self.rows.T).topk(k).indices
+        places = exact_matmul(z, self.rows.T).topk(k).indices
         return self.rows[places], self.labels[places]
 
     def exchange(
@@ -63,4 +63,4 @@ class Queue(nn.Module):
         (near1, labels), (near2, _) = self.nearest(first, k), self.nearest(second, k)
         self.push(first, targets)
         agree = (labels[:, 0] == targets) & (targets != NO_LABEL)
-        return near1, near2, 100 * agree.double().mean()
+        return near1, near2, 100 * agree.to(near1.dtype).mean()

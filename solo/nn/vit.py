@@ -1,22 +1,11 @@
 """Parts for methods on vision transformers: fixed positions, and decoders of hidden patches."""
 
-from typing import Any
-
 import torch
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
-from solo.nn.tokens import Tokens
-
-
-def sincos(side: int, dim: int, like: Tensor) -> Tensor:
-    """(side², dim) fixed position embeddings: sines and cosines of the column, then of the row."""
-    steps = torch.arange(max(side, dim), device=like.device, dtype=torch.float64)
-    quarter = -(-dim // 4)
-    angles = steps[:side, None] * 10000 ** (-steps[:quarter] / quarter)
-    waves = torch.cat([angles.sin(), angles.cos()], dim=1)
-    grid = torch.cat([waves.repeat(side, 1), waves.repeat_interleave(side, dim=0)], dim=1)
-    return grid[:, :dim].to(like.dtype)
+from solo.nn.positions import sincos
+from solo.nn.tokens import Grid, Tokens, padding_bias
 
 
 @torch.no_grad()
@@ -28,50 +17,83 @@ def xavier_init(net: nn.Module) -> None:
                 layer.bias.zero_()
 
 
-@torch.no_grad()
-def use_fixed_positions(net: Any) -> None:
-    """Position embeddings that are not learned, as in MAE, MoCo v3 and I-JEPA."""
-    if net.pos_embed is not None:
-        fixed = sincos(net.patch_embed.grid_size[0], net.embed_dim, net.pos_embed)
-        net.pos_embed.requires_grad_(False).zero_()[0, -len(fixed) :] = fixed
-
-
 class _Completer(nn.Module):
-    """A narrow transformer over the tokens that were seen, and a blank one for each that is not."""
+    """A narrow transformer over the visible tokens, and a mask token for each hidden patch."""
 
     def __init__(self, inputs: int, outputs: int, width: int, depth: int, heads: int) -> None:
         super().__init__()
         self.embed = nn.Linear(inputs, width)
         self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
         self.blocks = nn.Sequential(*(Block(width, heads, qkv_bias=True) for _ in range(depth)))
-        self.norm, self.predict = nn.LayerNorm(width), nn.Linear(width, outputs)
+        self.norm = nn.LayerNorm(width)
+        self.predict = nn.Linear(width, outputs)
         xavier_init(self)
 
-    def last(self, count: int, *parts: Tensor) -> Tensor:
-        """The predictions at the last `count` places of the joined sequence."""
-        return self.predict(self.norm(self.blocks(torch.cat(parts, dim=1))[:, -count:]))
+    def positions(self, side: int | Grid) -> Tensor:
+        return sincos(side, self.mask_token.shape[2], self.mask_token)
+
+    def complete(self, known: Tensor, asked: Tensor, bias: Tensor | None = None) -> Tensor:
+        """The predictions for the tokens `asked`, which follow `known` in one sequence."""
+        x = torch.cat([known, asked], dim=1)
+        if bias is None:
+            x = self.blocks(x)
+        else:
+            for block in self.blocks:
+                x = block(x, attn_mask=bias)
+        return self.predict(self.norm(x[:, known.shape[1] :]))
 
 
 class PatchDecoder(_Completer):
     """Predicts every patch at once (He et al., 2022)."""
 
-    def forward(self, tokens: Tokens, keep: Tensor, side: int) -> Tensor:
-        """The tokens of the (B, K) positions `keep` -> (B, side², outputs)."""
-        seen, blank = self.embed(tokens.patches), self.mask_token.expand(len(keep), side**2, -1)
-        patches = blank.scatter(1, keep[..., None].expand_as(seen), seen.to(blank.dtype))
-        patches = patches + sincos(side, patches.shape[2], patches)
-        return self.last(side**2, self.embed(tokens.prefix), patches)
+    def forward(self, tokens: Tokens, keep: Tensor, side: int | Grid) -> Tensor:
+        """The tokens of the (B, K) positions `keep` -> (B, L, outputs).
+
+        `side` is the side of a square grid, or (height, width).
+        """
+        positions = self.positions(side)
+        visible = self.embed(tokens.patches)
+        blank = self.mask_token.expand(len(keep), len(positions), -1)
+        patches = blank.scatter(1, keep[..., None].expand_as(visible), visible.to(blank.dtype))
+        return self.complete(self.embed(tokens.prefix), patches + positions)
 
 
 class PatchPredictor(_Completer):
     """Predicts each of several blocks of patches by itself (Assran et al., 2023)."""
 
-    def forward(self, tokens: Tokens, keep: Tensor, wanted: Tensor, side: int) -> Tensor:
-        """The tokens of the (B, K) positions `keep`, and (B, N, T) positions -> (B, N·T, D)."""
-        positions = sincos(side, self.mask_token.shape[2], self.mask_token)
-        seen = torch.cat(
-            [self.embed(tokens.prefix), self.embed(tokens.patches) + positions[keep]], 1
-        )
-        seen = seen[:, None].expand(-1, wanted.shape[1], -1, -1).flatten(0, 1)
-        blank = self.mask_token + positions[wanted.flatten(0, 1)]
-        return self.last(wanted.shape[2], seen, blank).unflatten(0, (len(keep), -1)).flatten(1, 2)
+    def forward(
+        self,
+        tokens: Tokens,
+        keep: Tensor,
+        wanted: Tensor,
+        side: int | Grid,
+        keep_valid: Tensor | None = None,
+        wanted_valid: Tensor | None = None,
+    ) -> Tensor:
+        """The tokens of the (B, K) positions `keep`, and (B, N, T) positions -> (B, N·T, outputs).
+
+        `keep_valid` and `wanted_valid` have the shapes of `keep` and `wanted`, and are false for
+        padding. Padding changes no other prediction, and its own means nothing.
+        """
+        positions = self.positions(side)
+        num_blocks = wanted.shape[1]
+        context = [self.embed(tokens.prefix), self.embed(tokens.patches) + positions[keep]]
+        known = _for_each_block(torch.cat(context, dim=1), num_blocks)
+        asked = self.mask_token + positions[wanted.flatten(0, 1)]
+        bias = None
+        if keep_valid is not None or wanted_valid is not None:
+            valid = [
+                _for_each_block(_or_all(keep_valid, keep), num_blocks),
+                _or_all(wanted_valid, wanted).flatten(0, 1),
+            ]
+            bias = padding_bias(torch.cat(valid, dim=1), tokens.prefix.shape[1], asked.dtype)
+        return self.complete(known, asked, bias).unflatten(0, (len(keep), -1)).flatten(1, 2)
+
+
+def _for_each_block(x: Tensor, num_blocks: int) -> Tensor:
+    """(B, ...) -> (B·N, ...), with each sample N times in a row."""
+    return x[:, None].expand(-1, num_blocks, *x.shape[1:]).flatten(0, 1)
+
+
+def _or_all(valid: Tensor | None, positions: Tensor) -> Tensor:
+    return torch.ones_like(positions, dtype=torch.bool) if valid is None else valid

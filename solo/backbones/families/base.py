@@ -1,0 +1,171 @@
+"""The protocol that every model family implements.
+
+Shapes: B images, a grid of L patches in row order, K kept patches, tokens of width W.
+"""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from timm.models import group_parameters
+from timm.optim import auto_group_layers
+from torch import Tensor, nn
+
+from solo.backbones.spec import BackboneSpec, Weights
+from solo.errors import ConfigError
+from solo.nn.tokens import Grid, Tokens
+
+# Learned tokens and positions, and the gains of weight normalisation.
+_NO_DECAY_SUFFIXES = ("_token", "pos_embed", "bias_table", "weight_g")
+
+
+class Adapter(ABC):
+    """What solo asks of a backbone. It is no module: it adds no parameter and no state dict key."""
+
+    # Whether this is the ViT of Dosovitskiy et al., for which MoCo v3 prescribes how to start.
+    is_plain_vit = False
+
+    def __init__(self, net: nn.Module) -> None:
+        self.net: Any = net
+
+    @classmethod
+    @abstractmethod
+    def accepts(cls, net: nn.Module) -> bool:
+        """Whether `net` belongs to this family, whoever built it."""
+
+    # Building. A family that only adapts networks leaves these as they are.
+
+    @classmethod
+    def names(cls) -> list[str]:
+        """The values of `backbone.name` to list and to suggest."""
+        return []
+
+    @classmethod
+    def builds(cls, name: str) -> bool:
+        """Whether this family builds `backbone.name: NAME`."""
+        return name in cls.names()
+
+    @classmethod
+    def build(cls, spec: BackboneSpec) -> nn.Module:
+        """The network with fresh weights, and without a classifier."""
+        raise NotImplementedError
+
+    @classmethod
+    def size_arguments(cls, spec: BackboneSpec) -> dict[str, Any]:
+        """The `backbone.kwargs` that keep the weights' shapes when the input size changes."""
+        return {}
+
+    def prepare(self, spec: BackboneSpec) -> None:
+        """Apply solo's own options to a network that was just built."""
+        if spec.stem != "standard":
+            raise ConfigError(
+                f"backbone.stem: cifar is for ResNets, and {spec.architecture} is not one."
+            )
+
+    def fit_positions(self, weights: Weights, input_size: int | None = None) -> Weights:
+        """`weights`, with position embeddings resized for this network or for `input_size`."""
+        return weights
+
+    # Running.
+
+    def features(self, images: Tensor) -> Tensor:
+        """The (B, D) pooled features."""
+        return self.net(images)
+
+    @abstractmethod
+    def tokens(self, images: Tensor) -> Tokens:
+        """The pooled features, and those of each patch."""
+
+    @abstractmethod
+    def grid(self, images: Tensor) -> Grid:
+        """The (height, width) of the grid of patches for images of this size."""
+
+    # Structure.
+
+    def blocks(self) -> list[nn.Module]:
+        """The repeated parts in order: the units of compiling, checkpointing and FSDP."""
+        return repeated_blocks(self.net)
+
+    def layers(self) -> dict[str, int]:
+        """Each parameter's layer by its name, from 0 at the input, for layer-wise decay."""
+        if hasattr(self.net, "group_matcher"):
+            found = group_parameters(self.net, self.net.group_matcher(coarse=False), reverse=True)
+        else:
+            found = auto_group_layers(self.net)
+        last = max(found.values(), default=0)
+        return {name: found.get(name, last) for name, _ in self.net.named_parameters()}
+
+    def no_weight_decay(self) -> set[str]:
+        """The names of the parameters that `optimizer.exclude_bias_n_norm_wd` exempts."""
+        return {
+            name
+            for name, param in self.net.named_parameters()
+            if param.ndim <= 1 or name.endswith(_NO_DECAY_SUFFIXES)
+        }
+
+
+class ViTAdapter(Adapter):
+    """A vision transformer: a network that can also run with some of its patches hidden."""
+
+    @property
+    @abstractmethod
+    def patch_size(self) -> int:
+        """The side of a patch, in pixels."""
+
+    @property
+    @abstractmethod
+    def width(self) -> int:
+        """The width W of a token."""
+
+    @property
+    @abstractmethod
+    def patch_embed(self) -> nn.Module:
+        """The layer that turns pixels into tokens."""
+
+    @abstractmethod
+    def visible_tokens(self, images: Tensor, keep: Tensor, valid: Tensor | None = None) -> Tokens:
+        """Run on the patches at the (B, K) positions `keep` alone, as in MAE and I-JEPA.
+
+        Where the (B, K) booleans `valid` are false, `keep` holds padding (any position). Padding
+        changes neither the other tokens nor the pooled features, and its own output means nothing.
+        """
+
+    @abstractmethod
+    def masked_tokens(self, images: Tensor, mask: Tensor, mask_token: Tensor) -> Tokens:
+        """Run with the (W,) `mask_token` in place of each patch that the (B, L) `mask` marks."""
+
+    @abstractmethod
+    def use_fixed_positions(self) -> None:
+        """Replace learned position embeddings by frozen sines and cosines."""
+
+    def attention(self, images: Tensor) -> Tensor | None:
+        """(B, L) weights that show where the last block looks, if the network reveals them."""
+        return None
+
+
+def repeated_blocks(module: nn.Module) -> list[nn.Module]:
+    """The composite members of the outermost containers in `module` that have parameters."""
+    containers = (nn.Sequential, nn.ModuleList)
+    found = []
+    for child in module.children():
+        is_member = isinstance(module, containers) and not isinstance(child, containers)
+        if not (is_member and any(child.children())):
+            found += repeated_blocks(child)
+        elif list(child.parameters()):
+            found.append(child)
+    return found
+
+
+@contextlib.contextmanager
+def probing(net: nn.Module) -> Iterator[None]:
+    """For a forward that only looks: no gradient, no dropout and no update of statistics."""
+    modes = {module: module.training for module in net.modules()}
+    net.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

@@ -1,0 +1,77 @@
+"""timm's Eva class, the ViT with rotary positions behind EVA-02, DINOv3 and others."""
+
+from typing import Any
+
+from timm.models import is_model_in_modules
+from timm.models.eva import Eva
+from torch import Tensor, nn
+
+from solo.backbones.families.timm_network import TimmNetwork
+from solo.backbones.families.timm_vit import AnySize, TimmViT
+from solo.backbones.spec import BackboneSpec
+from solo.errors import ConfigError
+from solo.nn.tokens import padding_bias
+
+# Methods set these under the names that VisionTransformer gives them.
+_RENAMED_ARGUMENTS = {"reg_tokens": "num_reg_tokens", "fc_norm": "use_fc_norm"}
+
+
+class AnySizeEva(AnySize, Eva):
+    def _pos_embed(self: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self.pos_embed is None or not self.dynamic_img_size:
+            return Eva._pos_embed(self, x)
+        rope = None if self.rope is None else self.rope.get_embed(shape=x.shape[1:3])
+        x = self.with_positions(x, [self.cls_token, self.reg_token])
+        if self.patch_drop is None:
+            return x, rope
+        x, keep = self.patch_drop(x)
+        return x, _rope_at(rope, keep)
+
+
+class TimmEva(TimmViT):
+    is_plain_vit = False
+
+    @classmethod
+    def accepts(cls, net: nn.Module) -> bool:
+        return isinstance(net, Eva)
+
+    @classmethod
+    def builds(cls, name: str) -> bool:
+        return TimmNetwork.builds(name) and is_model_in_modules(name, ["eva"])
+
+    @classmethod
+    def arguments(cls, spec: BackboneSpec) -> dict[str, Any]:
+        arguments = super().arguments(spec)
+        for usual, own in _RENAMED_ARGUMENTS.items():
+            if usual in arguments:
+                arguments.setdefault(own, arguments.pop(usual))
+        return arguments
+
+    def prepare(self, spec: BackboneSpec) -> None:
+        super().prepare(spec)
+        if type(self.net) is Eva:
+            AnySizeEva.convert(self.net, spec)
+
+    def transform(self, patches: Tensor, keep: Tensor | None, valid: Tensor | None) -> Tensor:
+        net = self.net
+        if net.patch_drop is not None:
+            raise ConfigError("backbone.kwargs.patch_drop_rate must be 0 for a masked method.")
+        x, rope = net._pos_embed(patches)
+        x = net.norm_pre(self.select(x, keep))
+        rope = _rope_at(rope, keep)
+        bias = None if valid is None else padding_bias(valid, self.num_prefix_tokens(), x.dtype)
+        for depth, block in enumerate(net.blocks):
+            x = block(x, rope=rope[depth] if net.rope_mixed else rope, attn_mask=bias)
+        return net.norm(x)
+
+    def pools_prefix(self) -> bool:
+        return self.net.attn_pool is not None
+
+
+def _rope_at(rope: Tensor | None, keep: Tensor | None) -> Any:
+    """The rotations of the (B, K) kept patches, shaped to broadcast over (B, heads, K, C)."""
+    if rope is None or keep is None:
+        return rope
+    if rope.dim() == 2:  # (L, C), for all blocks and heads
+        return rope[keep][:, None]
+    return rope[:, :, keep].transpose(1, 2)  # from (blocks, heads, L, C)

@@ -1,0 +1,115 @@
+"""timm's CNNs and its other networks, and any module that is split as they are."""
+
+from typing import Any
+
+import timm
+from timm.models import MetaFormer, ResNet, is_model_in_modules
+from torch import Tensor, nn
+
+from solo.backbones.families.feature_map import FeatureMapAdapter
+from solo.backbones.spec import BackboneSpec
+from solo.errors import ConfigError
+
+_SIZES = ("tiny", "small", "base", "large")
+# solo-learn's names that are not timm's too.
+ALIASES = {
+    **{f"vit_{size}": f"vit_{size}_patch16_224" for size in _SIZES},
+    **{f"swin_{size}": f"swin_{size}_patch4_window7_224" for size in _SIZES},
+}
+# The `backbone.kwargs` that `prepare` applies, and that timm never sees.
+_OWN_OPTIONS = ("norm_before_pool", "position_resizing")
+
+
+def timm_name(name: str) -> str:
+    return ALIASES.get(name, name)
+
+
+def is_resnet(name: str) -> bool:
+    return is_model_in_modules(name, ["resnet", "res2net", "resnest", "sknet"])
+
+
+class TimmNetwork(FeatureMapAdapter):
+    @classmethod
+    def accepts(cls, net: nn.Module) -> bool:
+        return hasattr(net, "forward_features") and hasattr(net, "forward_head")
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [*ALIASES, *timm.list_models()]
+
+    @classmethod
+    def builds(cls, name: str) -> bool:
+        # With a prefix such as `hf-hub:`, timm would download a config.
+        return ":" not in name and timm.is_model(timm_name(name))
+
+    @classmethod
+    def build(cls, spec: BackboneSpec) -> nn.Module:
+        return timm.create_model(timm_name(spec.architecture), **cls.arguments(spec))
+
+    @classmethod
+    def arguments(cls, spec: BackboneSpec) -> dict[str, Any]:
+        """The arguments of `timm.create_model`."""
+        name = timm_name(spec.architecture)
+        arguments: dict[str, Any] = {"num_classes": 0}
+        if len(spec.mean) != 3:
+            arguments["in_chans"] = len(spec.mean)
+        arguments |= cls.size_arguments(spec)
+        given = {key: value for key, value in spec.kwargs.items() if key not in _OWN_OPTIONS}
+        if is_model_in_modules(name, ["swin_transformer"]):
+            arguments["strict_img_size"] = False  # small crops differ in size from large ones
+        elif is_resnet(name):  # torchvision's name and default, as in solo-learn
+            arguments["zero_init_last"] = given.pop("zero_init_residual", False)
+        return arguments | given
+
+    @classmethod
+    def size_arguments(cls, spec: BackboneSpec) -> dict[str, Any]:
+        defaults = timm.get_pretrained_cfg(timm_name(spec.architecture))
+        if getattr(defaults, "fixed_input_size", False):
+            return {"img_size": spec.input_size}
+        return {}
+
+    def prepare(self, spec: BackboneSpec) -> None:
+        if isinstance(self.net, ResNet) and spec.stem != "standard":
+            _use_cifar_stem(self.net, padding=1 if spec.stem == "cifar" else 2)
+        else:
+            super().prepare(spec)
+        if spec.kwargs.get("norm_before_pool"):
+            _normalise_before_pooling(self.net)
+
+    def feature_map(self, images: Tensor) -> Tensor:
+        return self.net.forward_features(images)
+
+    def pool(self, feature_map: Tensor) -> Tensor:
+        return self.net.forward_head(feature_map)
+
+    def is_channels_last(self) -> bool:
+        return getattr(self.net, "output_fmt", "NCHW") == "NHWC"
+
+    def num_prefix_tokens(self) -> int:
+        return getattr(self.net, "num_prefix_tokens", 0)
+
+
+def _use_cifar_stem(net: Any, padding: int) -> None:
+    """Keep small images at full resolution: a 3×3 convolution of stride 1, and no pooling.
+
+    solo-learn pads by 2. Its weights need that, but every later map is larger for it.
+    """
+    first = net.conv1
+    if isinstance(first, nn.Sequential):  # a deep stem is made of 3×3 convolutions already
+        net.conv1[0].stride = (1, 1)
+    else:
+        net.conv1 = nn.Conv2d(first.in_channels, first.out_channels, 3, padding=padding, bias=False)
+    net.maxpool = nn.Identity()
+
+
+class _NormThenPool(nn.GroupNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input).mean((2, 3), keepdim=True)
+
+
+def _normalise_before_pooling(net: Any) -> None:
+    """PoolFormer's head as its authors and solo-learn have it. timm's pools first."""
+    if not isinstance(net, MetaFormer):
+        raise ConfigError("backbone.kwargs.norm_before_pool is for PoolFormers.")
+    net.head.add_module("global_pool", nn.Identity())
+    net.head.add_module("norm", _NormThenPool(1, net.num_features))
