@@ -2,12 +2,12 @@
 
 import contextlib
 import csv
-import fcntl
 import io
 import json
 import os
 import re
 import secrets
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,6 +15,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from solo.errors import ConfigError, DataError, TrainingError
+
+if sys.platform != "win32":
+    import fcntl
 
 Place = str | os.PathLike[str]
 Places = Place | Sequence[Place]
@@ -67,6 +70,8 @@ def atomic_write(path: Path, keep_old_as: Path | None = None) -> Iterator[IO[byt
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
+                if sys.platform == "win32":  # which cannot rename an open file
+                    file.close()
                 if keep_old_as and path.exists():
                     _keep(path, keep_old_as)
                 partial.replace(path)
@@ -77,6 +82,8 @@ def atomic_write(path: Path, keep_old_as: Path | None = None) -> Iterator[IO[byt
 
 def _lock(file: IO[bytes], wait: bool) -> bool:
     """False if the file system has no locks. Raises BlockingIOError if the lock is taken."""
+    if sys.platform == "win32":
+        return False
     try:
         fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -274,7 +281,8 @@ def _only_writer(folder: Path, key: str) -> Iterator[None]:
         try:
             yield
         finally:
-            path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                path.unlink()
 
 
 def _same_file(path: Path, other: Place) -> bool:

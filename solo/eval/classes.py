@@ -1,7 +1,6 @@
-"""A linear evaluation's classifiers, one for each rate, and their validation class by class."""
+"""A linear evaluation's classifiers, one for each learning rate, and their validation."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from solo import distributed
@@ -25,34 +24,42 @@ class ProbeGrid(nn.ModuleList):
 
 
 class ClassTally:
+    """The validation loss and accuracy of each probe, overall and for each class."""
+
     def __init__(self, probes: int, classes: int) -> None:
-        # For each probe: its `tally`, then the hits of each class, then the images of each.
-        self.sums = torch.zeros(probes, 4 + 2 * classes, dtype=torch.float64)
         self.classes = classes
+        self.overall = probe.RunningTally(probes)
+        # A row with the hits of each probe, and a last row with the number of images.
+        self.class_counts = torch.zeros(probes + 1, classes, dtype=torch.int64)
         self.per_class: list[tuple[int, int]] = []  # (hits, images) of the last best probe
 
     def add(self, logits: list[Tensor], targets: Tensor) -> None:
-        members = F.one_hot(targets.clamp(min=0), self.classes) * (targets != NO_LABEL)[:, None]
-        rows = []
-        for scores in logits:
-            hits = (members * (scores.argmax(1) == targets)[:, None]).sum(0)
-            rows.append(torch.cat([probe.tally(scores.detach(), targets), hits, members.sum(0)]))
-        self.sums = self.sums.to(targets.device) + torch.stack(rows)
+        self.overall.add(torch.stack([probe.tally(scores.detach(), targets) for scores in logits]))
+        correct = [scores.argmax(1) == targets for scores in logits]
+        counted = torch.stack([*correct, targets != NO_LABEL]).long()
+        counts = self.class_counts.to(targets.device)
+        self.class_counts = counts.index_add(1, targets.clamp(min=0), counted)
 
     def metrics(self, rates: list[float], like: Tensor) -> tuple[int, dict[str, float]]:
         """(the best probe, the metrics). Every rank must call this. It uses up what was added."""
-        sums = distributed.all_sum(self.sums.to(like.device)).cpu()
-        self.sums = torch.zeros_like(self.sums)
-        if not sums[0, 3]:
+        sums = self.overall.take(like)
+        class_counts = distributed.all_sum(self.class_counts.to(like.device)).cpu()
+        self.class_counts = torch.zeros_like(self.class_counts)
+        if not class_counts[-1].any():
             return 0, {}
-        found = [probe.summary(row[:4]) for row in sums]
-        best = max(range(len(found)), key=lambda i: (found[i][1], -round(found[i][0], 6)))
-        metrics = dict(zip(("val_loss", "val_acc1", "val_acc5"), found[best], strict=True))
-        hits, images = sums[best, 4:].long().view(2, -1).tolist()
-        self.per_class = list(zip(hits, images, strict=True))
-        shares = [100 * hit / count for hit, count in self.per_class if count]
-        metrics["val_mean_class_acc1"] = sum(shares) / len(shares)
+        losses, top1, top5 = zip(*map(probe.summary, sums), strict=True)
+        best = max(range(len(sums)), key=lambda i: (top1[i], -round(losses[i], 6)))
+        hits = class_counts[best].tolist()
+        self.per_class = list(zip(hits, class_counts[-1].tolist(), strict=True))
+        accuracies = [100 * hit / count for hit, count in self.per_class if count]
+        metrics = {
+            "val_loss": losses[best],
+            "val_acc1": top1[best],
+            "val_acc5": top5[best],
+            "val_mean_class_acc1": sum(accuracies) / len(accuracies),
+        }
         if len(rates) > 1:
             metrics["best_lr"] = rates[best]
-            metrics |= {f"val_acc1_lr_{r:g}": f[1] for r, f in zip(rates, found, strict=True)}
+            for rate, accuracy in zip(rates, top1, strict=True):
+                metrics[f"val_acc1_lr_{rate:g}"] = accuracy
         return best, metrics

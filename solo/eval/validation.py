@@ -1,34 +1,80 @@
 """One validation's sums and features. Its metrics are the same on any number of ranks."""
 
+import math
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from solo import distributed
-from solo.batch import NO_LABEL
 from solo.config.schema import KNN
+from solo.eval import knn as search
 from solo.eval import probe
-from solo.eval.knn import knn_hits
-from solo.nn.precision import widened
+from solo.eval.bank import FeatureBank
 
-Labelled = list[tuple[Tensor, Tensor]]
+_LABEL_BYTES = 8
+
+
+def _largest_share(images: int, batch_size: int, ranks: int) -> int:
+    """The most rows that one rank gets when batches are dealt out in turn."""
+    return min(images, math.ceil(images / (batch_size * ranks)) * batch_size)
+
+
+def validation_bytes(
+    knn: KNN,
+    width: int,
+    train_images: int,
+    val_images: int,
+    *,
+    batch_size: int = 1,
+    ranks: int = 1,
+    itemsize: int = 4,
+) -> int:
+    """The peak memory of kNN validation on each device, apart from the model's forward pass.
+
+    Args:
+        width: the length of a feature vector.
+        batch_size: images in one rank's validation batch.
+        itemsize: bytes of a stored feature: 8 in a float64 model, and otherwise 4.
+    """
+    if not knn.enabled or not val_images:
+        return 0
+    rows = sum(_largest_share(images, batch_size, ranks) for images in (train_images, val_images))
+    stored = rows * (width * itemsize + _LABEL_BYTES)
+    shape = search.BlockShape.of(val_images, train_images)
+    # Features and similarities exist up to three and two times while a block replaces the last.
+    blocks = (3 * (shape.bank + shape.queries) * width + 2 * shape.queries * shape.bank) * itemsize
+    # Every rank's top k: gathered, joined, and sorted twice.
+    merging = 5 * ranks * shape.queries * min(knn.k, train_images) * (itemsize + _LABEL_BYTES)
+    return stored + blocks + merging
 
 
 class Validation:
+    """The probe's sums, and this rank's share of the kNN bank and of the queries."""
+
     def __init__(self, knn: KNN, width: int) -> None:
-        self.knn, self.width = knn, width
-        self.sums = torch.zeros(4, dtype=torch.float64)
-        self.bank: Labelled = []
-        self.queries: Labelled = []
+        self.knn = knn
+        self.width = width
+        self.tally = probe.RunningTally()
+        self.bank = FeatureBank()
+        self.queries = FeatureBank()
+
+    def reserve(self, train_images: int, val_images: int, batch_size: int) -> None:
+        """Say how many images all ranks will see together, so that each allocates its share in
+        one piece. The memory is taken with the first batch, and given back by `metrics`."""
+        ranks = distributed.world_size()
+        self.bank.reserved = _largest_share(train_images, batch_size, ranks)
+        self.queries.reserved = _largest_share(val_images, batch_size, ranks)
 
     def add_to_bank(self, feats: Tensor, targets: Tensor) -> None:
-        self.bank.append((widened(feats.detach()), targets))
+        self.bank.add(feats, targets)
 
     def add(self, feats: Tensor, logits: Tensor | None, targets: Tensor) -> None:
         """Rows without a label are not counted."""
         if logits is not None:
-            self.sums = self.sums.to(logits.device) + probe.tally(logits.detach(), targets)
+            self.tally.add(probe.tally(logits.detach(), targets))
         if self.knn.enabled:
-            self.queries.append((widened(feats.detach()), targets))
+            self.queries.add(feats, targets)
 
     def metrics(self, like: Tensor) -> dict[str, float]:
         """Every rank must call this, even one that saw no image. It uses up what was added.
@@ -36,28 +82,46 @@ class Validation:
         `like` gives the device and the type of the features.
         """
         metrics: dict[str, float] = {}
-        sums = distributed.all_sum(self.sums.to(like.device))
-        self.sums = torch.zeros_like(self.sums)
+        sums = self.tally.take(like)
         if sums[-1]:
             metrics |= zip(("val_loss", "val_acc1", "val_acc5"), probe.summary(sums), strict=True)
         if self.knn.enabled:
-            bank, bank_labels = map(distributed.gather_uneven, self._taken(self.bank, like))
-            queries, labels = self._taken(self.queries, like)
-            if len(bank):
-                settings = self.knn.k, self.knn.temperature, self.knn.distance_func
-                found = knn_hits(bank, bank_labels, queries, labels, *settings)
-                found = torch.cat([found, found.new_tensor([len(labels)])])
-                top1, top5, rows = distributed.all_sum(found).tolist()
-                if rows:
-                    metrics |= {
-                        "val_knn_acc1": 100 * top1 / rows,
-                        "val_knn_acc5": 100 * top5 / rows,
-                    }
+            metrics |= self._knn_metrics(like)
+            self.bank.clear()
+            self.queries.clear()
         return metrics
 
-    def _taken(self, parts: Labelled, like: Tensor) -> tuple[Tensor, Tensor]:
-        none = widened(like.new_empty((0, self.width)))
-        feats = torch.cat([none, *(feats for feats, _ in parts)])
-        labels = torch.cat([none.new_empty(0).long(), *(labels for _, labels in parts)])
-        parts.clear()
-        return feats[labels != NO_LABEL], labels[labels != NO_LABEL]
+    def _knn_metrics(self, like: Tensor) -> dict[str, float]:
+        """Every rank looks for all queries in its share of the bank, and the top k are merged."""
+        own_counts = [self.bank.labelled(), self.queries.labelled()]
+        counts = distributed.gather(torch.tensor([own_counts], device=like.device))
+        bank_rows, query_rows = counts.sum(0).tolist()
+        if not bank_rows or not query_rows:
+            return {}
+        ranks = distributed.world_size()
+        k = min(self.knn.k, bank_rows)
+        distance = self.knn.distance_func
+        shape = search.BlockShape.of(query_rows, bank_rows)
+        hits = torch.zeros(2, dtype=torch.int64, device=like.device)
+        for queries, labels in self._all_queries(shape.queries, int(counts[:, 1].max()), like):
+            own = search.nearest(queries, self.bank, k, distance, shape)
+            scores = distributed.gather(own.scores).chunk(ranks)
+            voters = distributed.gather(own.keys).chunk(ranks)
+            found = search.merge(list(map(search.Neighbours, scores, voters)), k)
+            weights = search.vote_weights(found.scores, self.knn.temperature, distance)
+            hits += search.voted_hits(weights, found.keys, labels)
+        top1, top5 = hits.tolist()
+        return {"val_knn_acc1": 100 * top1 / query_rows, "val_knn_acc5": 100 * top5 / query_rows}
+
+    def _all_queries(
+        self, block_size: int, largest_share: int, like: Tensor
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """The labelled queries of all ranks, about `block_size` at a time."""
+        size = max(1, block_size // distributed.world_size())
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        empty = torch.empty((0, self.width), dtype=dtype, device=like.device)
+        own_blocks = search.blocks(self.queries, size, empty)
+        for _ in range(math.ceil(largest_share / size)):
+            feats, labels = next(own_blocks, (empty, empty[:, 0].long()))
+            feats = feats[: len(labels)]
+            yield distributed.gather_uneven(feats), distributed.gather_uneven(labels)
