@@ -148,11 +148,3 @@ def assumed_facts(cfg: Config) -> Facts:
     if cfg.data.num_classes is None and is_at_hand(cfg):
         return _open(cfg).facts
     return PUBLISHED.get(cfg.data.dataset, UNSEEN)
-
-
-def fit_to_data(cfg: Config, facts: Facts) -> Config:  # TEMPORARY
-    import importlib
-
-    weights = importlib.import_module("solo.backbones.configured")
-    start = weights.read_configured(cfg) if cfg.backbone.weights else None
-    return importlib.import_module("solo.plan.resolve").resolve_views(cfg, facts, start)

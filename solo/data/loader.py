@@ -11,28 +11,33 @@ from torch import Tensor
 from solo import distributed
 from solo.batch import NO_LABEL, Batch
 from solo.config import Config
-from solo.config.fields import AUTO, known
-from solo.data.augment import device as on_device
-from solo.data.augment import kernels
-from solo.data.augment.views import Augmented, Centred
+from solo.config.fields import AUTO
+from solo.config.schema import ResolvedConfig
+from solo.data import resident
+from solo.data.augment.executor import DeviceAugmentation
+from solo.data.augment.normalise import Normaliser
+from solo.data.augment.views import Augmented, Centred, ViewSet
 from solo.data.dataset import decoder_for
-from solo.data.decode.decoder import Decoder, UnreadableImage
+from solo.data.decode.decoder import Decoder
 from solo.data.order import Job, eval_jobs
 from solo.data.render import RawBatch, Renderer
 from solo.data.skipping import Skipped
 from solo.data.sources.base import Source
 from solo.data.workers import raw_batches
-from solo.machine import usable_cores
+from solo.machine import cores_for_rank
 
-RESIDENT_BYTES = 1 << 30  # a data set of one image size, up to this large, lives on the device
 _CPU = torch.device("cpu")
+_MOST_DEFAULT_WORKERS = 16
 
 Batches = Generator[Batch, None, None]
 
 
 @dataclass
 class Pipeline:
-    """Turns jobs into normalised views. Only `executor` has any bearing on the pixels."""
+    """Turns jobs into normalised views.
+
+    `executor` and `compile` change the pixels by rounding. The other settings do not change them.
+    """
 
     mean: list[float]
     std: list[float]
@@ -42,75 +47,132 @@ class Pipeline:
     start_method: str = AUTO
     device: torch.device = _CPU
     dtype: torch.dtype = torch.float32
-    skipped: Skipped = field(default_factory=dict)  # what this rank has met
+    skipped: Skipped = field(default_factory=dict)  # the unreadable images that this rank has met
+    compile: bool = False  # the `device` executor's augmentation, with torch.compile
+    local_ranks: int = 1  # on this node, whose workers share its /dev/shm
+    _kept: dict[tuple[Source, Centred, int], resident.KeptBatches] = field(
+        default_factory=dict, init=False, repr=False
+    )
 
     @classmethod
-    def of(cls, cfg: Config, device: torch.device = _CPU, workers: int = 0) -> "Pipeline":
-        data = cfg.data
-        dtype = torch.float64 if cfg.precision == "64-true" else torch.float32
-        how = data.executor, workers, data.worker_start_method
-        return cls(known(data.mean), known(data.std), decoder_for(cfg), *how, device, dtype)
+    def of(
+        cls,
+        cfg: ResolvedConfig,
+        device: torch.device = _CPU,
+        workers: int = 0,
+        *,
+        compile: bool = False,
+        local_ranks: int = 1,
+    ) -> "Pipeline":
+        return cls(
+            mean=cfg.data.mean,
+            std=cfg.data.std,
+            decoder=decoder_for(cfg),
+            executor=cfg.data.executor,
+            workers=workers,
+            start_method=cfg.data.worker_start_method,
+            device=device,
+            dtype=torch.float64 if cfg.precision == "64-true" else torch.float32,
+            compile=compile,
+            local_ranks=local_ranks,
+        )
 
-    def training(self, source: Source, viewer: Augmented, jobs: Iterable[Job]) -> Batches:
-        images = _resident(source, self.decoder) if self.executor == "device" else None
-        if images is None:
-            return self._ahead(self.streamed(source, viewer, jobs))
-        return self._from_resident(images.to(self.device), source, viewer, jobs)
+    def training(self, source: Source, view_set: Augmented, jobs: Iterable[Job]) -> Batches:
+        if self.executor == "device":
+            images = resident.load_training_images(source, self.decoder)
+            if images is not None:
+                return self._from_resident(images.to(self.device), source, view_set, jobs)
+        return self._on_side_stream(self.streamed(source, view_set, jobs))
 
     def evaluation(
-        self, source: Source, viewer: Centred, batch_size: int, indexes: np.ndarray | None = None
+        self, source: Source, view_set: Centred, batch_size: int, indexes: np.ndarray | None = None
     ) -> Batches:
         """This rank's share of `indexes`, by default of the labelled images."""
-        if indexes is None:
-            indexes = np.flatnonzero(source.labels != NO_LABEL)
-        jobs = eval_jobs(indexes, batch_size, distributed.rank(), distributed.world_size())
-        return self.streamed(source, viewer, jobs)
+        return self.streamed(source, view_set, _evaluation_jobs(source, batch_size, indexes))
 
-    def streamed(self, source: Source, viewer: Augmented | Centred, jobs: Iterable[Job]) -> Batches:
-        split = self.executor == "device" and isinstance(viewer, Augmented)
-        renderer, pin = Renderer(source, viewer, self.decoder, split), self.device.type == "cuda"
+    def validation(self, source: Source, view_set: Centred, batch_size: int) -> Batches:
+        """As `evaluation`, for a set that is read again and again.
+
+        The views of the first whole pass stay on the device if they fit into what is left of
+        `RESIDENT_EVALUATION_BYTES`. Later passes then start no workers and decode nothing.
+        """
         normalise = self._normaliser()
-        raws = raw_batches(renderer, jobs, self.workers, self.start_method, pin)
+        key = (source, view_set, batch_size)
+        if key in self._kept:
+            for raw in self._kept[key].batches:
+                self.skipped |= raw.skipped
+                yield Batch(raw.indexes.clone(), _normalised(raw, normalise), raw.targets.clone())
+            return
+        jobs = _evaluation_jobs(source, batch_size)
+        room = resident.RESIDENT_EVALUATION_BYTES - sum(k.nbytes for k in self._kept.values())
+        least = sum(len(job.indexes) for job in jobs) * view_set.size**2 * len(self.mean)
+        if least > room:
+            yield from self.streamed(source, view_set, jobs)
+            return
+        kept = resident.KeptBatches(room)
+        with contextlib.closing(self._rendered(source, view_set, jobs)) as raws:
+            for raw in raws:
+                kept.add(raw)
+                yield Batch(raw.indexes, _normalised(raw, normalise), raw.targets)
+        if kept.fits:
+            self._kept[key] = kept
+
+    def streamed(self, source: Source, view_set: ViewSet, jobs: Iterable[Job]) -> Batches:
+        """Batches that are decoded and cropped on the CPU as they are needed."""
+        normalise = self._normaliser()
+        augment = None
+        if self.executor == "device" and isinstance(view_set, Augmented):
+            augment = DeviceAugmentation(view_set, normalise, crops=False, compile=self.compile)
+        raws = self._rendered(source, view_set, jobs, crop_only=augment is not None)
         with contextlib.closing(raws):
             for raw in raws:
-                self.skipped |= raw.skipped
-                views = [self.send(view).permute(0, 3, 1, 2) for view in raw.views]
-                if split and isinstance(viewer, Augmented):
-                    views = self._recoloured([v.to(self.dtype) for v in views], raw, viewer)
-                views = [normalise(view) for view in views]
-                yield Batch(self.send(raw.indexes), views, self.send(raw.targets))
-
-    def _recoloured(self, views: list[Tensor], raw: RawBatch, viewer: Augmented) -> list[Tensor]:
-        rows = self.send(raw.rows.to(self.dtype))
-        return list(map(on_device.recolour, views, rows, viewer.each))
-
-    def _from_resident(
-        self, images: Tensor, source: Source, viewer: Augmented, jobs: Iterable[Job]
-    ) -> Batches:
-        labels = torch.from_numpy(source.labels).long().to(self.device)
-        normalise = self._normaliser()
-        for job in jobs:
-            sizes = np.tile(images.shape[2:], (len(job.indexes), 1))
-            all_rows = self.send(torch.from_numpy(viewer.rows(job, sizes)).to(self.dtype))
-            indexes = self.send(torch.from_numpy(job.indexes))
-            chosen = images[indexes].to(self.dtype)
-            views = [
-                normalise(on_device.recolour(on_device.crop(chosen, rows, size), rows, view))
-                for view, size, rows in zip(viewer.each, viewer.sizes, all_rows, strict=True)
-            ]
-            yield Batch(indexes, views, labels[indexes])
+                if augment:
+                    views = augment(raw.views, self.send(raw.rows.to(self.dtype)))
+                else:
+                    views = _normalised(raw, normalise)
+                yield Batch(raw.indexes, views, raw.targets)
 
     def send(self, tensor: Tensor) -> Tensor:
         if self.device.type == "cuda":
             tensor = tensor.pin_memory()  # a copy from pageable memory would block the host
         return tensor.to(self.device, non_blocking=True)
 
-    def _normaliser(self) -> "_Normaliser":
-        mean, std = (torch.tensor(v, dtype=torch.float64) for v in (self.mean, self.std))
-        scale, shift = (v.to(self.device, self.dtype) for v in (1 / (255 * std), -mean / std))
-        return _Normaliser(scale, shift)
+    def _rendered(
+        self, source: Source, view_set: ViewSet, jobs: Iterable[Job], crop_only: bool = False
+    ) -> Generator[RawBatch, None, None]:
+        """Raw batches whose indexes, views and targets are on the device."""
+        raws = raw_batches(
+            Renderer(source, view_set, self.decoder, crop_only),
+            jobs,
+            self.workers,
+            self.start_method,
+            pin=self.device.type == "cuda",
+            local_ranks=self.local_ranks,
+        )
+        with contextlib.closing(raws):
+            for raw in raws:
+                self.skipped |= raw.skipped
+                yield raw._replace(
+                    indexes=self.send(raw.indexes),
+                    views=[self.send(view) for view in raw.views],
+                    targets=self.send(raw.targets),
+                )
 
-    def _ahead(self, batches: Batches) -> Batches:
+    def _from_resident(
+        self, images: Tensor, source: Source, view_set: Augmented, jobs: Iterable[Job]
+    ) -> Batches:
+        labels = torch.from_numpy(source.labels).long().to(self.device)
+        augment = DeviceAugmentation(view_set, self._normaliser(), crops=True, compile=self.compile)
+        for job in jobs:
+            sizes = np.tile(images.shape[1:3], (len(job.indexes), 1))
+            rows = self.send(torch.from_numpy(view_set.rows(job, sizes)).to(self.dtype))
+            indexes = self.send(torch.from_numpy(job.indexes))
+            yield Batch(indexes, augment([images[indexes]] * len(rows), rows), labels[indexes])
+
+    def _normaliser(self) -> Normaliser:
+        return Normaliser.of(self.mean, self.std, self.device, self.dtype)
+
+    def _on_side_stream(self, batches: Batches) -> Batches:
         """On a GPU, copy and finish each batch on a second stream, beside the step before it.
 
         The host runs ahead of the device, so it queues this batch while that step still runs.
@@ -132,40 +194,17 @@ class Pipeline:
                 yield batch
 
 
-@dataclass
-class _Normaliser:
-    scale: Tensor
-    shift: Tensor
-
-    def __call__(self, view: Tensor) -> Tensor:
-        """(B, C, H, W) from 0 to 255 -> normalised floats, channels last."""
-        batch, channels, height, width = view.shape
-        # Whole rows of pixels at a time: broadcasting over three channels is slow on a CPU.
-        lines = view.permute(0, 2, 3, 1).reshape(-1, width * channels)
-        scale, shift = self.scale.repeat(width), self.shift.repeat(width)
-        if lines.is_cpu and (lines.dtype, scale.dtype) == (torch.uint8, torch.float32):
-            levels, lines = lines, torch.empty(lines.shape, dtype=scale.dtype)
-            kernels.normalise(*(t.numpy() for t in (levels, scale, shift, lines)))
-        else:
-            lines = lines.to(scale.dtype).mul_(scale).add_(shift)
-        return lines.view(batch, height, width, channels).permute(0, 3, 1, 2)
+def _normalised(raw: RawBatch, normalise: Normaliser) -> list[Tensor]:
+    """V × (B, C, S, S), channels last."""
+    return [normalise(view).permute(0, 3, 1, 2) for view in raw.views]
 
 
-def _resident(source: Source, decoder: Decoder) -> Tensor | None:
-    """All the images as (N, C, H, W), if they are few, small, alike, 8-bit and readable."""
-    try:
-        shape = source.read(0, decoder).shape
-        if len(source) * np.prod(shape) > RESIDENT_BYTES or max(shape[:2]) > 128:
-            return None
-        images = np.empty((len(source), *shape), np.uint8)
-        for index in range(len(source)):
-            image = source.read(index, decoder)
-            if image.shape != shape or image.dtype != np.uint8:
-                return None
-            images[index] = image
-    except UnreadableImage:
-        return None
-    return torch.from_numpy(images).permute(0, 3, 1, 2)
+def _evaluation_jobs(
+    source: Source, batch_size: int, indexes: np.ndarray | None = None
+) -> list[Job]:
+    if indexes is None:
+        indexes = np.flatnonzero(source.labels != NO_LABEL)
+    return eval_jobs(indexes, batch_size, distributed.rank(), distributed.world_size())
 
 
 def worker_count(cfg: Config, device: torch.device, local_ranks: int) -> int:
@@ -175,6 +214,11 @@ def worker_count(cfg: Config, device: torch.device, local_ranks: int) -> int:
 
 
 def default_workers(device: torch.device, local_ranks: int = 1) -> int:
-    """A CPU does better to alternate between loading and computing, with all its threads."""
-    cores = usable_cores() // local_ranks
-    return min(max(cores - 1, 1), 16) if device.type == "cuda" else 0
+    """On a GPU, one for each of the rank's cores but one.
+
+    A CPU does better with none: it alternates between loading and computing, with all its threads.
+    """
+    if device.type != "cuda":
+        return 0
+    cores = cores_for_rank(local_ranks)
+    return min(max(cores - 1, 1), _MOST_DEFAULT_WORKERS)

@@ -18,7 +18,7 @@ class Job(NamedTuple):
 
 @dataclass(frozen=True)
 class TrainOrder:
-    """A step's global batch is cut into accumulation parts first, then across ranks."""
+    """A step's global batch is cut into `parts` for gradient accumulation, then across ranks."""
 
     seed: int
     size: int
@@ -29,7 +29,8 @@ class TrainOrder:
     ranks: int = 1
 
     def __iter__(self) -> Iterator[Job]:
-        batch, shuffled_for = self.global_batch_size, None
+        batch = self.global_batch_size
+        shuffled_for = None
         for step in self.steps:
             epoch, position = divmod(step, self.size // batch)
             if epoch != shuffled_for:

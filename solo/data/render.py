@@ -7,17 +7,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data import get_worker_info
 
+from solo import progress
 from solo.batch import NO_LABEL
 from solo.data import skipping
 from solo.data.augment import draws, kernels
-from solo.data.augment.views import Augmented, Centred
+from solo.data.augment.views import Augmented, Centred, ViewSet
 from solo.data.decode.decoder import Decoder, Picture, UnreadableImage
 from solo.data.order import Job
 from solo.data.sources.base import Source
 from solo.data.statistics import full_scale
-from solo.errors import SoloError
+
+_THREADED_ABOVE = 128 * 128  # pixels; a smaller image is done before a thread could take it
 
 
 class RawBatch(NamedTuple):
@@ -29,54 +31,74 @@ class RawBatch(NamedTuple):
 
 
 @dataclass(eq=False)
-class Renderer(Dataset[RawBatch | SoloError]):
+class Renderer:
     """Job -> RawBatch. With `crop_only`, colour and blur are left to the device."""
 
     source: Source
-    viewer: Augmented | Centred
+    view_set: ViewSet
     decoder: Decoder
     crop_only: bool
 
-    def __getitem__(self, job: Job) -> RawBatch | SoloError:
+    @property
+    def channels(self) -> int:
+        return self.decoder.channels or 3
+
+    @property
+    def bytes_per_image(self) -> int:
+        """Of all views of an 8-bit image."""
+        return self.channels * sum(size * size for size in self.view_set.sizes)
+
+    def compile_kernels(self) -> None:
+        """Compile, or load from numba's cache, the kernel for images like the first."""
         try:
-            return self.render(job)
-        except SoloError as error:
-            return error  # raised in a worker, its message would be buried in a traceback
+            dtype = self.source.open(0, self.decoder).decode(8)[0].dtype
+        except UnreadableImage:
+            dtype = np.dtype(np.uint8)
+        [row] = draws.plain_rows(np.array([[1, 1]]))
+        out = np.empty((1, 1, 1), np.uint8 if dtype == np.uint8 else np.float32)
+        with progress.activity("Compiling the augmentation kernels, which are then cached"):
+            kernels.render(np.zeros((1, 1, 1), dtype), 1, row, self.crop_only, out, 1.0)
 
     def render(self, job: Job) -> RawBatch:
         batch = _Rendering(self, job)
+        positions = range(len(job.indexes))
         # Without workers, the network's threads are idle now, and decoding and the kernels release
-        # the interpreter. Small images are done before another thread could take them.
-        large = np.median(batch.sizes.prod(axis=1)) > 128**2 if len(job.indexes) else False
-        threads = torch.get_num_threads() if large else 1
+        # the GIL.
+        is_large = bool(positions) and np.median(batch.sizes.prod(axis=1)) > _THREADED_ABOVE
+        threads = torch.get_num_threads() if is_large else 1
         if threads > 1:
             with ThreadPoolExecutor(threads) as pool:
-                list(pool.map(batch.make_views, range(len(job.indexes))))
+                list(pool.map(batch.make_views, positions))
         else:
-            for i in range(len(job.indexes)):
-                batch.make_views(i)
+            for position in positions:
+                batch.make_views(position)
         return batch.finished()
 
 
 class _Rendering:
-    """One batch in the making."""
+    """One batch while it is being made."""
 
     def __init__(self, renderer: Renderer, job: Job) -> None:
-        self.source, self.viewer, self.decoder = renderer.source, renderer.viewer, renderer.decoder
-        self.job, self.crop_only, self.skipped = job, renderer.crop_only, skipping.Skipped()
+        self.source = renderer.source
+        self.view_set = renderer.view_set
+        self.decoder = renderer.decoder
+        self.crop_only = renderer.crop_only
+        self.channels = renderer.channels
+        self.job = job
+        self.skipped = skipping.Skipped()
         self.targets = self.source.labels[job.indexes].astype(np.int64)
         self.pictures = [self._open(index) for index in job.indexes.tolist()]
-        self.sizes = np.array([p[:2] if p else (1, 1) for p in self.pictures], np.int64).reshape(
-            -1, 2
-        )
-        self.rows = self.viewer.rows(job, self.sizes)
-        # Decode small only where every crop keeps at least as many pixels as its view has.
-        sides = self.rows[:, :, draws.HEIGHT : draws.WIDTH + 1].min(axis=2)
-        self.spare = (sides / np.array(self.viewer.sizes)[:, None]).min(axis=0).tolist()
-        self.channels = self.decoder.channels or 3
-        self.views = [_shippable((len(self.sizes), s, s, self.channels)) for s in self.viewer.sizes]
+        sizes = [(p.height, p.width) if p else (1, 1) for p in self.pictures]
+        self.sizes = np.array(sizes, np.int64).reshape(-1, 2)
+        self.rows = self.view_set.rows(job, self.sizes)
+        # An image may be decoded smaller, as long as each crop keeps as many pixels as its view.
+        crop_sides = self.rows[:, :, draws.HEIGHT : draws.WIDTH + 1].min(axis=2)
+        view_sides = np.array(self.view_set.sizes)[:, None]
+        self.largest_reductions = (crop_sides / view_sides).min(axis=0).tolist()
+        shapes = [(len(sizes), size, size, self.channels) for size in self.view_set.sizes]
+        self.views = [_empty_batch(shape) for shape in shapes]
         self.arrays = [view.numpy() for view in self.views]
-        self.deep: dict[int, list[np.ndarray]] = {}
+        self.float_views: dict[int, list[np.ndarray]] = {}  # of the images with over 8 bits
 
     def _open(self, index: int) -> Picture | None:
         try:
@@ -85,53 +107,61 @@ class _Rendering:
             self.skipped[error.name] = error.reason
             return None
 
-    def _decode(self, picture: Picture | None, most: float) -> tuple[np.ndarray, int] | None:
+    def _decode(self, picture: Picture | None, reduction: float) -> tuple[np.ndarray, int] | None:
         try:
-            return picture.decode(most) if picture else None
+            return picture.decode(reduction) if picture else None
         except UnreadableImage as error:
             self.skipped[error.name] = error.reason
             return None
 
-    def _stand_in(self, i: int) -> tuple[np.ndarray, int]:
-        """Training takes another image under this one's index. Evaluation counts nothing twice."""
-        if isinstance(self.viewer, Centred):
-            self.targets[i] = NO_LABEL
+    def _stand_in(self, position: int) -> tuple[np.ndarray, int]:
+        """For an unreadable image: another one in training, and a blank one in evaluation."""
+        if isinstance(self.view_set, Centred):
+            self.targets[position] = NO_LABEL
             return np.zeros((1, 1, self.channels), np.uint8), 1
-        job, size = self.job, len(self.source)
-        for other in skipping.stand_ins(int(job.indexes[i]), size, self.viewer.seed, job.epoch):
+        index = int(self.job.indexes[position])
+        others = skipping.stand_ins(index, len(self.source), self.view_set.seed, self.job.epoch)
+        for other in others:
             if decoded := self._decode(self._open(other), 1):
-                self.targets[i] = self.source.labels[other]
+                self.targets[position] = self.source.labels[other]
                 return decoded
         raise skipping.too_many(self.skipped, "Hardly any of the images can be read.")
 
-    def make_views(self, i: int) -> None:
-        picture = self.pictures[i]
-        pixels, reduction = self._decode(picture, self.spare[i]) or self._stand_in(i)
-        if reduction == 1 and pixels.shape[:2] != (picture[:2] if picture else (1, 1)):
-            alone = Job(self.job.epoch, self.job.indexes[i : i + 1])
-            self.rows[:, i] = self.viewer.rows(alone, np.array([pixels.shape[:2]]))[:, 0]
-        outs, gain = [array[i] for array in self.arrays], 1.0
+    def make_views(self, position: int) -> None:
+        decoded = self._decode(self.pictures[position], self.largest_reductions[position])
+        pixels, reduction = decoded or self._stand_in(position)
+        if reduction == 1 and pixels.shape[:2] != tuple(self.sizes[position].tolist()):
+            # The size was a guess, so the parameters are drawn again for the true one.
+            alone = Job(self.job.epoch, self.job.indexes[position : position + 1])
+            self.rows[:, position] = self.view_set.rows(alone, np.array([pixels.shape[:2]]))[:, 0]
+        outputs = [array[position] for array in self.arrays]
+        gain = 255 / full_scale(pixels)
         if pixels.dtype != np.uint8:
-            outs = self.deep[i] = [np.empty(out.shape, np.float32) for out in outs]
-            gain = 255 / full_scale(pixels)
-            if pixels.dtype == np.float32:
-                draws.lift_bounds(self.rows[:, i])
-        for view, out in enumerate(outs):
-            kernels.render(pixels, reduction, self.rows[view, i], self.crop_only, out, gain)
+            outputs = [np.empty(output.shape, np.float32) for output in outputs]
+            self.float_views[position] = outputs
+        if pixels.dtype == np.float32:
+            draws.lift_bounds(self.rows[:, position])
+        for row, output in zip(self.rows[:, position], outputs, strict=True):
+            kernels.render(pixels, reduction, row, self.crop_only, output, gain)
 
     def finished(self) -> RawBatch:
-        views = [view.float() for view in self.views] if self.deep else self.views
-        for i, outs in self.deep.items():
-            for view, out in zip(views, outs, strict=True):
-                view[i] = torch.from_numpy(out)
-        if isinstance(self.viewer, Augmented):
-            self.viewer.rand_augment(self.job, [view.numpy() for view in views])
-        indexes, targets, rows = map(torch.from_numpy, (self.job.indexes, self.targets, self.rows))
-        return RawBatch(indexes, views, targets, rows, self.skipped)
+        views = [view.float() for view in self.views] if self.float_views else self.views
+        for position, outputs in self.float_views.items():
+            for view, output in zip(views, outputs, strict=True):
+                view[position] = torch.from_numpy(output)
+        if isinstance(self.view_set, Augmented):
+            self.view_set.rand_augment(self.job, [view.numpy() for view in views])
+        return RawBatch(
+            indexes=torch.from_numpy(self.job.indexes),
+            views=views,
+            targets=torch.from_numpy(self.targets),
+            rows=torch.from_numpy(self.rows),
+            skipped=self.skipped,
+        )
 
 
-def _shippable(shape: tuple[int, ...]) -> Tensor:
-    """In a worker, memory that the training process can read without a copy."""
+def _empty_batch(shape: tuple[int, ...]) -> Tensor:
+    """In a worker, it lies in shared memory, which the training process reads without a copy."""
     if get_worker_info() is None or 0 in shape:
         return torch.empty(shape, dtype=torch.uint8)
     storage = torch.UntypedStorage._new_shared(int(np.prod(shape)))

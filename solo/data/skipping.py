@@ -1,4 +1,4 @@
-"""Going on without images that cannot be read, the same way on any layout."""
+"""Going on without images that cannot be read, the same way on any number of GPUs."""
 
 import itertools
 from collections.abc import Iterator

@@ -9,7 +9,7 @@ from torch import nn
 
 from solo import distributed, machine, rng
 from solo.backbones.build import build_backbone, feature_width
-from solo.backbones.configured import spec_for
+from solo.backbones.configured import read_configured, spec_for
 from solo.backbones.spec import BackboneSpec, Stored
 from solo.config import Config
 from solo.config.auto import (
@@ -134,6 +134,12 @@ def resolve_views(
         facts = replace(facts, mean=spec.mean, std=spec.std)
     patch = patch_size(spec.architecture, spec.kwargs)
     return fit_to_images(asked, facts, spec.input_size, patch, method)
+
+
+def resolve_for_loading(asked: Config, facts: Facts) -> ResolvedConfig:
+    """A config that is resolved as far as making batches needs it, apart from any run."""
+    start = read_configured(asked) if asked.backbone.weights else None
+    return frozen(resolve_views(asked, facts, start))
 
 
 def _channels(asked: Config, facts: Facts, spec: BackboneSpec) -> int:

@@ -5,14 +5,13 @@ import functools
 import io
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from solo.nn.tokens import is_vit, tokens_of
+from solo.backbones.families import is_vit, vit_adapter_for
 from solo.reports.sample import SHOWN, THUMBNAIL, Item, Sample
 from solo.tools import pictures
 
@@ -120,27 +119,23 @@ def _map(sample: Sample) -> Gallery:
 
 @torch.no_grad()
 def _patches(sample: Sample) -> Gallery:
-    net: Any = sample.extractor.net
-    attention, seen = net.blocks[-1].attn, []
-    attention.fused_attn = False  # the fused kernel never holds the weights
-    with attention.attn_drop.register_forward_hook(lambda _, __, weights: seen.append(weights)):
-        patches = tokens_of(net, sample.first).patches.cpu().double()
-    count, side = patches.shape[1], math.isqrt(patches.shape[1])
+    adapter = vit_adapter_for(sample.extractor.net)
+    patches = adapter.tokens(sample.first).patches.cpu().double()
+    height, width = adapter.grid(sample.first)
     centred = patches - patches.mean((0, 1))
     colours = centred @ torch.linalg.svd(centred.flatten(0, 1), full_matrices=False).Vh[:3].T
     low, high = torch.quantile(colours.flatten(0, 1), colours.new_tensor([0.02, 0.98]), dim=0)
     colours = ((colours - low) / (high - low).clamp(min=1e-12)).clamp(0, 1) * 255
 
     def tiles(grids: Tensor | np.ndarray, caption: str) -> list[Tile | None]:
-        levels = np.asarray(grids).astype(np.uint8).reshape(-1, side, side, 3)
+        levels = np.asarray(grids).astype(np.uint8).reshape(-1, height, width, 3)
         return [Tile(Image.fromarray(grid), caption=caption, style="blocks") for grid in levels]
 
     rows: list[list[Tile | None]] = [[_tile(item, style="query") for item in sample.items[:SHOWN]]]
     rows.append(tiles(colours, "patch PCA"))
-    if seen:
-        weights = seen[0].mean(1).cpu()  # (B, queries, keys)
-        looks = (weights[:, 0] if net.cls_token is not None else weights.mean(1))[:, -count:]
-        shares = (looks / looks.amax(1, keepdim=True).clamp(min=1e-12)).numpy()
+    attention = adapter.attention(sample.first)
+    if attention is not None:
+        shares = (attention / attention.amax(1, keepdim=True).clamp(min=1e-12)).cpu().numpy()
         heat = [np.interp(shares, np.linspace(0, 1, len(_HEAT)), channel) for channel in _HEAT.T]
         rows.append(tiles(np.stack(heat, axis=-1), "attention"))
     text = "Three principal components of the patches as colours, and where the last block looks."

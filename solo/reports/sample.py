@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from solo import rng
 from solo.backbones.configured import backbone_for
 from solo.batch import NO_LABEL
+from solo.config.schema import frozen
 from solo.data import skipping
 from solo.data.augment.views import Augmented
 from solo.data.order import eval_jobs
@@ -77,9 +78,9 @@ class Sample:
 
     def views(self, count: int, entries: int | None = None) -> Iterator[list[Tensor]]:
         """Training's views of the first `count` images, batch by batch."""
-        viewer = Augmented(self.cfg.augmentations[:entries], self.cfg.seed)
+        view_set = Augmented(frozen(self.cfg).augmentations[:entries], self.cfg.seed)
         jobs = eval_jobs(self.indexes[:count], _BATCH, 0, 1)
-        return (b.views for b in self.extractor.pipeline.streamed(self.source, viewer, jobs))
+        return (b.views for b in self.extractor.pipeline.streamed(self.source, view_set, jobs))
 
     def nearest(self, k: int, net: int = 0) -> tuple[Tensor, Tensor]:
         """(cosines, positions) of each image's neighbours among the others."""

@@ -6,19 +6,18 @@ from typing import Any
 import torch
 
 from solo import distributed
-from solo.backbones.configured import read_configured
 from solo.batch import Batch
 from solo.config import load_config
 from solo.config.auto import run_length
 from solo.config.load import ConfigSource
-from solo.config.schema import ResolvedConfig, frozen
+from solo.config.schema import ResolvedConfig
 from solo.data.augment.views import Augmented
 from solo.data.dataset import Dataset, open_dataset
 from solo.data.loader import Pipeline, worker_count
 from solo.data.order import TrainOrder
 from solo.data.skipping import check_share
 from solo.errors import log
-from solo.plan.resolve import resolve_views
+from solo.plan.resolve import resolve_for_loading
 
 
 def pretrain_batches(cfg: ConfigSource, epoch: int = 0, dataset: Any = None) -> Iterator[Batch]:
@@ -29,8 +28,7 @@ def pretrain_batches(cfg: ConfigSource, epoch: int = 0, dataset: Any = None) -> 
     """
     asked = load_config(cfg)
     opened = open_dataset(asked, (dataset, None))
-    start = read_configured(asked) if asked.backbone.weights else None
-    return _batches(frozen(resolve_views(asked, opened.facts, start)), opened, epoch)
+    return _batches(resolve_for_loading(asked, opened.facts), opened, epoch)
 
 
 def _batches(cfg: ResolvedConfig, opened: Dataset, epoch: int) -> Iterator[Batch]:

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from solo import files, rng
 from solo.config import Config
 from solo.data.augment.views import Augmented, Centred
-from solo.data.dataset import fit_to_data, open_dataset
+from solo.data.dataset import open_dataset
 from solo.data.decode.decoder import Decoder, UnreadableImage
 from solo.data.loader import Pipeline
 from solo.data.order import Job
@@ -23,6 +23,7 @@ from solo.data.sources.base import Source
 from solo.data.sources.locate import holds_splits, open_images
 from solo.files import Places
 from solo.machine import usable_cores
+from solo.plan.resolve import resolve_for_loading
 from solo.tools.pictures import Display, sheet
 
 _SHOWN = 10
@@ -122,15 +123,16 @@ def as_text(report: dict[str, Any]) -> str:
     return "\n".join(map(files.printable, lines))
 
 
-def draw_views(cfg: Config, path: Path, count: int = 8) -> None:
+def draw_views(asked: Config, path: Path, count: int = 8) -> None:
     """A sheet with a column for each image: the image, and below it its views."""
-    dataset = open_dataset(cfg)
-    cfg = fit_to_data(cfg, dataset.facts)
-    pipeline, viewer = Pipeline.of(cfg), Augmented(cfg.augmentations, cfg.seed)
+    dataset = open_dataset(asked)
+    cfg = resolve_for_loading(asked, dataset.facts)
+    pipeline = Pipeline.of(cfg)
+    view_set = Augmented(cfg.augmentations, cfg.seed)
     indexes = rng.permutation(rng.key(cfg.seed, "sheet"), len(dataset.train))[:count]
-    [plain] = pipeline.evaluation(dataset.train, Centred(viewer.sizes[0], 1.0), count, indexes)
-    [batch] = pipeline.training(dataset.train, viewer, [Job(0, indexes)])
-    display, zoom = Display(pipeline.mean, pipeline.std), max(1, 128 // viewer.sizes[0])
+    [plain] = pipeline.evaluation(dataset.train, Centred(view_set.sizes[0], 1.0), count, indexes)
+    [batch] = pipeline.training(dataset.train, view_set, [Job(0, indexes)])
+    display, zoom = Display(pipeline.mean, pipeline.std), max(1, 128 // view_set.sizes[0])
     rows = [
         [
             image.resize((zoom * image.width,) * 2, Image.Resampling.NEAREST)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from solo.backbones.build import feature_width
-from solo.backbones.configured import at_size
+from solo.backbones.build import at_size, feature_width
+from solo.backbones.families import adapter_for
 from solo.backbones.spec import BackboneSpec
 from solo.backbones.store import Model, load_backbone
 from solo.batch import NO_LABEL
@@ -22,7 +22,6 @@ from solo.data.loader import Pipeline, default_workers
 from solo.data.order import eval_jobs
 from solo.data.sources.base import Source
 from solo.errors import ConfigError, log
-from solo.nn.tokens import tokens_of
 
 
 class Features(NamedTuple):
@@ -66,7 +65,7 @@ class Extractor:
             self.spec = at_size(self.spec, size)
             feature_width(net.cpu(), self.spec, {size}, "--size")
         self.net = net.to(self.device).eval()
-        self.viewer = Centred(self.spec.input_size, self.spec.crop_pct)
+        self.view_set = Centred(self.spec.input_size, self.spec.crop_pct)
         self.pipeline = Pipeline(
             self.spec.mean,
             self.spec.std,
@@ -80,7 +79,7 @@ class Extractor:
         marked = copy.copy(source)
         marked.labels = np.zeros(len(source), np.int32)  # an unreadable image loses its label
         jobs = eval_jobs(indexes, self.batch_size, 0, 1)
-        with contextlib.closing(self.pipeline.streamed(marked, self.viewer, jobs)) as batches:
+        with contextlib.closing(self.pipeline.streamed(marked, self.view_set, jobs)) as batches:
             for job, batch in zip(jobs, batches, strict=True):
                 readable = batch.targets != NO_LABEL
                 if readable.any():
@@ -97,7 +96,7 @@ class Extractor:
         with tqdm(desc=title, total=len(indexes), unit="image", disable=None, leave=False) as bar:
             for found, images in self.images(source, indexes):
                 if patches:
-                    out = tokens_of(self.net, images)
+                    out = adapter_for(self.net).tokens(images)
                     yield Features(found, out.pooled.cpu(), out.patches.cpu())
                 else:
                     yield Features(found, self.net(images).cpu(), None)

@@ -9,15 +9,14 @@ import math
 import numpy as np
 
 from solo import rng
-from solo.config.fields import known
-from solo.config.schema import View
+from solo.config.schema import ResolvedView
 
 # The columns of a row. A jitter factor of 1, a hue shift of 0 and a sigma of 0 do nothing.
-TOP, LEFT, HEIGHT, WIDTH = 0, 1, 2, 3
-BRIGHTNESS, CONTRAST, SATURATION, HUE = 4, 5, 6, 7
+TOP, LEFT, HEIGHT, WIDTH = range(4)  # the crop
+BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4, 8)
 ORDER = 8  # four columns: the four columns above, in the order in which they apply
-GRAY, SIGMA, SOLARIZE, EQUALIZE, FLIP = 12, 13, 14, 15, 16
-FLIP_DOWN, TRANSPOSE = 17, 18  # with FLIP, and in this order, any flip or quarter turn
+GRAY, SIGMA, SOLARIZE, EQUALIZE = range(12, 16)
+FLIP, FLIP_DOWN, TRANSPOSE = range(16, 19)  # applied in this order, any flip or quarter turn
 SLACK = 19  # how far values may stray outside 0 to 255
 COLUMNS = 20
 
@@ -31,17 +30,17 @@ def sample_keys(seed: int, epoch: int, indexes: np.ndarray) -> np.ndarray:
     return rng.split(rng.key(seed, "views", epoch), indexes)
 
 
-def draw(view: View, number: int, keys: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+def draw(view: ResolvedView, number: int, keys: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Rows for the `number`-th view of images with (B,) `keys` and (B, 2) heights and widths."""
     random = rng.uniform(rng.split(rng.key("view", number), keys), 40).astype(np.float64)
     crop, factors, order, chances, sigma, turns = np.split(random, [22, 26, 30, 36, 37], axis=1)
     rows = plain_rows(sizes)
     if view.rrc.enabled:
-        scales = known(view.rrc.crop_min_scale), view.rrc.crop_max_scale
-        rows[:, :4] = _boxes(crop, sizes, *scales)
+        rows[:, :4] = _boxes(crop, sizes, view.rrc.crop_min_scale, view.rrc.crop_max_scale)
 
-    jitter, blur = view.color_jitter, view.gaussian_blur
-    blocks = jitter, view.grayscale, blur, view.solarization, view.equalization
+    jitter = view.color_jitter
+    blur = view.gaussian_blur
+    blocks = (jitter, view.grayscale, blur, view.solarization, view.equalization)
     chosen = chances < [block.prob for block in (*blocks, view.horizontal_flip)]
     strength = np.array([jitter.brightness, jitter.contrast, jitter.saturation])
     low = np.append(np.maximum(1 - strength, 0), -jitter.hue)
@@ -49,7 +48,7 @@ def draw(view: View, number: int, keys: np.ndarray, sizes: np.ndarray) -> np.nda
     rows[chosen[:, 0], BRIGHTNESS:ORDER] = (low + factors * (high - low))[chosen[:, 0]]
     rows[:, ORDER:GRAY] = BRIGHTNESS + np.argsort(order, axis=1, kind="stable")
     rows[:, GRAY : FLIP + 1] = chosen[:, 1:]
-    rows[:, SIGMA] *= blur.min_sigma + sigma[:, 0] * (known(blur.max_sigma) - blur.min_sigma)
+    rows[:, SIGMA] *= blur.min_sigma + sigma[:, 0] * (blur.max_sigma - blur.min_sigma)
     rows[:, FLIP_DOWN] = turns[:, 0] < view.vertical_flip.prob
     quarters = np.where(turns[:, 1] < view.rotate90.prob, 1 + np.floor(3 * turns[:, 2]), 0)
     rows[:, FLIP] = np.logical_xor(rows[:, FLIP], (quarters == 1) | (quarters == 2))
@@ -59,8 +58,9 @@ def draw(view: View, number: int, keys: np.ndarray, sizes: np.ndarray) -> np.nda
 
 
 def lift_bounds(rows: np.ndarray) -> None:
-    """Floats have no black and white: never clip them, and leave out what needs those."""
-    rows[:, SLACK], rows[:, [SOLARIZE, EQUALIZE]] = 1e30, 0
+    """Float images have no fixed range, so they are not clipped, solarised or equalised."""
+    rows[:, SLACK] = 1e30
+    rows[:, [SOLARIZE, EQUALIZE]] = 0
 
 
 def plain_rows(sizes: np.ndarray, share: float = 1.0) -> np.ndarray:
@@ -79,7 +79,8 @@ def _boxes(random: np.ndarray, sizes: np.ndarray, low: float, high: float) -> np
     height, width = sizes[:, :1], sizes[:, 1:]
     area = height * width * (low + random[:, :_TRIES] * (high - low))
     ratio = np.exp((2 * random[:, _TRIES : 2 * _TRIES] - 1) * math.log(_RATIO))
-    heights, widths = np.rint(np.sqrt(area / ratio)), np.rint(np.sqrt(area * ratio))
+    heights = np.rint(np.sqrt(area / ratio))
+    widths = np.rint(np.sqrt(area * ratio))
     fits = (heights > 0) & (heights <= height) & (widths > 0) & (widths <= width)
     first = np.arange(len(sizes)), fits.argmax(axis=1)
     found = fits.any(axis=1, keepdims=True)

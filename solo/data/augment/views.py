@@ -1,12 +1,11 @@
-"""A viewer says which views to make of a batch: training's random ones, or the central one."""
+"""Which views to make of a batch: training's random ones, or evaluation's central one."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from solo import rng
-from solo.config.fields import known
-from solo.config.schema import View
+from solo.config.schema import ResolvedView
 from solo.data.augment import draws
 from solo.data.augment.randaugment import rand_augment
 from solo.data.order import Job
@@ -16,19 +15,20 @@ from solo.data.order import Job
 class Augmented:
     """Training's views."""
 
-    views: list[View]
+    views: list[ResolvedView]
     seed: int
 
     @property
     def sizes(self) -> list[int]:
-        return [known(view.crop_size) for view in self.each]
+        return [view.crop_size for view in self.each]
 
     @property
-    def each(self) -> list[View]:
+    def each(self) -> list[ResolvedView]:
+        """One entry for each view, so an entry with `num_crops: 6` comes six times."""
         return [view for view in self.views for _ in range(view.count)]
 
     def rows(self, job: Job, sizes: np.ndarray) -> np.ndarray:
-        """(V, B, columns) for images of the (B, 2) `sizes`."""
+        """The (V, B, columns) parameters, for images with (B, 2) heights and widths."""
         keys = draws.sample_keys(self.seed, job.epoch, job.indexes)
         return np.stack([draws.draw(view, i, keys, sizes) for i, view in enumerate(self.each)])
 
@@ -52,3 +52,6 @@ class Centred:
 
     def rows(self, job: Job, sizes: np.ndarray) -> np.ndarray:
         return draws.plain_rows(sizes, self.share)[None]
+
+
+ViewSet = Augmented | Centred

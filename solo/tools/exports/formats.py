@@ -20,7 +20,7 @@ from torch import Tensor, nn
 import solo
 from solo import files, rng
 from solo.backbones.build import OWN, timm_arguments
-from solo.backbones.positions import AnySizeViT
+from solo.backbones.families import adapter_for
 from solo.backbones.spec import BackboneSpec, Stored
 from solo.backbones.store import EXPORTED, describe, save_backbone
 from solo.errors import ConfigError, DataError, extra
@@ -78,10 +78,10 @@ def to_timm(net: nn.Module, stored: Stored, folder: Path) -> Written:
     name, arguments = timm_arguments(spec)
     if not timm.model_entrypoint(name).__module__.startswith("timm."):
         raise _refuse("timm", spec, "of your own, which timm does not know")
-    if isinstance(net, AnySizeViT) and net.pos_embed is not None:
-        # Stored at the size in use, since timm may resize them in another way.
-        side = spec.input_size // net.patch_embed.patch_size[0]
-        weights["pos_embed"] = net.resized(net.pos_embed, (side, side))
+    # Positions are stored at the size in use, since timm may resize them in another way.
+    resized = adapter_for(net).fit_positions(weights, spec.input_size)
+    if resized is not weights:
+        weights = resized
         arguments["img_size"] = spec.input_size
         spec = replace(spec, kwargs=spec.kwargs | {"img_size": spec.input_size})
     arguments.pop("norm_layer", None)  # JSON cannot hold it; the comparison shows what it costs
