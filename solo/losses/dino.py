@@ -11,8 +11,8 @@ class Centering(nn.Module):
     """Turns a teacher's logits into targets that use all prototypes, by a running mean or by
     Sinkhorn's balancing over the global batch.
 
-    The mean moves in each call. With `defer_center` it waits for `finish_step`, so that all parts
-    of an accumulated batch see the same one.
+    The mean moves in each call. With `defer_center` it waits for `finish_step`, so that all batches
+    of one step of gradient accumulation see the same one.
     """
 
     center: Tensor
@@ -21,12 +21,16 @@ class Centering(nn.Module):
         self, prototypes: int, momentum: float, defer_center: bool, sinkhorn: bool
     ) -> None:
         super().__init__()
-        self.center_momentum, self.defer_center, self.sinkhorn = momentum, defer_center, sinkhorn
+        self.center_momentum = momentum
+        self.defer_center = defer_center
+        self.sinkhorn = sinkhorn
         self.register_buffer("center", torch.zeros(1, prototypes))
         self._seen: Tensor | None = None  # the sum of the teacher's rows, and then their count
 
     @torch.no_grad()
-    def targets(self, logits: Tensor, temperature: float, valid: Tensor | None = None) -> Tensor:
+    def targets(
+        self, logits: Tensor, temperature: float | Tensor, valid: Tensor | None = None
+    ) -> Tensor:
         """(N, K) -> (N, K). Rows for which (N,) `valid` is false have no bearing on the others."""
         if self.sinkhorn:
             return sinkhorn_across_ranks(logits / temperature, valid)
@@ -46,9 +50,10 @@ class Centering(nn.Module):
     @torch.no_grad()
     def finish_step(self) -> None:
         if self._seen is not None:
-            seen, self._seen = distributed.all_sum(self._seen), None
+            seen = distributed.all_sum(self._seen)
+            self._seen = None
             mean = torch.where(seen[-1] > 0, seen[:-1] / seen[-1].clamp(min=1), self.center)
-            self.center = self.center + (1 - self.center_momentum) * (mean - self.center)
+            self.center.add_((1 - self.center_momentum) * (mean - self.center))
 
 
 class DINOLoss(Centering):
@@ -73,11 +78,15 @@ class DINOLoss(Centering):
         super().__init__(num_prototypes, center_momentum, defer_center, sinkhorn)
         self.epoch = 0
         self.warmup = warmup_teacher_temp, teacher_temp, warmup_teacher_temp_epochs
-        self.student_temp, self.num_large_crops = student_temp, num_large_crops
+        self.student_temp = student_temp
+        self.num_large_crops = num_large_crops
 
     @full_precision
     def forward(
-        self, student_output: Tensor, teacher_output: Tensor, teacher_temp: float | None = None
+        self,
+        student_output: Tensor,
+        teacher_output: Tensor,
+        teacher_temp: float | Tensor | None = None,
     ) -> Tensor:
         """Logits of one view after another: (V·B, K) and, for the large crops, (G·B, K)."""
         if teacher_temp is None:

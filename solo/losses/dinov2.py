@@ -4,6 +4,7 @@ from torch import Tensor
 
 from solo import distributed
 from solo.nn import full_precision
+from solo.nn.precision import exact_matmul
 
 
 @full_precision
@@ -14,14 +15,15 @@ def koleo_loss_func(z: Tensor, eps: float = 1e-8) -> Tensor:
     everyone = distributed.gather(z)
     places = torch.arange(len(everyone), device=z.device)
     itself = distributed.own_rows(places)[:, None] == places
-    nearest = (z @ everyone.T).detach().masked_fill(itself, -2).argmax(1)
+    nearest = exact_matmul(z.detach(), everyone.detach().T).masked_fill(itself, -2).argmax(1)
     # A product, since the gradient of an index is not repeatable on a GPU.
-    neighbours = (nearest[:, None] == places).to(z.dtype) @ everyone
+    neighbours = exact_matmul((nearest[:, None] == places).to(z.dtype), everyone)
     return -0.5 * ((z - neighbours).square().sum(1) + eps).log().mean()
 
 
 @full_precision
 def gram_loss_func(student: Tensor, anchor: Tensor) -> Tensor:
     """The squared difference of the cosines between (B, L, D) patches (Siméoni et al., 2025)."""
-    student, anchor = F.normalize(student, dim=2), F.normalize(anchor.detach(), dim=2)
+    student = F.normalize(student, dim=2)
+    anchor = F.normalize(anchor.detach(), dim=2)
     return F.mse_loss(student @ student.mT, anchor @ anchor.mT)

@@ -21,7 +21,12 @@ class IBOTPatchLoss(Centering):
 
     @full_precision
     def forward(
-        self, student: Tensor, teacher: Tensor, weights: Tensor, images: int, teacher_temp: float
+        self,
+        student: Tensor,
+        teacher: Tensor,
+        weights: Tensor,
+        images: int,
+        teacher_temp: float | Tensor,
     ) -> Tensor:
         """The (N, K) logits of the hidden patches of this rank's `images`, and their (N,) weights:
         1 over the number hidden in that image, or 0 for a row that only pads."""

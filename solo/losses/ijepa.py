@@ -5,6 +5,13 @@ from solo.nn import full_precision
 
 
 @full_precision
-def ijepa_loss_func(predicted: Tensor, target: Tensor) -> Tensor:
-    """Smooth L1 to the teacher's standardised (..., D) patch features (Assran et al., 2023)."""
-    return F.smooth_l1_loss(predicted, F.layer_norm(target.detach(), target.shape[-1:]))
+def ijepa_loss_func(predicted: Tensor, target: Tensor, valid: Tensor | None = None) -> Tensor:
+    """Smooth L1 to the teacher's standardised (..., D) patch features (Assran et al., 2023).
+
+    Patches for which the (...) booleans `valid` are false are left out.
+    """
+    target = F.layer_norm(target.detach(), target.shape[-1:])
+    if valid is None:
+        return F.smooth_l1_loss(predicted, target)
+    losses = F.smooth_l1_loss(predicted, target, reduction="none").mean(-1)
+    return (losses * valid).sum() / valid.sum()

@@ -21,6 +21,7 @@ from solo.methods.momentum import BaseMomentumMethod
 from solo.methods.nnbyol import NNBYOL
 from solo.methods.nnclr import NNCLR
 from solo.methods.nnsiam import NNSiam
+from solo.methods.per_step import per_step
 from solo.methods.ressl import ReSSL
 from solo.methods.simclr import SimCLR
 from solo.methods.simsiam import SimSiam
@@ -63,5 +64,6 @@ __all__ = [
     "VICReg",
     "VIbCReg",
     "cross_view_pairs",
+    "per_step",
     "register",
 ]

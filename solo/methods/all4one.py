@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from solo.batch import Batch, Output
-from solo.config.fields import Positive, PositiveInt, Range, Width
+from solo.config.fields import MAX_SIZE, Positive, Range, Size, Width
 from solo.config.registry import Needs
 from solo.losses import feature_loss_func, nnclr_loss_func
 from solo.methods.base import register
@@ -43,24 +43,28 @@ class All4One(BaseMomentumMethod):
 
     @dataclass
     class Config:
-        proj_hidden_dim: Width = "auto"
-        proj_output_dim: PositiveInt = 128
-        pred_hidden_dim: Width = "auto"
-        queue_size: Annotated[int, Range(5)] = 8192
-        temperature: Positive = 0.2
+        proj_hidden_dim: Width = "auto"  # The hidden width of the projection head.
+        proj_output_dim: Size = 128  # The output width of the projection head.
+        pred_hidden_dim: Width = "auto"  # The hidden width of the prediction head.
+        # The number of past embeddings in the queue.
+        queue_size: Annotated[int, Range(5, MAX_SIZE)] = 8192
+        temperature: Positive = 0.2  # The temperature of the softmax in the loss.
 
     defaults = {"augmentations": "asymmetric"}
     needs = Needs(views=2, max_views=2, teacher=True, compares_samples=True, teacher_turnovers=60)
 
     def build(self, cfg: Config) -> None:
-        hidden, out = self.width(cfg.proj_hidden_dim), cfg.proj_output_dim
+        hidden = self.width(cfg.proj_hidden_dim)
+        out = cfg.proj_output_dim
         self.projector = mlp(self.features_dim, hidden, hidden, out, last_norm="affine")
-        widths = out, self.width(cfg.pred_hidden_dim), out
-        self.predictor, self.predictor2 = (mlp(*widths) for _ in range(2))
-        self.centroid, self.queue = Centroid(out), Queue(cfg.queue_size, out)
+        self.predictor = mlp(out, self.width(cfg.pred_hidden_dim), out)
+        self.predictor2 = mlp(out, self.width(cfg.pred_hidden_dim), out)
+        self.centroid = Centroid(out)
+        self.queue = Queue(cfg.queue_size, out)
 
     def compute_loss(self, batch: Batch) -> Output:
-        feats, t = self.encode(batch.views), self.options.temperature
+        feats = self.encode(batch.views)
+        t = self.options.temperature
         z1, z2 = per_view(self.projector, feats)
         k1, k2 = (F.normalize(k, dim=1) for k in self.teacher_projections(batch.views))
         near1, near2, accuracy = self.queue.exchange(k1, k2, batch.targets, NEIGHBOURS)

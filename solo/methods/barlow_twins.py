@@ -14,16 +14,19 @@ class BarlowTwins(BaseMethod):
 
     @dataclass
     class Config:
-        proj_hidden_dim: Width = "auto"
-        proj_output_dim: Width = "auto"
-        lamb: NonNegative | Auto = "auto"  # 0.005 for 2048 outputs, and more for fewer
-        scale_loss: Positive = 0.024
+        proj_hidden_dim: Width = "auto"  # The hidden width of the projection head.
+        proj_output_dim: Width = "auto"  # The output width of the projection head.
+        # The weight of the off-diagonal terms. `auto` is 0.005 for 2048 outputs, and more for
+        # fewer.
+        lamb: NonNegative | Auto = "auto"
+        scale_loss: Positive = 0.024  # A factor on the whole loss.
 
     defaults = {"augmentations": "asymmetric"}
     needs = Needs(views=2, max_views=2, compares_samples=True)
 
     def build(self, cfg: Config) -> None:
-        hidden, out = self.width(cfg.proj_hidden_dim), self.width(cfg.proj_output_dim)
+        hidden = self.width(cfg.proj_hidden_dim)
+        out = self.width(cfg.proj_output_dim)
         self.projector = mlp(self.features_dim, hidden, hidden, out)
         self.lamb = 10.24 / out if cfg.lamb == "auto" else cfg.lamb
 

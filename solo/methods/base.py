@@ -1,11 +1,12 @@
 """The base of all methods: the backbone, the probe, validation and logging."""
 
+import contextlib
 import copy
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar, overload
+from typing import Any, Literal, NamedTuple, Self, TypeVar, overload
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,7 @@ from solo import checkpoints, distributed, rng
 from solo.backbones.build import feature_width
 from solo.backbones.configured import backbone_for
 from solo.backbones.encoder import Encoder
+from solo.backbones.families import is_vit
 from solo.batch import NO_LABEL, Batch, Output
 from solo.config.convert import convert, plain
 from solo.config.dialect import GUIDE
@@ -30,11 +32,12 @@ from solo.eval.steplog import StepLog
 from solo.eval.validation import Validation
 from solo.methods.construction import plan_and_weights, supplying
 from solo.methods.own_trainer import OwnTrainerCallback
+from solo.methods.per_step import compute_step_values, per_step
 from solo.methods.stepping import Stepping
 from solo.nn import sync_batchnorm
 from solo.nn.dropout import key_dropout
 from solo.nn.precision import no_cast_cache
-from solo.nn.tokens import Tokens, is_vit
+from solo.nn.tokens import Tokens
 from solo.plan import Plan, StartingWeights
 
 Method = TypeVar("Method", bound=type["BaseMethod"])
@@ -45,6 +48,13 @@ _SOLO_LEARN_HOOKS = (
     "add_and_assert_specific_cfg",
     "multicrop_forward",
 )
+_KEYS_AHEAD = 32  # random keys of each kind that are made before a step, so that it hashes none
+
+
+class StepResult(NamedTuple):
+    loss: Tensor  # the method's and the probe's
+    output: Output
+    probe_sums: Tensor | None
 
 
 def register(name: str) -> Callable[[Method], Method]:
@@ -54,7 +64,8 @@ def register(name: str) -> Callable[[Method], Method]:
         taken = METHODS.get(name, cls)
         if name in TASKS or (taken is not cls and taken.__module__.startswith("solo.")):
             raise ConfigError(f"@register: {name!r} is one of solo's methods. Pick another name.")
-        METHODS[name], cls.method_name = cls, name
+        METHODS[name] = cls
+        cls.method_name = name
         return cls
 
     return add
@@ -65,11 +76,13 @@ class BaseMethod(Stepping):
 
     method_name: str | None = None
     managed = False  # by our trainer, which logs and fills the kNN bank itself
+    static_shapes = False  # set for compiling: masked methods then pad to a few lengths
     unit_z = False  # whether `forward` gives `z` at unit length
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if hooks := [name for name in _SOLO_LEARN_HOOKS if hasattr(cls, name)]:
+        hooks = [name for name in _SOLO_LEARN_HOOKS if hasattr(cls, name)]
+        if hooks:
             raise SoloError(
                 f"{cls.__name__} overrides {hooks[0]}, which only solo-learn calls. "
                 f"Porting a method takes a few lines: see {GUIDE}."
@@ -177,6 +190,7 @@ class BaseMethod(Stepping):
         *,
         tokens: Literal[True],
         mask_token: Tensor | None = None,
+        padded: bool = False,
     ) -> list[Tokens]: ...
 
     def encode(
@@ -186,68 +200,125 @@ class BaseMethod(Stepping):
         masks: Views | None = None,
         tokens: bool = False,
         mask_token: Tensor | None = None,
+        padded: bool = False,
     ) -> list[Any]:
-        """The (B, D) features of each view, from the backbone or from `net`. With `tokens`, each
-        view's `Tokens`, which add the features of the patches.
+        """The (B, D) features of each view, from the backbone or from `net`.
 
-        Every call of a backbone goes through here, for the sake of keyed drop-path, chunks and
-        activation checkpointing. For a ViT, `masks` holds for each view the (B, K) positions of
-        the patches that it may see, or (B, L) booleans for those that `mask_token` replaces.
+        Every call of a backbone goes through here, for the sake of drop-path that follows the
+        sample, micro-batches and gradient checkpointing.
+
+        Args:
+            masks: for a ViT. For each view, the (B, K) positions of the patches that it may see,
+                or (B, L) booleans for those that `mask_token` replaces.
+            tokens: give each view's `Tokens`, which add the features of the patches.
+            padded: positions of -1 in `masks` are padding, which no other token sees.
         """
         if isinstance(views, Tensor):
             raise TypeError("encode takes a list of views; for one, write encode([view])[0]")
-        net = self.backbone if net is None else net
-        encoder = next((e for e in self._encoders if e.net is net), None)
-        if encoder is None:
-            how = self.cfg.optimizer.micro_batch_size, self.cfg.backbone.grad_checkpointing
-            self._encoders.append(encoder := Encoder(net, *how))
+        encoder = self._encoder_for(self.backbone if net is None else net)
         if self.cfg.performance.disable_channel_last:
             views = [view.contiguous() for view in views]
-        numbers = range(self._draws, self._draws + len(views))
-        self._draws += len(views)
-        keys = [rng.key(self.cfg.seed, "encode", self.step, n) for n in numbers]
-        return encoder(views, keys, self._indexes, masks, tokens, mask_token)
+        keys: Any = []
+        if self._indexes is not None:
+            keys = self._keys("encode", self._encode_keys(), self._draws, len(views))
+            self._draws += len(views)
+        return encoder(views, keys, self._indexes, masks, tokens, mask_token, padded)
+
+    def _encoder_for(self, net: nn.Module) -> Encoder:
+        for encoder in self._encoders:
+            if encoder.net is net:
+                return encoder
+        micro_batch_size = self.cfg.optimizer.micro_batch_size
+        self._encoders.append(Encoder(net, micro_batch_size, self.cfg.backbone.grad_checkpointing))
+        return self._encoders[-1]
 
     def uniform(self, images: Tensor, count: int) -> Tensor:
         """(B, count) fresh random numbers in [0, 1) that follow the step's samples to any rank."""
         if self._indexes is None:  # outside a training step
             return torch.rand(len(images), count, device=images.device)
         self._draws += 1
-        key = rng.key(self.cfg.seed, "uniform", self.step, self._draws)
+        key = self._keys("uniform", self._uniform_keys(), self._draws, 1)[0]
         return rng.uniform(rng.split(key, self._indexes), count)
+
+    @per_step
+    def _encode_keys(self) -> list[int]:
+        return self._hashed_keys("encode", range(_KEYS_AHEAD))
+
+    @per_step
+    def _uniform_keys(self) -> list[int]:
+        return self._hashed_keys("uniform", range(_KEYS_AHEAD))
+
+    def _keys(self, purpose: str, ahead: Any, first: int, count: int) -> Any:
+        """The step's random keys from number `first` on, from those made `ahead` if they reach."""
+        if first + count <= _KEYS_AHEAD:
+            return ahead[first : first + count]
+        return self._hashed_keys(purpose, range(first, first + count))
+
+    def _hashed_keys(self, purpose: str, numbers: range) -> list[int]:
+        return [rng.key(self.cfg.seed, purpose, self.step, number) for number in numbers]
 
     def project(self, feats: Tensor) -> dict[str, Tensor]:
         """What `forward` adds to the features: `z` from a projector, `p` from a predictor."""
         heads: Any = self
-        out = {"z": heads.projector(feats)} if hasattr(self, "projector") else {}
-        if out and hasattr(self, "predictor"):
+        if not hasattr(self, "projector"):
+            return {}
+        out = {"z": heads.projector(feats)}
+        if hasattr(self, "predictor"):
             out["p"] = heads.predictor(out["z"])
-        return out | {"z": F.normalize(out["z"], dim=1)} if self.unit_z else out
+        if self.unit_z:
+            out["z"] = F.normalize(out["z"], dim=1)
+        return out
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         """`feats`, the probe's `logits` where there are classes, and the heads' outputs."""
         with no_cast_cache():
             [feats] = self.encode([images])
             out = {"feats": feats} | self.project(feats)
-            return out | {"logits": self.classifier(feats.detach())} if self.classifier else out
+            if self.classifier:
+                out["logits"] = self.classifier(feats.detach())
+            return out
 
     def training_step(self, batch: Sequence[Any], batch_idx: int = 0) -> Tensor:
         """The loss to call backward on: the method's, and the probe's on detached features."""
-        batch = Batch.of(batch)
-        self._begin_part()
-        self._check_batch_size(len(batch.indexes))
+        checked: Batch = self._begin_step(batch)
+        try:
+            result = self.forward_pass(checked)
+        finally:
+            self._end_step()
+        self._record_step(result, checked)
+        return result.loss
+
+    def forward_pass(self, batch: Batch) -> StepResult:
+        """The part of a step that can be compiled or replayed: it reads only tensors."""
         self._indexes = batch.indexes
         self._draws = 0
-        try:
-            with no_cast_cache():
-                output = self.compute_loss(batch)
-                loss, sums = self._with_probe(output, batch)
-        finally:
-            self._indexes = None
-        self.step_log.add(self.step, output, sums)
-        if not self.managed and len(output.feats):
-            self.last_features = (output.feats[0].detach(), batch.targets)
-        return loss
+        output = self.compute_loss(batch)
+        loss, probe_sums = self._with_probe(output, batch)
+        self._indexes = None
+        self._draws = 0
+        return StepResult(loss, output, probe_sums)
+
+    @torch.compiler.disable
+    def _begin_step(self, given: Sequence[Any]) -> Batch:
+        batch = Batch.of(given)
+        self._begin_part()
+        self._check_batch_size(len(batch.indexes))
+        self.step_values = compute_step_values(self, like=batch.views[0])
+        self._during_step = contextlib.ExitStack()
+        self._during_step.enter_context(no_cast_cache())
+        return batch
+
+    @torch.compiler.disable
+    def _end_step(self) -> None:
+        vars(self).pop("_during_step").close()
+        self.step_values = {}
+        self._indexes = None
+
+    @torch.compiler.disable
+    def _record_step(self, result: StepResult, batch: Batch) -> None:
+        self.step_log.add(self.step, result.output, result.probe_sums)
+        if not self.managed and len(result.output.feats):
+            self.last_features = (result.output.feats[0].detach(), batch.targets)
 
     def _with_probe(self, output: Output, batch: Batch) -> tuple[Tensor, Tensor | None]:
         if self.classifier is None:

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 
 from solo.batch import Batch, Output, cross_view_pairs
-from solo.config.fields import PositiveInt
+from solo.config.fields import Size
 from solo.config.registry import Needs
 from solo.losses import byol_loss_func
 from solo.methods.base import register
@@ -13,21 +13,27 @@ from solo.nn import mlp, per_view
 
 @register("byol")
 class BYOL(BaseMomentumMethod):
-    """Predict a slow teacher's projection of another view (Grill et al., 2020)."""
+    """Predict an EMA teacher's projection of another view (Grill et al., 2020)."""
 
     @dataclass
     class Config:
-        proj_hidden_dim: PositiveInt = 4096
-        proj_output_dim: PositiveInt = 256
-        proj_last_batchnorm: bool = True  # not in the paper; short runs learn faster with it
-        pred_hidden_dim: PositiveInt = 4096
+        proj_hidden_dim: Size = 4096  # The hidden width of the projection head.
+        proj_output_dim: Size = 256  # The output width of the projection head.
+        # End the projection head with BatchNorm. The paper does not; short runs learn faster with
+        # it.
+        proj_last_batchnorm: bool = True
+        pred_hidden_dim: Size = 4096  # The hidden width of the prediction head.
 
     defaults = {"augmentations": "asymmetric"}
     needs = Needs(views=2, teacher=True, rate=0.55, teacher_turnovers=150)
 
     def build(self, cfg: Config) -> None:
-        widths = self.features_dim, cfg.proj_hidden_dim, cfg.proj_output_dim
-        self.projector = mlp(*widths, last_norm="plain" if cfg.proj_last_batchnorm else None)
+        self.projector = mlp(
+            self.features_dim,
+            cfg.proj_hidden_dim,
+            cfg.proj_output_dim,
+            last_norm="plain" if cfg.proj_last_batchnorm else None,
+        )
         self.predictor = mlp(cfg.proj_output_dim, cfg.pred_hidden_dim, cfg.proj_output_dim)
 
     def compute_loss(self, batch: Batch) -> Output:

@@ -1,4 +1,5 @@
 from dataclasses import dataclass, field
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
@@ -7,11 +8,12 @@ from torch import Tensor
 from solo import distributed, rng
 from solo.batch import Batch, Output
 from solo.config.auto import Length
-from solo.config.fields import Count, Positive, PositiveInt
+from solo.config.fields import MAX_REPEATS, Positive, Range, Size
 from solo.config.registry import Needs
 from solo.errors import ConfigError
 from solo.losses import deepclusterv2_loss_func
 from solo.methods.base import BaseMethod, register
+from solo.methods.per_step import per_step
 from solo.nn import mlp, per_view
 from solo.nn.clustering import Clusterings
 
@@ -22,12 +24,14 @@ class DeepClusterV2(BaseMethod):
 
     @dataclass
     class Config:
-        proj_hidden_dim: PositiveInt = 2048
-        proj_output_dim: PositiveInt = 128
-        num_prototypes: list[PositiveInt] = field(default_factory=lambda: [3000, 3000, 3000])
-        temperature: Positive = 0.1
-        kmeans_iters: Count = 10
-        bootstrap: bool = True  # the first epoch has no clusters: spread it over the random ones
+        proj_hidden_dim: Size = 2048  # The hidden width of the projection head.
+        proj_output_dim: Size = 128  # The output width of the projection head.
+        # The number of clusters in each clustering.
+        num_prototypes: list[Size] = field(default_factory=lambda: [3000, 3000, 3000])
+        temperature: Positive = 0.1  # The temperature of the softmax in the loss.
+        kmeans_iters: Annotated[int, Range(0, MAX_REPEATS)] = 10  # The iterations of each k-means.
+        # In the first epoch, which has no clusters yet, spread the images over random ones.
+        bootstrap: bool = True
 
     needs = Needs(views=2)
 
@@ -46,10 +50,14 @@ class DeepClusterV2(BaseMethod):
             z[: len(batch.global_views)].transpose(0, 1), batch.indexes
         )
         clusters = self.prototypes.lookup(batch.indexes)
-        if self.options.bootstrap and self.step < self.length.steps_per_epoch:
+        if self.bootstraps():
             clusters = distributed.own_rows(self.prototypes.spread(seen[:, 0]).T).T
         loss = deepclusterv2_loss_func(scores, clusters, self.options.temperature)
         return Output(loss, feats, metrics={"deepcluster_loss": loss})
+
+    @per_step
+    def bootstraps(self) -> bool:
+        return self.options.bootstrap and self.step < self.length.steps_per_epoch
 
     def set_length(self, length: Length, final: bool = True) -> None:
         super().set_length(length, final)

@@ -4,16 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from solo.backbones import load_backbone
-from solo.backbones.build import feature_width
+from solo.backbones.build import feature_width, patch_width
+from solo.backbones.store import network_of
 from solo.batch import Batch, Output
 from solo.config.auto import patch_size, rounded
-from solo.config.fields import Auto, NonNegative, PathText, PositiveInt
+from solo.config.fields import Auto, NonNegative, PathText, Side
 from solo.config.registry import Needs
 from solo.errors import ConfigError
 from solo.losses import distill_loss_func
 from solo.methods.base import BaseMethod, register
-from solo.nn.tokens import patch_width
+from solo.nn.tokens import Tokens
 
 
 @register("distill")
@@ -22,9 +22,10 @@ class Distill(BaseMethod):
 
     @dataclass
     class Config:
-        teacher: PathText = "facebook/dinov2-small"  # any MODEL
-        teacher_size: PositiveInt | Auto = "auto"  # its own, but at most 2.5 times the student's
-        patch_loss_weight: NonNegative = 0.5
+        teacher: PathText = "facebook/dinov2-small"  # The frozen teacher: any MODEL.
+        # The teacher's image size. `auto` is its own, but at most 2.5 times the student's.
+        teacher_size: Side | Auto = "auto"
+        patch_loss_weight: NonNegative = 0.5  # The weight of the loss on patch features.
 
     defaults = {
         "augmentations": [{"rrc": {"crop_min_scale": 0.5}, "horizontal_flip": {"prob": 0.5}}]
@@ -32,8 +33,11 @@ class Distill(BaseMethod):
     needs = Needs(frozen_teacher=True, small_views=False, rate=2)
 
     def build(self, cfg: Config) -> None:
-        self.teacher = self.add_frozen(load_backbone(cfg.teacher))
-        ours, theirs = self.spec, vars(self.teacher)["spec"]
+        stored = self.starting_weights.teacher
+        assert stored
+        self.teacher = self.add_frozen(network_of(stored, cfg.teacher))
+        ours = self.spec
+        theirs = vars(self.teacher)["spec"]
         if len(ours.mean) != len(theirs.mean) and len(ours.mean) != 1:
             raise ConfigError(f"data.channels must be {len(theirs.mean)} for {cfg.teacher}.")
         enlarged = rounded(2.5 * ours.input_size, patch_size(theirs.architecture, theirs.kwargs))
@@ -48,9 +52,8 @@ class Distill(BaseMethod):
                 patch_width(self.backbone, len(ours.mean), ours.input_size),
                 patch_width(self.teacher, len(theirs.mean), self.teacher_size),
             )
-        mean, std, new_mean, new_std = (
-            torch.tensor(v)[:, None, None] for v in (ours.mean, ours.std, theirs.mean, theirs.std)
-        )
+        mean, std = torch.tensor([ours.mean, ours.std])[..., None, None]
+        new_mean, new_std = torch.tensor([theirs.mean, theirs.std])[..., None, None]
         self.register_buffer("gain", std / new_std, persistent=False)
         self.register_buffer("offset", (mean - new_mean) / new_std, persistent=False)
 
@@ -61,7 +64,8 @@ class Distill(BaseMethod):
         return view * self.get_buffer("gain") + self.get_buffer("offset")
 
     def compute_loss(self, batch: Batch) -> Output:
-        views, weight = batch.global_views, self.options.patch_loss_weight
+        views = batch.global_views
+        weight = self.options.patch_loss_weight
         shown = [self.for_teacher(view) for view in views]
         if not weight:
             feats = self.encode(views)
@@ -70,8 +74,13 @@ class Distill(BaseMethod):
             return Output(loss, feats, metrics={"global_loss": loss})
         student = self.encode(views, tokens=True)
         teacher = self.encode(shown, net=self.teacher, tokens=True)
-        ours, theirs = ([torch.cat(p) for p in zip(*t, strict=True)] for t in (student, teacher))
-        whole = distill_loss_func(self.projector(ours[0]), theirs[0])
-        patch = distill_loss_func(self.patch_projector(ours[2]), theirs[2])
+        ours = _joined(student)
+        theirs = _joined(teacher)
+        whole = distill_loss_func(self.projector(ours.pooled), theirs.pooled)
+        patch = distill_loss_func(self.patch_projector(ours.patches), theirs.patches)
         feats = [view.pooled for view in student]
         return Output(whole + weight * patch, feats, {"global_loss": whole, "patch_loss": patch})
+
+
+def _joined(views: list[Tokens]) -> Tokens:
+    return Tokens(*(torch.cat(parts) for parts in zip(*views, strict=True)))

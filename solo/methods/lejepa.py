@@ -7,11 +7,13 @@ from torch import Tensor
 
 from solo import rng
 from solo.batch import Batch, Output
-from solo.config.fields import PositiveInt, Probability, Range, Width
+from solo.config.fields import MAX_REPEATS, Probability, Range, Size, Width
 from solo.config.registry import Needs
 from solo.losses import invariance_loss_func, sigreg_loss_func
 from solo.methods.base import BaseMethod, register
+from solo.methods.per_step import per_step
 from solo.nn import mlp
+from solo.nn.precision import widened_dtype
 
 
 @register("lejepa")
@@ -20,11 +22,12 @@ class LeJEPA(BaseMethod):
 
     @dataclass
     class Config:
-        proj_hidden_dim: Width = "auto"
-        proj_output_dim: PositiveInt = 64
-        lamb: Probability = 0.05  # SIGReg's share of the loss
-        num_slices: PositiveInt = 256
-        num_knots: Annotated[int, Range(2)] = 17
+        proj_hidden_dim: Width = "auto"  # The hidden width of the projection head.
+        proj_output_dim: Size = 64  # The output width of the projection head.
+        lamb: Probability = 0.05  # SIGReg's share of the loss.
+        num_slices: Size = 256  # The number of random directions that SIGReg tests.
+        # The number of points at which SIGReg integrates.
+        num_knots: Annotated[int, Range(2, MAX_REPEATS)] = 17
 
     defaults = {"augmentations": "multicrop"}
     needs = Needs(views=2, compares_samples=True)
@@ -34,7 +37,8 @@ class LeJEPA(BaseMethod):
         self.projector = mlp(self.features_dim, hidden, hidden, cfg.proj_output_dim)
 
     def compute_loss(self, batch: Batch) -> Output:
-        cfg, feats = self.options, self.encode(batch.views)
+        cfg = self.options
+        feats = self.encode(batch.views)
         z = self.projector(torch.cat(feats)).unflatten(0, (len(feats), -1))
         invariance = invariance_loss_func(z, len(batch.global_views))
         sigreg = sigreg_loss_func(z, self.directions(z), cfg.num_knots)
@@ -44,5 +48,10 @@ class LeJEPA(BaseMethod):
     def directions(self, z: Tensor) -> Tensor:
         """(M, D) unit vectors: fresh at each step, and the same on every rank."""
         slices = torch.arange(self.options.num_slices, device=z.device)
-        uniform = rng.uniform(rng.split(rng.key(self.cfg.seed, self.step), slices), z.shape[2])
-        return F.normalize(torch.erfinv(2 * uniform.double() - 1 + 2**-24), dim=1)
+        uniform = rng.uniform(rng.split(self.directions_key(), slices), z.shape[2])
+        uniform = uniform.to(widened_dtype(z.dtype))
+        return F.normalize(torch.erfinv(2 * uniform - 1 + 2**-24), dim=1)
+
+    @per_step
+    def directions_key(self) -> int:
+        return rng.key(self.cfg.seed, self.step)

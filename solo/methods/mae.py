@@ -1,18 +1,18 @@
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
+from solo.backbones.families import vit_adapter_for
 from solo.batch import Batch, Output
-from solo.config.fields import PositiveInt, Range
+from solo.config.fields import Range, Repeats, Size
 from solo.config.registry import Needs
 from solo.errors import ConfigError
 from solo.losses import mae_loss_func
 from solo.methods.base import BaseMethod, register
 from solo.nn.masks import random_patches
-from solo.nn.tokens import grid_side
-from solo.nn.vit import PatchDecoder, use_fixed_positions, xavier_init
+from solo.nn.vit import PatchDecoder, xavier_init
 
 
 @register("mae")
@@ -21,11 +21,12 @@ class MAE(BaseMethod):
 
     @dataclass
     class Config:
-        decoder_embed_dim: PositiveInt = 512
-        decoder_depth: PositiveInt = 8
-        decoder_num_heads: PositiveInt = 16
+        decoder_embed_dim: Size = 512  # The width of the decoder.
+        decoder_depth: Repeats = 8  # The number of blocks in the decoder.
+        decoder_num_heads: Repeats = 16  # The decoder's attention heads.
+        # The fraction of the patches that is masked.
         mask_ratio: Annotated[float, Range(0, 0.99, open_low=True)] = 0.75
-        norm_pix_loss: bool = True
+        norm_pix_loss: bool = True  # Normalise each target patch's pixels.
 
     defaults = {
         # No loss reaches the class token's output, so the features are the mean of the patches'.
@@ -36,25 +37,31 @@ class MAE(BaseMethod):
     needs = Needs(vit=True, small_views=False)
 
     def build(self, cfg: Config) -> None:
-        vit: Any = self.backbone
+        vit = vit_adapter_for(self.backbone)
         if cfg.decoder_embed_dim % cfg.decoder_num_heads:
             raise ConfigError("method_kwargs.decoder_num_heads must divide decoder_embed_dim.")
         if not self.cfg.backbone.weights:
-            xavier_init(vit)
-            use_fixed_positions(vit)
-        self.patch_size = vit.patch_embed.patch_size[0]
-        shape = cfg.decoder_embed_dim, cfg.decoder_depth, cfg.decoder_num_heads
-        self.decoder = PatchDecoder(vit.embed_dim, self.patch_size**2 * len(self.spec.mean), *shape)
+            xavier_init(self.backbone)
+            vit.use_fixed_positions()
+        self.patch_size = vit.patch_size
+        self.decoder = PatchDecoder(
+            inputs=vit.width,
+            outputs=self.patch_size**2 * len(self.spec.mean),
+            width=cfg.decoder_embed_dim,
+            depth=cfg.decoder_depth,
+            heads=cfg.decoder_num_heads,
+        )
 
     def reconstruct(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """(features, predicted patches, a mask that is 1 where they were hidden)."""
-        side = grid_side(self.backbone, images)
-        keep, mask = random_patches(self.uniform(images, side**2), self.options.mask_ratio)
+        rows, columns = vit_adapter_for(self.backbone).grid(images)
+        keep, mask = random_patches(self.uniform(images, rows * columns), self.options.mask_ratio)
         [tokens] = self.encode([images], masks=[keep], tokens=True)
-        return tokens.pooled, self.decoder(tokens, keep, side), mask
+        return tokens.pooled, self.decoder(tokens, keep, (rows, columns)), mask
 
     def compute_loss(self, batch: Batch) -> Output:
-        feats, terms = [], []
+        feats = []
+        terms = []
         for view in batch.global_views:
             pooled, pred, mask = self.reconstruct(view)
             feats.append(pooled)

@@ -1,51 +1,81 @@
 """What iBOT and DINOv2 share: DINO on the class token, and on patches hidden from the student."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from solo import rng
-from solo.backbones.configured import read_configured
+from solo.backbones.families import vit_adapter_for
 from solo.backbones.spec import MASK_TOKEN
 from solo.batch import Batch
 from solo.config.auto import SMALL_SIDE
+from solo.config.fields import Auto, NonNegative, Probability, Share, Size
 from solo.errors import ConfigError
 from solo.losses import DINOLoss, IBOTPatchLoss
 from solo.methods.self_distillation import SelfDistillation
 from solo.nn import masks
-from solo.nn.tokens import Tokens, grid_side
+from solo.nn.tokens import Tokens
+
+
+class _Masks(NamedTuple):
+    hidden: list[Tensor]  # (B, L) booleans for each global view
+    places: Tensor  # (N,) the hidden patches among those of all views, with some padding
+    weights: Tensor  # (N,) in the loss; 0 for padding
 
 
 class MaskedDINO(SelfDistillation):
+    @dataclass
+    class Config(SelfDistillation.Config):
+        proj_hidden_dim: Size = 512  # The hidden width of the projection head.
+        # BatchNorm in the class token's head. `auto` uses it for small images.
+        use_bn_in_head: bool | Auto = "auto"
+        patch_loss_weight: NonNegative = 1.0  # The weight of the loss on masked patches.
+        mask_probability: Probability = 0.5  # The probability that a view has masked patches.
+        min_mask_ratio: Share = 0.1  # The smallest fraction of such a view that is masked.
+        max_mask_ratio: Share = 0.5  # The largest fraction of such a view that is masked.
+
     def build_heads(self, cfg: Any, separate: bool, sinkhorn: bool) -> None:
-        vit: Any = self.backbone
         if cfg.min_mask_ratio > cfg.max_mask_ratio:
             raise ConfigError("method_kwargs.min_mask_ratio must not be above max_mask_ratio.")
-        stored = read_configured(self.cfg).weights if self.cfg.backbone.weights else {}
-        token = stored.get(MASK_TOKEN, torch.zeros(vit.embed_dim)).flatten().float().clone()
-        self.mask_token = nn.Parameter(token, vit.patch_embed.proj.weight.requires_grad)
+        vit = vit_adapter_for(self.backbone)
+        start = self.starting_weights.backbone
+        token = torch.zeros(vit.width)
+        if start and MASK_TOKEN in start.weights:
+            token = start.weights[MASK_TOKEN].flatten().float().clone()
+        trains_input = next(vit.patch_embed.parameters()).requires_grad
+        self.mask_token = nn.Parameter(token, requires_grad=trains_input)
         # Without BatchNorm, a short run's head gives all small images nearly the same targets.
         small = self.spec.input_size <= SMALL_SIDE
         use_bn = small if cfg.use_bn_in_head == "auto" else cfg.use_bn_in_head
-        self.add_head("head", vit.embed_dim, use_bn)
+        self.add_head("head", vit.width, use_bn)
         if separate or use_bn:  # the hidden patches' rows are padded, and would spoil a statistic
-            self.add_head("patch_head", vit.embed_dim)
-        how = {"student_temp": cfg.student_temperature, "center_momentum": cfg.center_momentum}
-        how |= {"defer_center": True, "sinkhorn": sinkhorn}
-        self.dino_loss_func = DINOLoss(cfg.num_prototypes, **how)
-        self.patch_loss_func = IBOTPatchLoss(cfg.num_prototypes, **how)
+            self.add_head("patch_head", vit.width)
+        self.dino_loss_func = DINOLoss(
+            cfg.num_prototypes,
+            student_temp=cfg.student_temperature,
+            center_momentum=cfg.center_momentum,
+            defer_center=True,
+            sinkhorn=sinkhorn,
+        )
+        self.patch_loss_func = IBOTPatchLoss(
+            cfg.num_prototypes,
+            student_temp=cfg.student_temperature,
+            center_momentum=cfg.center_momentum,
+            defer_center=True,
+            sinkhorn=sinkhorn,
+        )
         self.clip_each_gradient(cfg.clip_grad)
 
     def match_teacher(
         self, batch: Batch, temperature: float, patch_temperature: float
     ) -> tuple[list[Tokens], Tensor, Tensor]:
         """(the student's masked global views, the class token's loss, the patches' loss)."""
-        large, heads = batch.global_views, dict(self.named_children())
-        hidden = self.draw_masks(large)
-        shown = list(masks.sent(hidden, large[0]).chunk(len(large)))
-        student = self.encode(large, masks=shown, tokens=True, mask_token=self.mask_token)
+        large = batch.global_views
+        drawn = self._masks_on_device(large)
+        student = self.encode(large, masks=drawn.hidden, tokens=True, mask_token=self.mask_token)
         teacher = self.encode(large, net=self.momentum_backbone, tokens=True)
 
         feats = [view.pooled for view in student] + self.encode(batch.views[len(large) :])
@@ -53,21 +83,39 @@ class MaskedDINO(SelfDistillation):
         self.dino_loss_func.num_large_crops = len(large)
         class_loss = self.dino_loss_func(self.head(torch.cat(feats)), targets, temperature)
 
-        places, weights = (masks.sent(array, large[0]) for array in masks.listed(hidden))
-        name = "patch_head" if "patch_head" in heads else "head"
-        logits = (
-            heads[head](torch.cat([view.patches for view in views]).flatten(0, 1)[places])
-            for head, views in ((name, student), (f"momentum_{name}", teacher))
+        student_head = getattr(self, "patch_head", self.head)
+        teacher_head = getattr(self, "momentum_patch_head", self.momentum_head)
+        patch_loss = self.patch_loss_func(
+            student_head(_all_patches(student)[drawn.places]),
+            teacher_head(_all_patches(teacher)[drawn.places]),
+            drawn.weights,
+            len(large) * len(batch.indexes),
+            patch_temperature,
         )
-        patch_loss = self.patch_loss_func(*logits, weights, len(hidden), patch_temperature)
         return student, class_loss, patch_loss
+
+    @torch.compiler.disable  # it runs on the host
+    def _masks_on_device(self, views: list[Tensor]) -> _Masks:
+        hidden = self.draw_masks(views)
+        places, weights = masks.listed(hidden)
+        return _Masks(
+            hidden=list(masks.sent(hidden, views[0]).chunk(len(views))),
+            places=masks.sent(places, views[0]),
+            weights=masks.sent(weights, views[0]),
+        )
 
     def draw_masks(self, views: list[Tensor]) -> np.ndarray:
         """(V·B, L) booleans, one view after another."""
-        cfg, (places, _) = self.options, self.places_in_batch(len(views[0]))
-        parents = (rng.key(self.cfg.seed, "masks", self.step, v) for v in range(len(views)))
+        cfg = self.options
+        places, _ = self.places_in_batch(len(views[0]))
+        parents = [rng.key(self.cfg.seed, "masks", self.step, v) for v in range(len(views))]
         keys = np.concatenate([rng.split(parent, places) for parent in parents])
-        ratios = cfg.min_mask_ratio, cfg.max_mask_ratio
+        side, _ = vit_adapter_for(self.backbone).grid(views[0])
         return masks.blockwise(
-            keys, grid_side(self.backbone, views[0]), cfg.mask_probability, *ratios
+            keys, side, cfg.mask_probability, cfg.min_mask_ratio, cfg.max_mask_ratio
         )
+
+
+def _all_patches(views: list[Tokens]) -> Tensor:
+    """(V·B·L, W)"""
+    return torch.cat([view.patches for view in views]).flatten(0, 1)

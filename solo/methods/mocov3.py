@@ -2,15 +2,15 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from solo.backbones.families import adapter_for, vit_adapter_for
 from solo.batch import Batch, Output
-from solo.config.fields import Positive, PositiveInt, Width
+from solo.config.fields import Positive, Size, Width
 from solo.config.registry import Needs
 from solo.losses import mocov3_loss_func
 from solo.methods.base import register
 from solo.methods.momentum import BaseMomentumMethod
 from solo.nn import mlp, per_view
-from solo.nn.tokens import is_vit
-from solo.nn.vit import use_fixed_positions, xavier_init
+from solo.nn.vit import xavier_init
 
 
 @register("mocov3")
@@ -19,29 +19,34 @@ class MoCoV3(BaseMomentumMethod):
 
     @dataclass
     class Config:
-        proj_hidden_dim: Width = "auto"
-        proj_output_dim: PositiveInt = 256
-        pred_hidden_dim: Width = "auto"
-        temperature: Positive = 0.2
-        freeze_patch_embed: bool = True  # of a ViT, which steadies its training
+        proj_hidden_dim: Width = "auto"  # The hidden width of the projection head.
+        proj_output_dim: Size = 256  # The output width of the projection head.
+        pred_hidden_dim: Width = "auto"  # The hidden width of the prediction head.
+        temperature: Positive = 0.2  # The temperature of the softmax in the loss.
+        # Freeze a ViT's patch embedding, which steadies its training.
+        freeze_patch_embed: bool = True
 
     defaults = {"augmentations": "asymmetric"}
     needs = Needs(views=2, max_views=2, teacher=True, compares_samples=True, teacher_turnovers=60)
 
     def build(self, cfg: Config) -> None:
-        deep, out = "resnet" not in self.spec.architecture, cfg.proj_output_dim
+        deep = "resnet" not in self.spec.architecture
+        out = cfg.proj_output_dim
         hidden = [self.width(cfg.proj_hidden_dim)] * (2 if deep else 1)
         self.projector = mlp(self.features_dim, *hidden, out, last_norm="plain")
-        widths = out, self.width(cfg.pred_hidden_dim), out
-        self.predictor = mlp(*widths, last_norm="plain" if deep else None)
-        if is_vit(self.backbone):
+        self.predictor = mlp(
+            out, self.width(cfg.pred_hidden_dim), out, last_norm="plain" if deep else None
+        )
+        if adapter_for(self.backbone).is_plain_vit:
+            vit = vit_adapter_for(self.backbone)
             if not self.cfg.backbone.weights:
                 xavier_init(self.backbone)
-                use_fixed_positions(self.backbone)
-            self.backbone.get_submodule("patch_embed").requires_grad_(not cfg.freeze_patch_embed)
+                vit.use_fixed_positions()
+            vit.patch_embed.requires_grad_(not cfg.freeze_patch_embed)
 
     def compute_loss(self, batch: Batch) -> Output:
-        feats, t = self.encode(batch.views), self.options.temperature
+        feats = self.encode(batch.views)
+        t = self.options.temperature
         q1, q2 = per_view(self.predictor, per_view(self.projector, feats))
         k1, k2 = self.teacher_projections(batch.views)
         loss = mocov3_loss_func(q1, k2, t) + mocov3_loss_func(q2, k1, t)

@@ -1,10 +1,11 @@
 from dataclasses import dataclass
 
 from solo.batch import Batch, Output
-from solo.config.fields import PositiveInt
+from solo.config.fields import Size
 from solo.config.registry import Needs
 from solo.losses import byol_loss_func
 from solo.methods.base import register
+from solo.methods.byol import BYOL
 from solo.methods.momentum import BaseMomentumMethod
 from solo.nn import Queue, mlp, per_view
 
@@ -14,19 +15,19 @@ class NNBYOL(BaseMomentumMethod):
     """BYOL whose target is the nearest neighbour of the teacher's (Dwibedi et al., 2021)."""
 
     @dataclass
-    class Config:
-        proj_hidden_dim: PositiveInt = 4096
-        proj_output_dim: PositiveInt = 256
-        proj_last_batchnorm: bool = True  # as in BYOL
-        pred_hidden_dim: PositiveInt = 4096
-        queue_size: PositiveInt = 8192
+    class Config(BYOL.Config):
+        queue_size: Size = 8192  # The number of past embeddings in the queue.
 
     defaults = {"augmentations": "asymmetric"}
     needs = Needs(views=2, max_views=2, teacher=True, rate=0.55, teacher_turnovers=150)
 
     def build(self, cfg: Config) -> None:
-        widths = self.features_dim, cfg.proj_hidden_dim, cfg.proj_output_dim
-        self.projector = mlp(*widths, last_norm="plain" if cfg.proj_last_batchnorm else None)
+        self.projector = mlp(
+            self.features_dim,
+            cfg.proj_hidden_dim,
+            cfg.proj_output_dim,
+            last_norm="plain" if cfg.proj_last_batchnorm else None,
+        )
         self.predictor = mlp(cfg.proj_output_dim, cfg.pred_hidden_dim, cfg.proj_output_dim)
         self.queue = Queue(cfg.queue_size, cfg.proj_output_dim)
 

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from solo.batch import Batch, Output
-from solo.config.fields import Positive, PositiveInt, Width
+from solo.config.fields import Positive, Size, Width
 from solo.config.registry import Needs
 from solo.losses import nnclr_loss_func
 from solo.methods.base import BaseMethod, register
@@ -14,24 +14,26 @@ class NNCLR(BaseMethod):
 
     @dataclass
     class Config:
-        proj_hidden_dim: Width = "auto"
-        proj_output_dim: PositiveInt = 256
-        pred_hidden_dim: Width = "auto"
-        queue_size: PositiveInt = 8192
-        temperature: Positive = 0.2
+        proj_hidden_dim: Width = "auto"  # The hidden width of the projection head.
+        proj_output_dim: Size = 256  # The output width of the projection head.
+        pred_hidden_dim: Width = "auto"  # The hidden width of the prediction head.
+        queue_size: Size = 8192  # The number of past embeddings in the queue.
+        temperature: Positive = 0.2  # The temperature of the softmax in the loss.
 
     defaults = {"augmentations": "asymmetric"}
     needs = Needs(views=2, max_views=2, compares_samples=True)
     unit_z = True
 
     def build(self, cfg: Config) -> None:
-        hidden, out = self.width(cfg.proj_hidden_dim), cfg.proj_output_dim
+        hidden = self.width(cfg.proj_hidden_dim)
+        out = cfg.proj_output_dim
         self.projector = mlp(self.features_dim, hidden, hidden, out, last_norm="affine")
         self.predictor = mlp(out, self.width(cfg.pred_hidden_dim), out)
         self.queue = Queue(cfg.queue_size, out)
 
     def compute_loss(self, batch: Batch) -> Output:
-        feats, t = self.encode(batch.views), self.options.temperature
+        feats = self.encode(batch.views)
+        t = self.options.temperature
         z1, z2 = per_view(self.projector, feats)
         p1, p2 = per_view(self.predictor, [z1, z2])
         near1, near2, accuracy = self.queue.exchange(z1, z2, batch.targets)

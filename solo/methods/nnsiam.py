@@ -1,10 +1,11 @@
 from dataclasses import dataclass
 
 from solo.batch import Batch, Output
-from solo.config.fields import PositiveInt, Width
+from solo.config.fields import Size
 from solo.config.registry import Needs
 from solo.losses import simsiam_loss_func
 from solo.methods.base import BaseMethod, register
+from solo.methods.simsiam import SimSiam
 from solo.nn import Queue, mlp, per_view
 
 
@@ -13,17 +14,15 @@ class NNSiam(BaseMethod):
     """SimSiam whose target is the other view's nearest neighbour (Dwibedi et al., 2021)."""
 
     @dataclass
-    class Config:
-        proj_hidden_dim: Width = "auto"
-        proj_output_dim: PositiveInt = 256
-        pred_hidden_dim: PositiveInt = 2048
-        queue_size: PositiveInt = 2048
+    class Config(SimSiam.Config):
+        queue_size: Size = 2048  # The number of past embeddings in the queue.
 
     needs = Needs(views=2, max_views=2, rate=0.53)
     unit_z = True
 
     def build(self, cfg: Config) -> None:
-        hidden, out = self.width(cfg.proj_hidden_dim), cfg.proj_output_dim
+        hidden = self.width(cfg.proj_hidden_dim)
+        out = cfg.proj_output_dim
         self.projector = mlp(self.features_dim, hidden, hidden, out, last_norm="plain")
         self.predictor = mlp(out, cfg.pred_hidden_dim, out)
         self.scale_rate(self.predictor, scheduled=False)

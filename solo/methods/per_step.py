@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from solo.nn.transfer import to_device
+
 __all__ = ["per_step"]
 
 StepValues = dict[str, Tensor | bool]
@@ -41,7 +43,7 @@ def per_step(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def compute_step_values(model: Any, like: Tensor) -> StepValues:
     """The results of all `per_step` methods of `model`, on the device of `like`."""
-    return {name: _on_device(getattr(model, name)(), like) for name in _marked(type(model))}
+    return {name: _on_device(getattr(model, name)(), like) for name in _marked(model.__class__)}
 
 
 @functools.cache
@@ -55,4 +57,4 @@ def _on_device(value: Any, like: Tensor) -> Tensor | bool:
     dtype = None
     if isinstance(value, float):
         dtype = torch.promote_types(like.dtype, torch.float32)
-    return torch.tensor(value, dtype=dtype).to(like.device, non_blocking=True)
+    return to_device(value, like.device, dtype)

@@ -1,32 +1,72 @@
 """What DINO, iBOT and DINOv2 share: heads that end in prototypes, and a teacher's temperature."""
 
+from dataclasses import dataclass
+from typing import Any
+
 from torch import Tensor
 
 from solo import schedules
 from solo.config.auto import SMALL_SIDE
+from solo.config.fields import Auto, NonNegative, Positive, Probability, Repeats, Size
 from solo.methods.momentum import BaseMomentumMethod
+from solo.methods.per_step import per_step
 from solo.nn import DINOHead
 
 
 class SelfDistillation(BaseMomentumMethod):
+    @dataclass
+    class Config:
+        proj_hidden_dim: Size = 2048  # The hidden width of the projection head.
+        proj_output_dim: Size = 128  # The output width of the projection head.
+        num_prototypes: Size = 1024  # The number of prototypes.
+        num_layers: Repeats | Auto = "auto"  # The head's layers: 3, or 2 for small images.
+        # BatchNorm in the head. `auto` uses it if the backbone has BatchNorm.
+        use_bn_in_head: bool | Auto = "auto"
+        norm_last_layer: bool = True  # Keep the prototypes at unit length.
+        student_temperature: Positive = 0.1  # The temperature of the student's softmax.
+        teacher_temperature: Positive = 0.04  # The teacher's temperature after its warmup.
+        warmup_teacher_temperature: Positive = 0.04  # The teacher's temperature at the start.
+        # The length of that warmup in epochs. `auto` is 30, or at most 30% of the run.
+        warmup_teacher_temperature_epochs: NonNegative | Auto = "auto"
+        # The epochs for which the prototypes stay frozen. `auto` is 1, or at most 1% of the run.
+        freeze_last_layer: NonNegative | Auto = "auto"
+        center_momentum: Probability = 0.9  # The EMA momentum of the teacher's centre.
+        clip_grad: NonNegative = 3.0  # The largest norm of each parameter's gradient; 0 is none.
+
     head: DINOHead
     momentum_head: DINOHead
 
     def add_head(self, name: str, width: int, use_bn: bool = False) -> None:
         """Creates `NAME` and `momentum_NAME`, for features of that `width`."""
-        cfg, small = self.options, self.spec.input_size <= SMALL_SIDE
-        layers = (2 if small else 3) if cfg.num_layers == "auto" else cfg.num_layers
-        widths = cfg.proj_hidden_dim, cfg.proj_output_dim
-        head = DINOHead(width, cfg.num_prototypes, use_bn, cfg.norm_last_layer, layers, *widths)
+        cfg = self.options
+        layers = cfg.num_layers
+        if layers == "auto":
+            layers = 2 if self.spec.input_size <= SMALL_SIDE else 3
+        head = DINOHead(
+            width,
+            cfg.num_prototypes,
+            use_bn=use_bn,
+            norm_last_layer=cfg.norm_last_layer,
+            num_layers=layers,
+            hidden_dim=cfg.proj_hidden_dim,
+            bottleneck_dim=cfg.proj_output_dim,
+        )
         self.add_module(name, head)
         self.add_module(f"momentum_{name}", self.add_teacher(head))
-        self.freeze(head.last_layer, *schedules.span(cfg.freeze_last_layer, auto=(1, 0.01)))
+        epochs, share = schedules.span(cfg.freeze_last_layer, auto=(1, 0.01))
+        self.freeze(head.last_layer, epochs, share)
 
-    def teacher_temperature(self, end: float) -> float:
-        cfg = self.options
-        span = schedules.span(cfg.warmup_teacher_temperature_epochs, auto=(30, 0.3))
-        start, steps = cfg.warmup_teacher_temperature, self.steps_in(*span)
-        return schedules.linear(start, end, self.step, steps)
+    @per_step
+    def temperature_warmup(self) -> float:
+        """How far the warmup of the teacher's temperature has come, from 0 to 1."""
+        length = self.options.warmup_teacher_temperature_epochs
+        epochs, share = schedules.span(length, auto=(30, 0.3))
+        return schedules.linear(0.0, 1.0, self.step, self.steps_in(epochs, share))
+
+    def teacher_temperature(self, end: float) -> Any:
+        """A tensor inside a step, and a float outside."""
+        start = self.options.warmup_teacher_temperature
+        return start + (end - start) * self.temperature_warmup()
 
     def project(self, feats: Tensor) -> dict[str, Tensor]:
         return {"z": self.head(feats)}

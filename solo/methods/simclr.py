@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 
 from solo.batch import Batch, Output
-from solo.config.fields import Positive, PositiveInt
+from solo.config.fields import Positive, Size
 from solo.config.registry import Needs
 from solo.losses import simclr_loss_func
 from solo.methods.base import BaseMethod, register
@@ -16,16 +16,20 @@ class SimCLR(BaseMethod):
 
     @dataclass
     class Config:
-        proj_hidden_dim: PositiveInt = 2048
-        proj_output_dim: PositiveInt = 256
-        proj_batchnorm: bool = True
-        temperature: Positive = 0.2
+        proj_hidden_dim: Size = 2048  # The hidden width of the projection head.
+        proj_output_dim: Size = 256  # The output width of the projection head.
+        proj_batchnorm: bool = True  # Use BatchNorm in the projection head.
+        temperature: Positive = 0.2  # The temperature of the softmax in the loss.
 
     needs = Needs(views=2, compares_samples=True)
 
     def build(self, cfg: Config) -> None:
-        widths = self.features_dim, cfg.proj_hidden_dim, cfg.proj_output_dim
-        self.projector = mlp(*widths, batch_norm=cfg.proj_batchnorm)
+        self.projector = mlp(
+            self.features_dim,
+            cfg.proj_hidden_dim,
+            cfg.proj_output_dim,
+            batch_norm=cfg.proj_batchnorm,
+        )
         self.temperature = cfg.temperature
 
     def compute_loss(self, batch: Batch) -> Output:

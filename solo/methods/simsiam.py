@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from solo.batch import Batch, Output
-from solo.config.fields import PositiveInt, Width
+from solo.config.fields import Size, Width
 from solo.config.registry import Needs
 from solo.losses import simsiam_loss_func
 from solo.methods.base import BaseMethod, register
@@ -14,14 +14,15 @@ class SimSiam(BaseMethod):
 
     @dataclass
     class Config:
-        proj_hidden_dim: Width = "auto"
-        proj_output_dim: PositiveInt = 256
-        pred_hidden_dim: PositiveInt = 2048
+        proj_hidden_dim: Width = "auto"  # The hidden width of the projection head.
+        proj_output_dim: Size = 256  # The output width of the projection head.
+        pred_hidden_dim: Size = 2048  # The hidden width of the prediction head.
 
     needs = Needs(views=2, max_views=2, rate=0.53)
 
     def build(self, cfg: Config) -> None:
-        hidden, out = self.width(cfg.proj_hidden_dim), cfg.proj_output_dim
+        hidden = self.width(cfg.proj_hidden_dim)
+        out = cfg.proj_output_dim
         self.projector = mlp(self.features_dim, hidden, hidden, out, last_norm="plain")
         self.predictor = mlp(out, cfg.pred_hidden_dim, out)
         self.scale_rate(self.predictor, scheduled=False)

@@ -11,10 +11,12 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from solo import distributed, schedules
+from solo.backbones.families import adapter_for
 from solo.config.auto import Length
 from solo.config.checks import global_batch_size
 from solo.config.registry import Declaration
 from solo.errors import SoloError, log
+from solo.methods.per_step import StepValues
 from solo.nn import teacher
 from solo.optim import state as optimizer_state
 from solo.optim.clipping import clip
@@ -71,6 +73,7 @@ class Stepping(LightningModule, Declaration):
         self.length_is_final = False
         self.clock = StepCounter()
         self.plateau = Plateau() if plan.cfg.scheduler.name == "reduce" else None
+        self.step_values: StepValues = {}  # of the `per_step` methods, while a step runs
         self.rate = 0.0  # the last step's learning rate, before any module's own factor
         self._teachers: list[tuple[nn.Module, nn.Module]] = []
         self._frozen: list[tuple[nn.Module, float, float]] = []
@@ -138,7 +141,8 @@ class Stepping(LightningModule, Declaration):
 
     def places_in_batch(self, size: int) -> tuple[np.ndarray, int]:
         """Where this rank's `size` samples stand in the step's global batch, and its length."""
-        ranks, parts = distributed.world_size(), self.cfg.accumulate_grad_batches
+        ranks = distributed.world_size()
+        parts = self.cfg.accumulate_grad_batches
         share = max(self._parts_begun - 1, 0) % parts * ranks + distributed.rank()
         return share * size + np.arange(size), parts * ranks * size
 
@@ -224,17 +228,25 @@ class Stepping(LightningModule, Declaration):
         return self._optimizer
 
     def _trained(self) -> list[Trained]:
+        adapter = adapter_for(self.backbone)
         decay = self.cfg.optimizer.layer_decay
-        layers = layer_factors(self.backbone, decay) if decay else {}
+        layers = layer_factors(self.backbone, decay, adapter.layers()) if decay else {}
+        if layers and len(set(adapter.layers().values())) == 1:
+            log.warning("optimizer.layer_decay has no effect: the backbone has only one layer.")
         rates = {param: (factor, True) for param, factor in layers.items()}
         for module, (factor, scheduled) in self._rate_factors.items():
             rates |= {p: (factor * layers.get(p, 1), scheduled) for p in module.parameters()}
+        no_decay = adapter.no_weight_decay()
         trained = []
         for name, param in self.named_parameters():
             if param.requires_grad:
                 factor, scheduled = rates.get(param, (1.0, True))
                 in_probe = self._in_online_probe(name)
-                exempt = self.cfg.optimizer.exclude_bias_n_norm_wd and is_bias_like(name, param)
+                if name.startswith("backbone."):
+                    bias_like = name.removeprefix("backbone.") in no_decay
+                else:
+                    bias_like = is_bias_like(name, param)
+                exempt = self.cfg.optimizer.exclude_bias_n_norm_wd and bias_like
                 decays = not (exempt or in_probe)
                 trained.append(Trained(name, param, factor, scheduled, decays, in_probe))
         return trained

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 
 from solo.batch import NO_LABEL, Batch, Output
-from solo.config.fields import Positive, PositiveInt
+from solo.config.fields import Positive, Size
 from solo.config.registry import Needs
 from solo.losses import supcon_loss_func
 from solo.methods.base import BaseMethod, register
@@ -16,15 +16,16 @@ class SupCon(BaseMethod):
 
     @dataclass
     class Config:
-        proj_hidden_dim: PositiveInt = 2048
-        proj_output_dim: PositiveInt = 256
-        temperature: Positive = 0.1
+        proj_hidden_dim: Size = 2048  # The hidden width of the projection head.
+        proj_output_dim: Size = 256  # The output width of the projection head.
+        temperature: Positive = 0.1  # The temperature of the softmax in the loss.
 
     needs = Needs(views=2, labels=True, compares_samples=True)
 
     def build(self, cfg: Config) -> None:
-        widths = self.features_dim, cfg.proj_hidden_dim, cfg.proj_output_dim
-        self.projector = mlp(*widths, batch_norm=False)
+        self.projector = mlp(
+            self.features_dim, cfg.proj_hidden_dim, cfg.proj_output_dim, batch_norm=False
+        )
 
     def compute_loss(self, batch: Batch) -> Output:
         feats = self.encode(batch.views)

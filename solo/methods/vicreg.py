@@ -14,22 +14,25 @@ class VICReg(BaseMethod):
 
     @dataclass
     class Config:
-        proj_hidden_dim: Width = "auto"
-        proj_output_dim: Width = "auto"
-        sim_loss_weight: NonNegative = 25.0
-        var_loss_weight: NonNegative = 25.0
-        cov_loss_weight: NonNegative = 1.0
+        proj_hidden_dim: Width = "auto"  # The hidden width of the projection head.
+        proj_output_dim: Width = "auto"  # The output width of the projection head.
+        sim_loss_weight: NonNegative = 25.0  # The weight of the invariance term.
+        var_loss_weight: NonNegative = 25.0  # The weight of the variance term.
+        cov_loss_weight: NonNegative = 1.0  # The weight of the covariance term.
 
     defaults = {"augmentations": "asymmetric"}
     needs = Needs(views=2, max_views=2, compares_samples=True)
 
     def build(self, cfg: Config) -> None:
-        hidden, out = self.width(cfg.proj_hidden_dim), self.width(cfg.proj_output_dim)
+        hidden = self.width(cfg.proj_hidden_dim)
+        out = self.width(cfg.proj_output_dim)
         self.projector = mlp(self.features_dim, hidden, hidden, out)
-        self.weights = cfg.sim_loss_weight, cfg.var_loss_weight, cfg.cov_loss_weight
 
     def compute_loss(self, batch: Batch) -> Output:
+        cfg = self.options
         feats = self.encode(batch.views)
         z1, z2 = per_view(self.projector, feats)
-        loss = vicreg_loss_func(z1, z2, *self.weights)
+        loss = vicreg_loss_func(
+            z1, z2, cfg.sim_loss_weight, cfg.var_loss_weight, cfg.cov_loss_weight
+        )
         return Output(loss, feats, metrics={"vicreg_loss": loss})

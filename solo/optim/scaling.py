@@ -13,6 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from solo.nn.transfer import to_device
+
 _ROW = 512  # numbers; each tensor takes whole rows of the buffer, which keeps it aligned
 _MOST_ROWS = 2**17  # in one buffer (256 MB in float32), unless a single tensor needs more
 
@@ -52,8 +54,7 @@ def _buffers(layouts: tuple[_Layout, ...], device: torch.device) -> list[_Buffer
             offsets.append(len(owners) * _ROW)
             owners += [number] * rows[number]
         members = slice(start, start + len(offsets))
-        sent = torch.tensor(owners)[:, None].to(device, non_blocking=True)
-        buffers.append(_Buffer(members, offsets, sent))
+        buffers.append(_Buffer(members, offsets, to_device(owners, device)[:, None]))
         start = members.stop
     return buffers
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from timm.optim import param_groups_layer_decay
 from torch import Tensor, nn
 
 from solo import distributed, schedules
@@ -126,10 +125,13 @@ def _can_fuse(param: Tensor) -> bool:
     return param.device.type in ("cpu", "cuda") and not distributed.is_sharded(param)
 
 
-def layer_factors(backbone: nn.Module, decay: float) -> dict[Tensor, float]:
-    """Factors on the learning rate: 1 for the last layer, times `decay` for each before."""
-    groups = param_groups_layer_decay(backbone, layer_decay=decay)
-    return {param: group["lr_scale"] for group in groups for param in group["params"]}
+def layer_factors(backbone: nn.Module, decay: float, layers: dict[str, int]) -> dict[Tensor, float]:
+    """Layer-wise decay: 1 for the last layer, and a further factor of `decay` for each before.
+
+    `layers` has each parameter's layer by its name.
+    """
+    last = max(layers.values(), default=0)
+    return {param: decay ** (last - layers[name]) for name, param in backbone.named_parameters()}
 
 
 def is_bias_like(name: str, param: Tensor) -> bool:

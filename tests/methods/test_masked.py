@@ -174,7 +174,7 @@ def test_dinov2s_terms_rates_and_anchor():
 def test_lejepas_directions_are_fresh_and_isotropic():
     model, z = build("lejepa", method_kwargs={"num_slices": 4000}), torch.zeros(2, 3, 4)
     first = model.directions(z)
-    close(first.T @ first / 1000, torch.eye(4).double(), atol=0.08, rtol=0)
+    close(first.T @ first / 1000, torch.eye(4), atol=0.08, rtol=0)
     assert first.mean(0).abs().max() < 0.04
     model.clock.step += 1
     assert not torch.equal(first, model.directions(z))
