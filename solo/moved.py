@@ -15,6 +15,7 @@ from typing import Any
 # Old place -> new place. A row "module" is for a file that is gone, and gives all the names of the
 # new module. A row "module:name" is for one name, and wins over its module's row.
 MOVED = {
+    "solo.backbones.positions": "solo.backbones.families.timm_vit",
     "solo.data.archives": "solo.data.sources.archives",
     "solo.data.builtin": "solo.data.sources.builtin",
     "solo.data.decode:Decoder": "solo.data.decode.decoder:Decoder",
@@ -29,6 +30,7 @@ MOVED = {
     "solo.data.formats": "solo.data.decode.formats",
     "solo.data.kernels": "solo.data.augment.kernels",
     "solo.data.lists": "solo.data.sources.lists",
+    "solo.data.loader:RESIDENT_BYTES": "solo.data.resident:RESIDENT_BYTES",
     "solo.data.locate": "solo.data.sources.locate",
     "solo.data.packs": "solo.data.sources.packs",
     "solo.data.randaugment": "solo.data.augment.randaugment",
@@ -42,6 +44,7 @@ MOVED = {
     "solo.data.sources:share_of_each_class": "solo.data.sources.base:share_of_each_class",
     "solo.data.standalone": "solo.tools.batches",
     "solo.data.survey": "solo.data.statistics",
+    "solo.data.survey:survey": "solo.data.statistics:measure_images",
     "solo.data.tables": "solo.data.sources.tables",
     "solo.data.torch_datasets": "solo.data.sources.torch_datasets",
     "solo.data.viewers": "solo.data.augment.views",
@@ -57,6 +60,7 @@ MOVED = {
     "solo.train.launch:run_ranks": "solo.train.launch.processes:run_ranks",
     "solo.train.layout": "solo.train.launch.layout",
     "solo.train.metrics": "solo.train.output.metrics",
+    "solo.train.plan": "solo.train.preparation",
     "solo.train.precomputed": "solo.train.loop.precomputed",
     "solo.train.precomputed:PrecomputedFeed": "solo.train.loop.precomputed:PrecomputedDataModule",
     "solo.train.rank": "solo.train.launch.rank",

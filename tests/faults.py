@@ -35,6 +35,9 @@ class Faulty(METHODS["byol"]):
 
 
 class _DiesWhenSaved:
+    def __deepcopy__(self, memo):
+        return self
+
     def __reduce__(self):
         os.kill(os.getpid(), signal.SIGKILL)
 

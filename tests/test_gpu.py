@@ -8,9 +8,10 @@ import torch
 
 import solo
 from solo.data.augment.views import Augmented
-from solo.data.dataset import fit_to_data, open_dataset
+from solo.data.dataset import open_dataset
 from solo.data.loader import Pipeline
 from solo.data.order import TrainOrder
+from solo.plan.resolve import resolve_for_loading
 from tests.support import (
     CASES,
     assert_same_run,
@@ -90,7 +91,7 @@ def test_the_input_path_never_waits_and_gives_the_cpus_views(tmp_path, size):
         tiny(make_folders(tmp_path, size=size), "dino", data={"executor": "device"})
     )
     dataset = open_dataset(cfg)
-    cfg = fit_to_data(cfg, dataset.facts)
+    cfg = resolve_for_loading(cfg, dataset.facts)
     how = dataset.train, Augmented(cfg.augmentations, 0), TrainOrder(0, 130, 32, range(6))
     on_gpu = Pipeline.of(cfg, torch.device("cuda"), 2).training(*how)
     batches = [next(on_gpu)]

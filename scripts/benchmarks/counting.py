@@ -99,7 +99,7 @@ def _result_without_values(op: Any, name: str, args: Sequence[Any], kwargs: dict
     if name == "_local_scalar_dense":
         return torch.ones((), dtype=args[0].dtype).item()
     if name == "index" and _masks(name, args):
-        indexes = []
+        indexes: list[Any] = []
         for index in args[1]:
             if index is not None and index.dtype == torch.bool:
                 index = torch.ones(index.shape, dtype=torch.bool).nonzero().to("meta")
@@ -111,7 +111,8 @@ def _result_without_values(op: Any, name: str, args: Sequence[Any], kwargs: dict
         return torch.ones(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
     if name == "copy_":
         return args[0]
-    with torch.fx.experimental._config.patch(meta_nonzero_assume_all_nonzero=True):
+    fx_config: Any = torch.fx.experimental._config
+    with fx_config.patch(meta_nonzero_assume_all_nonzero=True):
         return op(*args, **kwargs)
 
 

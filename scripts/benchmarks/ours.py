@@ -11,6 +11,7 @@ import torch
 import solo
 from benchmarks.race import StepTimer, Task, report, take_turns
 from solo import machine
+from solo.config.schema import ResolvedConfig, frozen
 from solo.data.augment.views import Augmented
 from solo.data.dataset import open_dataset
 from solo.data.decode.decoder import Decoder, read_image
@@ -23,7 +24,7 @@ from solo.methods import METHODS
 from solo.nn import teacher
 from solo.train.launch.layout import find_layout
 from solo.train.loop.compile import tuned
-from solo.train.plan import make_plan
+from solo.train.preparation import prepare_run
 
 _CPU = torch.device("cpu")
 
@@ -31,7 +32,8 @@ _CPU = torch.device("cpu")
 def views(task: Task) -> None:
     """Batches of normalised float32 views or, for `crop_only`, what a worker hands to a GPU."""
     machine.keep_freed_memory()
-    cfg, files = solo.load_config(task["config"]), task["files"]
+    cfg = frozen(solo.load_config(task["config"]))  # the task's config is resolved already
+    files = task["files"]
     source: Source = Files("", files, [""] * len(files))
     if task["in_memory"]:
         source = ArraySource("", np.stack([read_image(f) for f in files]), source.labels, [])
@@ -74,7 +76,7 @@ def training(task: Task) -> None:
 def bare_loop(task: Task) -> None:
     """The same networks, loss, optimizer and teacher on one batch that is already in place."""
     cfg, timer = solo.load_config(task["config"]), StepTimer(task)
-    plan = make_plan(cfg, find_layout(cfg), open_dataset(cfg).facts)
+    plan = prepare_run(cfg, find_layout(cfg), open_dataset(cfg).facts)
     device, half = torch.device(plan.layout.device), plan.cfg.precision
     model = plan.model.to(device)
     indexes, images, targets = next(solo.data.pretrain_batches(cfg))
@@ -83,7 +85,7 @@ def bare_loop(task: Task) -> None:
     )
     dtype = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(half)
     torch.backends.cudnn.benchmark = True
-    with tuned(plan):
+    with tuned(model, plan.layout):
         optimizer = model.configure_optimizers()
         while True:
             with torch.autocast(device.type, dtype, enabled=dtype is not None):
@@ -103,7 +105,7 @@ def peak_memory(task: Task) -> None:
         report(torch.cuda.max_memory_allocated() if task["gpu"] else peak)
 
 
-def worker_memory(cfg: solo.config.Config, epochs: int) -> list[float]:
+def worker_memory(cfg: ResolvedConfig, epochs: int) -> list[float]:
     """MB that one loader worker does not share with its parent, near the end of each epoch."""
     import multiprocessing
 

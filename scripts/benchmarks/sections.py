@@ -14,15 +14,17 @@ import numpy as np
 from PIL import Image
 
 from benchmarks import ours
+from benchmarks.counts import counts
 from benchmarks.race import Task, race
 from solo import load_config
 from solo.config.auto import PUBLISHED, fit_to_images
 from solo.config.experiment import stored
+from solo.config.schema import frozen
 from solo.data.dataset import open_dataset
 from solo.data.sources.locate import open_images
 from solo.machine import usable_cores
 from solo.train.launch.layout import find_layout
-from solo.train.plan import make_plan
+from solo.train.preparation import prepare_run
 
 PEERS = ("solo-learn", "lightly")
 
@@ -116,7 +118,7 @@ def training(args: Namespace) -> None:
         overrides += ["data.dataset=custom", "data.val_path=null", "devices=1"]
         overrides += [f"optimizer.global_batch_size={batch}", f"compile={not args.no_compile}"]
         cfg = load_config(recipe, [*overrides, "enable_progress_bar=false"])
-        config = stored(make_plan(cfg, find_layout(cfg), open_dataset(cfg).facts).cfg)
+        config = stored(prepare_run(cfg, find_layout(cfg), open_dataset(cfg).facts).cfg)
         workers = min(usable_cores(), 16)
         read_ahead = 2 * workers + 1 if args.gpu or not compute_bound else 1
         task = {"config": config, "batch": batch, "timed_steps": timed, "skipped_steps": read_ahead}
@@ -195,9 +197,9 @@ def scale(args: Namespace) -> None:
         f"  one step from 50,000 and 500,000 files: {few:.1f} s, {many:.1f} s ({many / few:.2f}×)"
     )
     print(f"  of which reading the folder: {listing[0]:.2f} s and {listing[1]:.2f} s")
-    sizes = ours.worker_memory(fit_to_images(cfg, dataset.facts), epochs=3)
+    sizes = ours.worker_memory(frozen(fit_to_images(cfg, dataset.facts)), epochs=3)
     print(f"  a worker's own memory after each epoch: {', '.join(f'{mb:.0f} MB' for mb in sizes)}")
     shutil.rmtree(folder)
 
 
-ALL = {section.__name__: section for section in (views, training, memory, startup, scale)}
+ALL = {section.__name__: section for section in (counts, views, training, memory, startup, scale)}

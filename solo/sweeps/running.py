@@ -14,8 +14,8 @@ import solo
 from solo import files, signals
 from solo.config.experiment import to_yaml
 from solo.config.fields import AUTO
-from solo.config.schema import LINEAR
 from solo.config.sweep import Point, Sweep, describe, load_sweep
+from solo.config.tasks import task_name
 from solo.errors import ConfigError, Interrupted
 from solo.files import Place
 from solo.machine import usable_cores
@@ -100,7 +100,7 @@ def _prepared(plan: Sweep, folder: Path, here: bool) -> list[Point]:
 
 
 def _command(point: Point, folder: Path) -> list[str]:
-    command = "linear" if point.cfg.method == LINEAR else "pretrain"
+    command = task_name(point.cfg.method)
     config, run_dir = folder / "points" / f"{point.name}.yaml", folder / point.name
     return [sys.executable, "-m", "solo", command, "--config", str(config), f"run_dir={run_dir}"]
 

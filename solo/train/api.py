@@ -1,4 +1,4 @@
-"""The entry points. They import torch only in the processes that train."""
+"""The entry points: from a config to the processes that train."""
 
 import contextlib
 import functools
@@ -12,9 +12,10 @@ from solo import machine
 from solo.config import Config, load_config
 from solo.config.checks import global_batch_size
 from solo.config.load import ConfigSource
-from solo.config.schema import LINEAR
+from solo.config.tasks import PRETRAIN, task_for, task_name
 from solo.errors import ConfigError, extra
 from solo.files import may_match
+from solo.train.failures import explaining_out_of_memory
 from solo.train.launch.layout import Layout, find_layout
 from solo.train.launch.processes import run_ranks
 
@@ -30,7 +31,7 @@ def pretrain(
 
     `dataset` and `val_dataset` are torch Datasets to use in place of the config's paths.
     """
-    return launch(pretraining_config(cfg, overrides), given=(dataset, val_dataset))
+    return launch(config_for(PRETRAIN, cfg, overrides), given=(dataset, val_dataset))
 
 
 def linear(
@@ -41,31 +42,20 @@ def linear(
     val_dataset: Any = None,
 ) -> Path:
     """Train a linear classifier on the frozen `backbone.weights`. Returns the run folder."""
-    return launch(linear_config(cfg, overrides), given=(dataset, val_dataset))
+    return launch(config_for("linear", cfg, overrides), given=(dataset, val_dataset))
 
 
-def pretraining_config(source: ConfigSource, overrides: Iterable[str] | None) -> Config:
-    cfg = load_config(source, overrides)
-    if cfg.method == LINEAR:
+def config_for(task: str, source: ConfigSource, overrides: Iterable[str] | None) -> Config:
+    """The config of the command `solo TASK`."""
+    cfg = load_config(source, overrides, task=task)
+    if task_name(cfg.method) != task:
         raise ConfigError(
-            "This config is a linear evaluation: run it with `solo linear`. To pretrain from "
-            "stored weights, give backbone.weights in place of pretrained_feature_extractor."
+            f"This config is for another task: run it with `solo {task_name(cfg.method)}`. To "
+            "pretrain from stored weights, give backbone.weights in place of "
+            "pretrained_feature_extractor."
         )
+    task_for(cfg.method).check_before_launch(cfg)  # here too, since a dry run launches nothing
     return cfg
-
-
-def linear_config(source: ConfigSource, overrides: Iterable[str] | None) -> Config:
-    cfg = load_config(source, overrides, linear=True)
-    _check_weights(cfg)  # here too, since a dry run launches nothing
-    return cfg
-
-
-def _check_weights(cfg: Config) -> None:
-    if cfg.method == LINEAR and not cfg.backbone.weights:
-        raise ConfigError(
-            "pretrained_feature_extractor is not set. Give the run folder, checkpoint, export or "
-            "hub name to evaluate."
-        )
 
 
 def launch(cfg: Config, quiet: bool = False, given: tuple[Any, Any] = (None, None)) -> Path:
@@ -77,8 +67,8 @@ def launch(cfg: Config, quiet: bool = False, given: tuple[Any, Any] = (None, Non
 
 
 def check_before_launch(cfg: Config) -> None:
-    """The commonest mistakes, found before seconds go into imports and processes."""
-    _check_weights(cfg)
+    """The commonest mistakes, found before seconds go into starting processes."""
+    task_for(cfg.method).check_before_launch(cfg)
     if cfg.tensorboard.enabled:
         extra("tensorboard", "tensorboard", "tensorboard.enabled")
     for key in ("train_path", "val_path") if cfg.data.dataset == "custom" else ():
@@ -91,5 +81,6 @@ def _train(cfg: Config, quiet: bool, given: tuple[Any, Any], layout: Layout) -> 
     with machine.importing():
         from solo.train.run import train
 
-    with contextlib.redirect_stdout(io.StringIO()) if quiet else contextlib.nullcontext():
+    output = contextlib.redirect_stdout(io.StringIO()) if quiet else contextlib.nullcontext()
+    with output, explaining_out_of_memory():
         return train(cfg, layout, given)

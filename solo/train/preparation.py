@@ -18,6 +18,7 @@ from solo.optim.setup import warmup_is_too_long, warmup_steps
 from solo.plan import Plan, StartingWeights, resolve
 from solo.plan.resolve import Hardware
 from solo.progress import activity
+from solo.train.failures import parameters_must_fit
 from solo.train.launch.layout import Layout
 
 if TYPE_CHECKING:
@@ -77,7 +78,8 @@ def prepare_run(
     task = task_for(cfg.method)
     module = task.module(cfg.method)
     weights = weights or read_weights(cfg)
-    with activity("Building the model"):
+    processes = layout.local_size if layout.started else 1
+    with activity("Building the model"), parameters_must_fit(processes):
         hardware = Hardware(layout.device, layout.world_size)
         plan = resolve(cfg, facts, weights.backbone, hardware, module)
         model = module.from_plan(plan, weights)

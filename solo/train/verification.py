@@ -13,8 +13,9 @@ from solo.config.checks import global_batch_size
 from solo.config.fields import Options
 from solo.config.load import ConfigSource
 from solo.config.schema import Scheduler
+from solo.config.tasks import PRETRAIN
 from solo.errors import ConfigError
-from solo.train.api import launch, pretraining_config
+from solo.train.api import config_for, launch
 from solo.train.launch.layout import find_layout
 
 TOLERANCE = 1e-9
@@ -54,37 +55,46 @@ def verify(cfg: ConfigSource, overrides: Iterable[str] | None = None, steps: int
     Both use float64 and plain SGD, because Adam and LARS hide a gradient of the wrong size. A
     config with one device is compared with two CPU processes.
     """
-    several = _probing(pretraining_config(cfg, overrides), steps)
+    several = _probing(config_for(PRETRAIN, cfg, overrides), steps)
     layout = find_layout(several)
     if layout.world_size > 1 and (layout.started or layout.world_size > layout.local_size):
         raise ConfigError(
             "solo verify starts its own processes: run it on one node, without a launcher."
         )
     batch = global_batch_size(several, layout.world_size)
-    several.optimizer.batch_size, several.optimizer.global_batch_size = None, batch
+    several.optimizer.batch_size = None
+    several.optimizer.global_batch_size = batch
     # `auto` would pick another executor where the two runs are on different kinds of device.
     if several.data.executor == "auto":
         several.data.executor = default_executor(several, bool(layout.gpus))
     one = copy.deepcopy(several)
     one.devices = list(layout.gpus[:1]) or 1
     if layout.world_size == 1:
-        several.accelerator, several.devices = "cpu", 2
+        several.accelerator = "cpu"
+        several.devices = 2
         global_batch_size(several, 2)
     with tempfile.TemporaryDirectory(prefix="solo-verify-") as scratch:
-        one.run_dir, several.run_dir = f"{scratch}/one", f"{scratch}/several"
+        one.run_dir = f"{scratch}/one"
+        several.run_dir = f"{scratch}/several"
         folders = launch(one, quiet=True), launch(several, quiet=True)
         return _compare(*folders, max(layout.world_size, 2), steps)
 
 
 def _probing(cfg: Config, steps: int) -> Config:
-    cfg.precision, cfg.max_steps, cfg.compile = "64-true", steps, False
-    optimizer = cfg.optimizer
-    optimizer.name, optimizer.lr, optimizer.classifier_lr = "sgd", 0.01, 0.01
-    optimizer.kwargs = Options(momentum=0.9, dampening=0.0, nesterov=False)
+    """`cfg` as a few plain steps in float64, with nothing logged or validated."""
+    cfg.precision = "64-true"
+    cfg.max_steps = steps
+    cfg.compile = False
+    cfg.optimizer.name = "sgd"
+    cfg.optimizer.lr = 0.01
+    cfg.optimizer.classifier_lr = 0.01
+    cfg.optimizer.kwargs = Options(momentum=0.9, dampening=0.0, nesterov=False)
     cfg.scheduler = Scheduler(name="none")
-    cfg.gradient_clip_val, cfg.check_val_every_n_epoch = None, 0
-    cfg.knn_eval.enabled = cfg.wandb.enabled = cfg.checkpoint.enabled = False
-    cfg.enable_progress_bar = cfg.report.enabled = cfg.tensorboard.enabled = False
+    cfg.gradient_clip_val = None
+    cfg.check_val_every_n_epoch = 0
+    cfg.enable_progress_bar = False
+    for block in (cfg.knn_eval, cfg.checkpoint, cfg.report, cfg.wandb, cfg.tensorboard):
+        block.enabled = False
     cfg.backbone.frozen_share = 0.0
     return cfg
 

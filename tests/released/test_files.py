@@ -84,7 +84,6 @@ def test_an_unfinished_run_ends_as_it_would_have(name, in_place, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(strict=False, reason="a run is known by the path of its images")
 @pytest.mark.parametrize("name", commands.UNFINISHED)
 def test_an_unfinished_run_resumes_after_all_its_files_have_moved(name, moved, capsys):
     assert_ends_as_released(name, commands.UNFINISHED[name], capsys)

@@ -1,11 +1,13 @@
 """Fast paths change nothing, and a step does no more than it must."""
 
-import collections
 import contextlib
+import copy
 import functools
 import json
 import logging
+import pickle
 import signal
+import time
 from unittest import mock
 
 import pytest
@@ -18,33 +20,47 @@ from torch._functorch.compilers import nop
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import solo
-from solo.config.auto import PUBLISHED
 from solo.data.augment import device, draws
 from solo.errors import Interrupted
-from solo.methods import BaseMethod
-from solo.train.launch.layout import find_layout
-from solo.train.loop.compile import compile_networks, wants_compiling
-from solo.train.plan import make_plan
+from solo.methods import METHODS, BaseMethod
+from solo.train.launch.layout import Layout, find_layout
+from solo.train.loop.compile import compile_networks, tuned, wants_compiling
 from tests.data.test_augmentations import EVERYTHING
 from tests.data.test_loader import by_sample
-from tests.support import CASES, assert_same_run, build, on_ranks, photo, tiny
+from tests.support import (
+    CASES,
+    assert_same_run,
+    build,
+    on_ranks,
+    photo,
+    random_batch,
+    take_step,
+    tiny,
+)
 from tests.train.test_resume import stop_after
 
 
 def compiles(*overrides):
     cfg = solo.load_config("cifar10/simclr", ["accelerator=cpu", *overrides])
-    return wants_compiling(make_plan(cfg, find_layout(cfg), PUBLISHED["cifar10"]))
+    model = METHODS[cfg.method](cfg)
+    model.prepare(steps_per_epoch=195)
+    return wants_compiling(model, find_layout(cfg))
 
 
 @pytest.mark.slow
 def test_when_auto_compiles(monkeypatch, caplog):
     monkeypatch.setenv("CXX", "sh")
     assert compiles() and compiles("max_steps=20", "compile=true")
-    assert not (compiles("max_steps=20") or compiles("compile=false") or compiles("devices=2"))
+    assert compiles("devices=2", "backbone.grad_checkpointing=true", "strategy=fsdp")
+    assert not (compiles("max_steps=20") or compiles("compile=false"))
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert not compiles() and "without torch.compile" in caplog.text
     with pytest.raises(solo.ConfigError, match="no-such-compiler"):
         compiles("compile=true")
+
+
+def compiling_with(backend):
+    return mock.patch.object(torch, "compile", functools.partial(torch.compile, backend=backend))
 
 
 def break_the_compiler(monkeypatch, stage, first=lambda: None):
@@ -109,11 +125,7 @@ def test_compiling_has_no_break_and_no_recompile(images, case):
         graphs.append(counters["stats"]["unique_graphs"])
         finish(self)
 
-    traced = functools.partialmethod(torch.nn.Module.compile, backend="aot_eager")
-    with (
-        mock.patch.object(torch.nn.Module, "compile", traced),
-        mock.patch.object(BaseMethod, "after_step", count),
-    ):
+    with compiling_with("aot_eager"), mock.patch.object(BaseMethod, "after_step", count):
         compiled = solo.pretrain(tiny(images, *case, compile=True, run_dir="compiled"))
     assert graphs[0] >= 2 and set(graphs) == {graphs[0]} and not counters["graph_break"]
     assert_same_run(compiled, solo.pretrain(tiny(images, *case)))
@@ -121,13 +133,51 @@ def test_compiling_has_no_break_and_no_recompile(images, case):
 
 @pytest.mark.parametrize("name", ["resnet18", "small_cnn"])
 def test_a_student_that_gives_patches_is_compiled(name, monkeypatch):
-    model, compiled, ran = build("distill", backbone={"name": name}), [], []
-    monkeypatch.setattr(torch.nn.Module, "compile", lambda part, **_: compiled.append(part))
+    model = build("distill", backbone={"name": name})
+    ran = []
+
+    def noted(forward, **_):
+        return lambda *args: ran.extend(forward.__self__.parameters()) or forward(*args)
+
+    monkeypatch.setattr(torch, "compile", noted)
     compile_networks(model)
-    for part in compiled:
-        part.register_forward_hook(lambda part, *_: ran.extend(part.parameters()))
     model.encode([torch.zeros(2, 3, 16, 16)], tokens=True)
     assert sum(p.numel() for p in ran) > 0.99 * sum(p.numel() for p in model.backbone.parameters())
+
+
+@pytest.mark.parametrize(("name", "whole"), [("resnet18", True), ("resnet34", False)])
+def test_only_a_large_network_is_split_into_blocks(name, whole):
+    model = build("byol", backbone={"name": name})
+    compile_networks(model)
+    for net in (model.backbone, model.momentum_backbone):
+        assert ("forward" in vars(net)) == whole
+        assert ("forward" in vars(net.layer1[0])) != whole
+    assert "forward" in vars(model.predictor) and "forward" in vars(model.momentum_projector)
+
+
+def test_a_copy_of_a_compiled_network_uses_its_own_weights():
+    model = build()
+    compile_networks(model)
+    images = torch.randn(2, 3, 16, 16)
+    for twin in (copy.deepcopy(model.backbone), pickle.loads(pickle.dumps(model.backbone))):
+        twin(images).sum().backward()
+        assert all(p.grad is not None for p in twin.parameters())
+    assert all(p.grad is None for p in model.backbone.parameters())
+
+
+def test_compiling_says_what_it_is_doing(monkeypatch, capsys):
+    def slow_compiler(forward, **_):
+        return lambda *args: time.sleep(0.05) or forward(*args)
+
+    monkeypatch.setenv("CXX", "sh")
+    monkeypatch.setattr(torch, "compile", slow_compiler)
+    monkeypatch.setattr("solo.progress.SHOWN_AFTER", 0.01)
+    model = build(compile=True)
+    optimizer = model.prepare(6)
+    with tuned(model, Layout((), 1, 1)):
+        for _ in range(2):
+            take_step(model, optimizer, random_batch(model.cfg))
+    assert capsys.readouterr().err.count("Compiling the networks") == 1
 
 
 @pytest.mark.slow
@@ -140,24 +190,57 @@ def test_compiled_runs_keep_the_layout_and_resume_guarantees(images):
     assert_same_run(solo.pretrain(config, ["run_dir=d", "compile=false"]), "b")
 
 
+def compiled_runs(configs):
+    """Each config stopped, resumed and uninterrupted, with blocks traced as Inductor gets them."""
+    with (
+        compiling_with("aot_eager"),
+        mock.patch("solo.train.loop.compile._WORTH_SPLITTING", 0),
+    ):
+        for config in configs:
+            stop_after(3, config, f"run_dir={config['run_dir']}-resumed")
+            torch.compiler.reset()
+            solo.pretrain(config, [f"run_dir={config['run_dir']}-resumed"])
+            solo.pretrain(config)
+    return sum(counters["graph_break"].values()), counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.matrix
+def test_compiled_blocks_keep_the_guarantees_on_two_ranks(images, tmp_path):
+    """Beside sync BatchNorm with FSDP and checkpointing, and beside micro-batches with DDP."""
+    cnn = tiny(images, "byol", backbone={"name": "small_cnn", "grad_checkpointing": True})
+    vit = tiny(images, "simclr", "vit", optimizer={"micro_batch_size": 8})
+    configs = [
+        cnn | {"compile": True, "strategy": "fsdp", "run_dir": str(tmp_path / "cnn")},
+        vit | {"compile": True, "run_dir": str(tmp_path / "vit")},
+    ]
+    breaks, graphs = on_ranks(2, compiled_runs, configs)
+    assert graphs and not breaks
+    for plain, config in zip((cnn, vit), configs, strict=True):
+        assert_same_run(config["run_dir"], f"{config['run_dir']}-resumed", 0)
+        assert_same_run(config["run_dir"], solo.pretrain(plain))
+
+
 def collectives_by_step(images, root):
-    """Calls into torch.distributed, by step. DDP's own reduction of the gradients is not one."""
-    found, calls, step = {}, collections.Counter(), [0]
+    """Of the second and third step, other than DDP's own reduction of the gradients."""
+    found = {}
+    steps = []
     begin = BaseMethod.training_step
+    calls = ("all_reduce", "all_gather", "all_gather_into_tensor", "all_gather_single", "broadcast")
+    calls += ("barrier", "broadcast_object_list", "all_gather_object")
 
     def counted(function, *args, **kwargs):
-        calls[step[0]] += 1
+        if steps:
+            steps[-1] += 1
         return function(*args, **kwargs)
 
     def training_step(self, *args):
-        step[0] = self.step + 1
+        steps.append(0)
         return begin(self, *args)
 
     with contextlib.ExitStack() as stack:
-        for name in ("all_reduce", "all_gather", "broadcast", "barrier", "broadcast_object_list"):
-            stack.enter_context(
-                mock.patch.object(dist, name, functools.partial(counted, getattr(dist, name)))
-            )
+        for name in filter(functools.partial(hasattr, dist), calls):
+            counting = functools.partial(counted, getattr(dist, name))
+            stack.enter_context(mock.patch.object(dist, name, counting))
         stack.enter_context(mock.patch.object(BaseMethod, "training_step", training_step))
         stack.enter_context(mock.patch("solo.train.loop.callbacks.STOP_WITHIN", 1e6))
         for method, options in (
@@ -165,26 +248,18 @@ def collectives_by_step(images, root):
             ("byol", {"proj_last_batchnorm": False}),
             ("dino", {}),
         ):
-            calls.clear()
-            solo.pretrain(
-                tiny(
-                    images,
-                    method,
-                    "vit",
-                    method_kwargs=options,
-                    log_every_n_steps=3,
-                    run_dir=str(root / method),
-                )
-            )
-            found[method] = calls[2], calls[3]
+            steps.clear()
+            config = tiny(images, method, "vit", method_kwargs=options, log_every_n_steps=3)
+            solo.pretrain(config, [f"run_dir={root / method}"])
+            found[method] = steps[1], steps[2]
     return found
 
 
 @pytest.mark.slow
 def test_a_step_has_only_the_collectives_of_its_mathematics(images, tmp_path):
-    # SimCLR: a gather and its gradient. DINO: the centre. BYOL: for each of two views, BatchNorm
-    # forward in three heads and backward in two. A step that logs has one more.
-    expected = {"simclr": (2, 3), "byol": (10, 11), "dino": (1, 2)}
+    # SimCLR: a gather and its gradient. DINO: the centre. BYOL: BatchNorm forward in three heads
+    # and backward in two. A step that logs has one more.
+    expected = {"simclr": (2, 3), "byol": (5, 6), "dino": (1, 2)}
     assert on_ranks(2, collectives_by_step, images, tmp_path) == expected
 
 

@@ -3,7 +3,7 @@
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -11,32 +11,67 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from solo import distributed, rng, signals
 from solo.data import skipping
 from solo.errors import Interrupted, TrainingError, log
+from solo.eval.steplog import effective_rank_is_due
+from solo.runs import METRICS
 from solo.train.loop.collapse import CollapseWatch
 from solo.train.loop.datamodule import DataModule
 from solo.train.loop.trainer import restore
 from solo.train.output.console import Progress, say
-from solo.train.output.folder import Manifest
 from solo.train.output.loggers import Tracker
+from solo.train.output.manifest import Manifest
 from solo.train.output.metrics import MetricsFile
-from solo.train.output.saving import LAST, SafeCheckpointIO, keep_copy
+from solo.train.output.saving import LAST, SafeCheckpointIO
 from solo.train.preparation import Run
 
-STOP_WITHIN = 2.0  # seconds; ranks compare notes at least this often, or else at every step
+STOP_WITHIN = 2.0  # seconds; ranks exchange the stop flag this often, or else at every step
+
+Row = dict[str, float]  # of metrics.csv
 
 
 @dataclass
 class History:
     """What a checkpoint remembers of the run's numbers."""
 
-    latest: dict[str, float] = field(default_factory=dict)
-    unvalidated: dict[str, float] | None = None  # this step's row, if a stop cut validation short
+    latest: Row = field(default_factory=dict)
+    unvalidated: Row | None = None  # this step's row, if a stop cut validation short
     per_class: list[Any] = field(default_factory=list)  # the task's `validation_details`
     skipped: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
 
+class _Due(NamedTuple):
+    """What follows a step."""
+
+    logging: bool
+    validation: bool
+    saving: bool
+
+
+class _Status(NamedTuple):
+    """What each rank tells the others along with the step's metrics. The highest value counts."""
+
+    signal: float
+    seconds_per_step: float
+    newly_skipped: float
+    save_failed: float
+
+
+class _Stopwatch:
+    """The steps and the seconds since it was last restarted."""
+
+    def __init__(self, step: int) -> None:
+        self.restart(step)
+
+    def restart(self, step: int) -> None:
+        self.step = step
+        self.started = time.perf_counter()
+
+    def seconds_per_step(self, step: int) -> float:
+        return (time.perf_counter() - self.started) / (step - self.step)
+
+
 class RunCallback(Callback):
-    """Every rank takes the same turns here; only the first writes."""
+    """Every rank takes the same decisions here, and only the first writes."""
 
     def __init__(
         self,
@@ -46,19 +81,25 @@ class RunCallback(Callback):
         manifest: Manifest,
         resumed: dict[str, Any] | None,
     ) -> None:
-        self.run, self.datamodule, self.folder, self.manifest = run, datamodule, folder, manifest
-        self.resumed, self.io = resumed, SafeCheckpointIO()
+        self.run = run
+        self.datamodule = datamodule
+        self.folder = folder
+        self.manifest = manifest
+        self.resumed = resumed
+        self.io = SafeCheckpointIO()
         self.history = History(**resumed["history"]) if resumed else History()
         self.validates = bool(datamodule.dataset.val and run.cfg.check_val_every_n_epoch)
-        self.watch = CollapseWatch(run.model.features_dim)
-        self.step = self.next_check = self.timed_from = self.paced_from = run.model.step
-        self.timer = self.pace_timer = time.perf_counter()
+        self.collapse_watch = CollapseWatch(run.model.features_dim)
+        self.step = run.model.step
+        self.next_exchange = self.step
+        self.since_row = _Stopwatch(self.step)
+        self.since_exchange = _Stopwatch(self.step)
         self.progress: Progress | None = None
         self.metrics: MetricsFile | None = None
         self.tracker: Tracker | None = None
 
     def on_fit_start(self, trainer: Trainer, _: LightningModule) -> None:
-        cfg, first = self.run.cfg, distributed.rank() == 0
+        cfg = self.run.cfg
         distributed.on_first_rank(self._open_logs)
         if not self.datamodule.prepare(trainer, self._agreed_signal):
             raise Interrupted(self._agreed_signal(), "Training had not started.")
@@ -66,21 +107,25 @@ class RunCallback(Callback):
             restore(trainer, self.resumed, self.run.length.steps_per_epoch)
             self.resumed.clear()  # a second copy of the weights
         elif cfg.knn_eval.enabled and self.validates:
-            before = self.datamodule.validate(trainer, self._agreed_signal)
-            if before is None:
-                raise Interrupted(self._agreed_signal(), "Training had not started.")
-            self.history.latest["initial_val_knn_acc1"] = before["val_knn_acc1"]
-            if first:
-                say(f"kNN accuracy before training: {before['val_knn_acc1']:.1f}%")
+            self._validate_untrained(trainer)
         if self.history.unvalidated:
-            self._finish_step(trainer, self.history.unvalidated, validate=True, save=True, signum=0)
-        shown = first and cfg.enable_progress_bar
+            self._finish_step(trainer, self.history.unvalidated, _Due(True, True, True), signum=0)
+        shown = distributed.rank() == 0 and cfg.enable_progress_bar
         self.progress = Progress(self.step, self.run.length.total_steps, shown)
-        self.timer = self.pace_timer = time.perf_counter()
+        self.since_row.restart(self.step)
+        self.since_exchange.restart(self.step)
 
     def _open_logs(self) -> None:
-        self.metrics = MetricsFile(self.folder / "metrics.csv", self.step)
+        self.metrics = MetricsFile(self.folder / METRICS, self.step)
         self.tracker = Tracker(self.run.cfg, self.folder, self.manifest.run_id, self.step)
+
+    def _validate_untrained(self, trainer: Trainer) -> None:
+        metrics = self.datamodule.validate(trainer, self._agreed_signal)
+        if metrics is None:
+            raise Interrupted(self._agreed_signal(), "Training had not started.")
+        self.history.latest["initial_val_knn_acc1"] = metrics["val_knn_acc1"]
+        if distributed.rank() == 0:
+            say(f"kNN accuracy before training: {metrics['val_knn_acc1']:.1f}%")
 
     def on_train_batch_start(self, trainer: Trainer, _: Any, batch: Any, batch_idx: int) -> None:
         # For a user's method that draws from torch's generator: it too resumes exactly.
@@ -91,92 +136,119 @@ class RunCallback(Callback):
             torch.cuda.manual_seed(seed)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        cfg, length, model = self.run.cfg, self.run.length, self.run.model
-        if model.step == self.step:  # still accumulating
+        if self.run.model.step == self.step:  # the gradient is still being accumulated
             return
-        step = self.step = model.step
-        epoch, last = (step - 1) // length.steps_per_epoch, step == length.total_steps
+        self.step = self.run.model.step
         assert self.progress
-        self.progress.advance(epoch, length.epochs)
+        self.progress.advance(self._epoch, self.run.length.epochs)
+        due = self._due()
+        if distributed.world_size() > 1:
+            must_exchange = self.step >= self.next_exchange
+        else:
+            must_exchange = bool(signals.received()) or self.io.failed
+        if not (due.logging or due.saving or must_exchange):
+            return
+
+        metrics, signum = self._exchange(due)
+        row = self._row(trainer, metrics) if due.logging else None
+        paused = time.perf_counter()
+        self._finish_step(trainer, row, due, signum)
+        self.since_exchange.restart(self.step)
+        self.since_row.started += self.since_exchange.started - paused
+
+    @property
+    def _epoch(self) -> int:
+        return (self.step - 1) // self.run.length.steps_per_epoch
+
+    @property
+    def _is_last_step(self) -> bool:
+        return self.step == self.run.length.total_steps
+
+    def _due(self) -> _Due:
+        cfg = self.run.cfg
+        per_epoch = self.run.length.steps_per_epoch
 
         def every(steps: int | None) -> bool:
-            return last or (steps is not None and step % steps == 0)
+            return self._is_last_step or (steps is not None and self.step % steps == 0)
 
-        interval = cfg.val_check_interval or cfg.check_val_every_n_epoch * length.steps_per_epoch
-        validate = self.validates and every(interval)
-        logs = validate or every(cfg.log_every_n_steps)
-        saving = cfg.checkpoint
-        save = saving.enabled and (
-            every(saving.frequency * length.steps_per_epoch) or every(saving.every_n_steps)
+        interval = cfg.val_check_interval or cfg.check_val_every_n_epoch * per_epoch
+        validation = self.validates and every(interval)
+        saving = every(cfg.checkpoint.frequency * per_epoch) or every(cfg.checkpoint.every_n_steps)
+        return _Due(
+            logging=validation or every(cfg.log_every_n_steps),
+            validation=validation,
+            saving=self._is_last_step or (cfg.checkpoint.enabled and saving),
         )
-        check = step >= self.next_check if distributed.world_size() > 1 else signals.received()
-        if not (logs or save or check):
-            return
 
-        pace = (time.perf_counter() - self.pace_timer) / (step - self.paced_from)
-        reduced = model.step_log.reduce(
-            [signals.received(), pace, len(self._newly_skipped())], collapse=logs
+    def _exchange(self, due: _Due) -> tuple[Row, int]:
+        """The step's metrics over all ranks, and the signal that any rank has received, or 0."""
+        own = _Status(
+            signal=signals.received(),
+            seconds_per_step=self.since_exchange.seconds_per_step(self.step),
+            newly_skipped=len(self._newly_skipped()),
+            save_failed=self.io.failed,
         )
-        signum, pace, skipped = (max(values) for values in zip(*reduced.notes, strict=True))
-        self.next_check, self.paced_from = step + max(1, int(STOP_WITHIN / pace)), step
+        with_rank = effective_rank_is_due(self.step, self.run.cfg.log_every_n_steps)
+        reduced = self.run.model.step_log.reduce(
+            own, collapse=due.logging, with_rank=with_rank or due.validation or self._is_last_step
+        )
+        status = _Status(*(max(values) for values in zip(*reduced.notes, strict=True)))
+        self.next_exchange = self.step + max(1, int(STOP_WITHIN / status.seconds_per_step))
+        if status.save_failed:
+            distributed.on_first_rank(self.io.check)
         if reduced.first_bad_step:
             raise TrainingError(
                 f"The loss is not finite at step {reduced.first_bad_step}, so the run has stopped. "
-                "No checkpoint was replaced. Try a lower optimizer.lr, or precision=32-true."
+                "No checkpoint was replaced. Try a lower learning rate (optimizer.lr), or "
+                "precision=32-true."
             )
-        if skipped:
+        if status.newly_skipped:
             self._note_skipped()
-        row = self._row(trainer, epoch, reduced.metrics) if logs else None
-        paused = time.perf_counter()
-        self._finish_step(trainer, row, validate, save or last, int(signum))
-        self.pace_timer = time.perf_counter()
-        self.timer += self.pace_timer - paused
+        return reduced.metrics, int(status.signal)
 
-    def _row(self, trainer: Trainer, epoch: int, metrics: dict[str, float]) -> dict[str, float]:
-        cfg, length, now = self.run.cfg, self.run.length, time.perf_counter()
-        images = (self.step - self.timed_from) * length.global_batch_size
-        speed, self.timed_from, self.timer = images / (now - self.timer), self.step, now
-        row = {"step": self.step, "epoch": epoch, "images_per_second": round(speed, 1)}
+    def _row(self, trainer: Trainer, metrics: Row) -> Row:
+        speed = self.run.length.global_batch_size / self.since_row.seconds_per_step(self.step)
+        self.since_row.restart(self.step)
+        row = {"step": self.step, "epoch": self._epoch, "images_per_second": round(speed, 1)}
         row["lr"] = self.run.model.rate
-        if cfg.momentum:
+        if self.run.cfg.momentum:
             row["tau"] = self.run.model.tau_at(self.step - 1)
         own = {name: float(value) for name, value in trainer.callback_metrics.items()}  # self.log
         return own | row | metrics
 
-    def _finish_step(
-        self,
-        trainer: Trainer,
-        row: dict[str, float] | None,
-        validate: bool,
-        save: bool,
-        signum: int,
-    ) -> None:
+    def _finish_step(self, trainer: Trainer, row: Row | None, due: _Due, signum: int) -> None:
         self.history.unvalidated = None
-        last = self.step == self.run.length.total_steps
-        if row and validate:
-            found = None if signum else self.datamodule.validate(trainer, self._agreed_signal)
-            self.history.unvalidated, row = (row, None) if found is None else (None, row | found)
+        if row and due.validation:
+            validated = None if signum else self.datamodule.validate(trainer, self._agreed_signal)
+            if validated is None:  # the resumed run will validate, and write this row
+                self.history.unvalidated = row
+                row = None
+            else:
+                row = row | validated
             self.history.per_class = self.run.task.validation_details(self.run.model)
             self._note_skipped()
             signum = signum or self._agreed_signal()
         if row:
-            self._record(row, last)
-        if save or signum:
-            if self.metrics:
-                self.metrics.flush()
-            trainer.save_checkpoint(self.folder / LAST, weights_only=False)
-            distributed.on_first_rank(self.io.check)
-            if save and self.run.cfg.checkpoint.keep_prev:
-                distributed.on_first_rank(lambda: keep_copy(self.folder, self.step))
-        if signum and (self.history.unvalidated or not last):
+            self._record(row)
+        if due.saving or signum:
+            self._save(trainer, keep_copy=due.saving and self.run.cfg.checkpoint.keep_prev)
+        if signum or self._is_last_step:
+            distributed.on_first_rank(self.io.check)  # waits until the checkpoint is on disk
+        if signum and (self.history.unvalidated or not self._is_last_step):
             raise Interrupted(
                 signum,
                 f"Step {self.step} is saved in {self.folder}. The same command continues it.",
             )
 
-    def _record(self, row: dict[str, float], last: bool) -> None:
+    def _save(self, trainer: Trainer, keep_copy: bool) -> None:
+        if self.metrics:
+            self.metrics.flush()
+        options = {"keep_copy": keep_copy}
+        trainer.save_checkpoint(self.folder / LAST, weights_only=False, storage_options=options)
+
+    def _record(self, row: Row) -> None:
         self.history.latest |= row
-        self.watch.look(row, last)
+        self.collapse_watch.look(row, self._is_last_step)
         if self.progress:
             self.progress.show(self.history.latest)
         if self.metrics and self.tracker:
@@ -189,20 +261,19 @@ class RunCallback(Callback):
 
     def _note_skipped(self) -> None:
         """Pool the unreadable images that the ranks have met, and list them in the folder."""
-        new = {
-            k: v
-            for met in distributed.gather_objects(self._newly_skipped())
-            for k, v in met.items()
-        }
+        new: dict[str, str] = {}
+        for of_one_rank in distributed.gather_objects(self._newly_skipped()):
+            new |= of_one_rank
         if not new:
             return
-        skipped, dataset = self.history.skipped, self.datamodule.dataset
+        skipped = self.history.skipped
         path = self.folder / "skipped_images.csv"
         if not skipped:
             name = min(new)
             log.warning("Skipping %s: %s. All such images are listed in %s.", name, new[name], path)
         skipped |= new
         distributed.on_first_rank(lambda: skipping.write_list(path, skipped))
+        dataset = self.datamodule.dataset
         total = len(dataset.train) + len(dataset.val or ())
         skipping.check_share(skipped, total, self.run.cfg.data.max_skipped)
 
@@ -213,9 +284,11 @@ class RunCallback(Callback):
     def on_save_checkpoint(
         self, _: Trainer, __: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        checkpoint["run"], checkpoint["history"] = asdict(self.manifest), asdict(self.history)
+        checkpoint["run"] = asdict(self.manifest)
+        checkpoint["history"] = asdict(self.history)
 
     def close(self, failed: bool) -> None:
+        self.io.close()
         if self.progress:
             self.progress.close()
         if self.tracker:

@@ -1,28 +1,34 @@
-"""Saying, in plain words, when the features collapse."""
+"""Warning when the features collapse."""
 
 import math
 
 from solo.errors import log
 
 _PATIENCE = 3  # rows in succession, so that a dip in the first steps does not count
-_SPREAD = 0.02  # of the spread of features that cover the sphere
-_RANK = 1.5
+_LOWEST_SPREAD = 0.02  # of the spread of features that cover the sphere
+_LOWEST_RANK = 1.5
 
 
 class CollapseWatch:
     def __init__(self, width: int) -> None:
-        self.width, self.low_rows = width, 0
+        self.width = width
+        self.low_spreads = 0
+        self.low_ranks = 0  # not every row has the rank
 
     def look(self, row: dict[str, float], last: bool) -> None:
-        if "embedding_std" not in row or self.low_rows >= _PATIENCE:
+        if "embedding_std" not in row or max(self.low_spreads, self.low_ranks) >= _PATIENCE:
             return
-        std, rank = row["embedding_std"], row["effective_rank"]
-        low = std * math.sqrt(self.width) < _SPREAD or rank < _RANK
-        self.low_rows = self.low_rows + 1 if low else 0
-        if self.low_rows >= _PATIENCE or (low and last):
+        std = row["embedding_std"]
+        spread_is_low = std * math.sqrt(self.width) < _LOWEST_SPREAD
+        self.low_spreads = self.low_spreads + 1 if spread_is_low else 0
+        figures = f"standard deviation {std:.2g}"
+        if "effective_rank" in row:
+            rank = row["effective_rank"]
+            self.low_ranks = self.low_ranks + 1 if rank < _LOWEST_RANK else 0
+            figures += f", effective rank {rank:.1f} of {self.width}"
+        if max(self.low_spreads, self.low_ranks) >= (1 if last else _PATIENCE):
             log.warning(
-                "The features have collapsed by step %d: all images get nearly the same embedding "
-                "(standard deviation %.2g, effective rank %.1f of %d), so the run is not learning. "
-                "Try a lower optimizer.lr, a higher momentum.base_tau or a larger batch.",
-                *(row["step"], std, rank, self.width),
+                f"The features have collapsed by step {row['step']:.0f}: all images get nearly the "
+                f"same embedding ({figures}), so the run is not learning. Try a lower learning "
+                "rate (optimizer.lr), a higher EMA momentum (momentum.base_tau) or a larger batch."
             )

@@ -1,71 +1,192 @@
-"""Settings that make a run faster and change its result by rounding at most."""
+"""torch.compile, and the other settings that make a run faster and change only its rounding."""
 
 import contextlib
+import functools
 import importlib.util
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
+import torch._inductor.config
 from torch import nn
 
-from solo import machine, signals
-from solo.backbones.encoder import blocks
+from solo import machine, progress, signals
+from solo.backbones.families import adapter_for
 from solo.config.fields import AUTO
 from solo.errors import ConfigError, log
 from solo.methods import BaseMethod
-from solo.nn.batchnorm import batch_norms
-from solo.train.plan import Plan
+from solo.train.launch.layout import Layout
+from solo.train.loop import cuda_graph
 
 # Compiling takes a minute or two and saves a tenth to a third of each step. It pays once a run's
 # work, in pixels × parameters of the backbone, is about half an hour's on one device.
 _WORTH_COMPILING = {"cpu": 2e15, "cuda": 5e17}
+# A network with fewer parameters, such as ResNet-18 or ViT-Tiny, is compiled whole. Its blocks
+# would be too quick to pay for a call each, and its stem would stay uncompiled.
+_WORTH_SPLITTING = 15e6
+# Graphs for one function. A kind of block has one for each shape, in the student and the teacher.
+_MOST_GRAPHS = 128
 
 
-def wants_compiling(plan: Plan) -> bool:
+@contextlib.contextmanager
+def tuned(model: BaseMethod, layout: Layout) -> Iterator[None]:
+    """Train `model` in this block. Enter it before the model is wrapped by DDP or FSDP."""
+    cfg = model.cfg
+    with contextlib.ExitStack() as stack:
+        if layout.gpus:
+            # Views are channels-last anyway. cuDNN wants the weights so too; FSDP cannot have that.
+            if not cfg.performance.disable_channel_last and cfg.strategy != "fsdp":
+                nn.Module.to(model, memory_format=torch.channels_last)
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("high")  # TF32
+        else:
+            machine.keep_freed_memory()
+            if cfg.precision == "bf16-mixed" and not machine.has_amx():
+                _unfuse_attention(model)
+        if wants_compiling(model, layout):
+            compile_networks(model)
+            stack.enter_context(_compiler_settings(cfg.deterministic))
+            stack.enter_context(_falling_back(required=cfg.compile != AUTO))
+            stack.enter_context(_in_place_of_forward_pass(model, _FirstPassShown(model)))
+        if cfg.performance.cuda_graph:
+            obstacle = cuda_graph.obstacle(model, layout)
+            if obstacle:
+                cuda_graph.warn_of(obstacle)
+            else:
+                replayed = cuda_graph.ReplayedPass(model)
+                stack.enter_context(_in_place_of_forward_pass(model, replayed))
+        yield
+
+
+def wants_compiling(model: BaseMethod, layout: Layout) -> bool:
     """It depends on the whole run's length, so a resumed run decides as it did before."""
-    cfg, layout, device = plan.cfg, plan.layout, torch.device(plan.layout.device).type
-    if cfg.compile == AUTO:
-        pixels = sum(view.count * int(view.crop_size) ** 2 for view in cfg.augmentations)
-        images = plan.length.total_steps * plan.length.global_batch_size / layout.world_size
-        work = images * pixels * sum(p.numel() for p in plan.model.backbone.parameters())
-        # Each of these cuts the graph into pieces too small to gain anything.
-        synced = layout.world_size > 1 and cfg.sync_batchnorm and batch_norms(plan.model.backbone)
-        recomputes = cfg.backbone.grad_checkpointing or cfg.optimizer.micro_batch_size
-        if work < _WORTH_COMPILING[device] or synced or recomputes or cfg.strategy == "fsdp":
-            return False
-    if cfg.compile and (missing := _missing_tool(device)):
-        if cfg.compile != AUTO:
-            raise ConfigError(f"compile is true, but {missing} is not installed.")
-        log.warning("Training without torch.compile, since %s is not installed.", missing)
+    cfg = model.cfg
+    device = torch.device(layout.device).type
+    if not cfg.compile:
         return False
-    return bool(cfg.compile)
+    if cfg.compile == AUTO and _work(model) / layout.world_size < _WORTH_COMPILING[device]:
+        return False
+    missing = _missing_tool(device)
+    if missing and cfg.compile != AUTO:
+        raise ConfigError(f"compile is true, but {missing} is not installed.")
+    if missing:
+        log.warning("Training without torch.compile, since %s is not installed.", missing)
+    return not missing
+
+
+def wants_compiled_augmentation(model: BaseMethod, layout: Layout) -> bool:
+    """On a GPU it compiles in seconds and moves a twentieth of the bytes, so any run gains."""
+    if layout.gpus and model.cfg.compile == AUTO:
+        return not _missing_tool("cuda")
+    return wants_compiling(model, layout)
+
+
+def _work(model: BaseMethod) -> int:
+    pixels = sum(view.count * int(view.crop_size) ** 2 for view in model.cfg.augmentations)
+    images = model.length.total_steps * model.length.global_batch_size
+    return images * pixels * _size(model.backbone)
+
+
+def _size(net: nn.Module) -> int:
+    return sum(param.numel() for param in net.parameters())
 
 
 def _missing_tool(device: str) -> str | None:
     if device == "cuda" and not importlib.util.find_spec("triton"):
         return "Triton"
-    variable, names = ("CC", ("gcc", "clang")) if device == "cuda" else ("CXX", ("g++", "clang++"))
-    wanted = [os.environ[variable]] if variable in os.environ else names
-    return None if any(map(shutil.which, wanted)) else f"a compiler ({wanted[0]})"
+    variable = "CC" if device == "cuda" else "CXX"
+    compilers = ["gcc", "clang"] if device == "cuda" else ["g++", "clang++"]
+    if variable in os.environ:
+        compilers = [os.environ[variable]]
+    return None if any(map(shutil.which, compilers)) else f"a compiler ({compilers[0]})"
 
 
 def compile_networks(model: BaseMethod) -> None:
-    """The backbone, heads and teachers, in place: one static graph for each size of view.
+    """Compile the backbone, the heads and the teachers in place."""
+    model.static_shapes = True  # masked methods then pad to a few lengths
+    for name, net in model.named_children():
+        if name != "classifier" and _size(net):
+            for part in _parts(net, model):
+                vars(part)["forward"] = _CompiledForward(part.forward)
 
-    Methods that read patches enter a network at its blocks; with masks, the lengths may vary.
+
+def _parts(net: nn.Module, model: BaseMethod) -> list[nn.Module]:
+    """The modules of `net` that are compiled each by itself. Equal blocks share their graphs."""
+    blocks = adapter_for(net).blocks()
+    if not blocks:
+        return [net]
+    # Checkpointing and FSDP run Python around each block, which must stay outside the graphs.
+    wrapped = model.cfg.backbone.grad_checkpointing or model.cfg.strategy == "fsdp"
+    # A method that reads patches never calls its network's `forward`.
+    reads_patches = model.needs.vit or model.needs.frozen_teacher
+    if wrapped or reads_patches or _size(net) >= _WORTH_SPLITTING:
+        return blocks
+    return [net]
+
+
+class _CompiledForward:
+    """A module's `forward`, so that hooks and checkpointing stay outside the compiled code.
+
+    Shapes are static. A graph for any length would be tuned to the first length that it met, and
+    a resumed run, which meets another first, would round differently.
     """
-    masked = model.needs.vit
-    for name, child in model.named_children():
-        if name != "classifier" and any(True for _ in child.parameters()):
-            for part in _trunk(child) if masked or model.needs.frozen_teacher else [child]:
-                part.compile(dynamic=None if masked else False)
+
+    def __init__(self, plain: Callable[..., Any]) -> None:
+        self.plain = plain
+        self.compiled = torch.compile(plain, dynamic=False)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.compiled(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module runs its own plain `forward`, and not the original's."""
+        return functools.partial, (self.plain,)
 
 
-def _trunk(net: nn.Module) -> list[nn.Module]:
-    stack = getattr(net, "blocks", None)
-    return [stack] if isinstance(stack, nn.Sequential) else blocks(net) or [net]
+class _FirstPassShown:
+    """The first forward pass compiles the graphs of both directions, which may take minutes."""
+
+    def __init__(self, model: BaseMethod) -> None:
+        self.forward_pass = model.forward_pass
+        self.is_first = True
+
+    def __call__(self, batch: Any) -> Any:
+        if not self.is_first:
+            return self.forward_pass(batch)
+        self.is_first = False
+        with progress.activity("Compiling the networks; compile=false skips this"):
+            return self.forward_pass(batch)
+
+
+@contextlib.contextmanager
+def _in_place_of_forward_pass(model: BaseMethod, wrapper: Callable[..., Any]) -> Iterator[None]:
+    before = vars(model).get("forward_pass")
+    vars(model)["forward_pass"] = wrapper
+    try:
+        yield
+    finally:
+        if before:
+            vars(model)["forward_pass"] = before
+        else:
+            del vars(model)["forward_pass"]
+
+
+@contextlib.contextmanager
+def _compiler_settings(deterministic: bool) -> Iterator[None]:
+    tracing = torch._dynamo.config.patch(
+        recompile_limit=_MOST_GRAPHS,
+        # Without guards, blocks that differ only in an attribute such as a stride share a graph.
+        skip_fsdp_guards=False,
+        # DDP would cut graphs at its buckets. They are small enough to overlap with it as they are.
+        optimize_ddp=False,
+    )
+    # Kernels that are chosen by timing them could round differently in a resumed run.
+    tuning = torch._inductor.config.patch(deterministic=deterministic)
+    with tracing, tuning:
+        yield
 
 
 def _in_one_line(record: logging.LogRecord) -> bool:
@@ -77,7 +198,7 @@ def _in_one_line(record: logging.LogRecord) -> bool:
 
 
 @contextlib.contextmanager
-def _compiling(required: bool) -> Iterator[None]:
+def _falling_back(required: bool) -> Iterator[None]:
     """A part that fails to compile runs as it is, unless `required`.
 
     A stopping signal ends the compiler too, so after one no part is required: the step must
@@ -90,10 +211,7 @@ def _compiling(required: bool) -> Iterator[None]:
 
     reporter = logging.getLogger("torch._dynamo.convert_frame")
     with contextlib.ExitStack() as stack:
-        # All heads share the code of nn.Sequential, and so its count of graphs.
-        stack.enter_context(
-            torch._dynamo.config.patch(recompile_limit=64, suppress_errors=not required)
-        )
+        stack.enter_context(torch._dynamo.config.patch(suppress_errors=not required))
         # Left until the backward pass, a failure would have nothing to fall back on.
         stack.enter_context(torch._functorch.config.patch(force_non_lazy_backward_lowering=True))
         stack.enter_context(signals.listening(forgive))
@@ -107,23 +225,3 @@ def _unfuse_attention(model: nn.Module) -> None:
     for module in model.modules():
         if vars(module).get("fused_attn"):
             vars(module)["fused_attn"] = False
-
-
-@contextlib.contextmanager
-def tuned(plan: Plan) -> Iterator[None]:
-    cfg, model = plan.cfg, plan.model
-    with contextlib.ExitStack() as stack:
-        if plan.layout.gpus:
-            # Views are channels-last anyway. cuDNN wants the weights so too; FSDP cannot have that.
-            if not cfg.performance.disable_channel_last and cfg.strategy != "fsdp":
-                nn.Module.to(model, memory_format=torch.channels_last)
-            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision("high")  # TF32
-        else:
-            machine.keep_freed_memory()
-            if cfg.precision == "bf16-mixed" and not machine.has_amx():
-                _unfuse_attention(model)
-        if wants_compiling(plan):
-            compile_networks(model)
-            stack.enter_context(_compiling(required=cfg.compile != AUTO))
-        yield

@@ -9,11 +9,14 @@ from lightning.pytorch import Trainer
 
 from solo import distributed
 from solo.batch import NO_LABEL, Batch
+from solo.data import skipping
 from solo.data.augment.views import Augmented, Centred
 from solo.data.dataset import Dataset
 from solo.data.loader import Batches, Pipeline, worker_count
 from solo.data.order import Job, TrainOrder
 from solo.data.sources.base import Source
+from solo.errors import DataError
+from solo.train.loop.compile import wants_compiled_augmentation
 from solo.train.output.console import counted
 from solo.train.preparation import Run
 
@@ -29,13 +32,27 @@ class DataModule:
     """
 
     def __init__(self, run: Run, dataset: Dataset) -> None:
-        self.run, self.dataset = run, dataset
-        cfg, length, layout = run.cfg, run.length, run.layout
+        self.run = run
+        self.dataset = dataset
+        cfg = run.cfg
+        layout = run.layout
         device = torch.device(layout.device)
-        self.pipeline = Pipeline.of(cfg, device, worker_count(cfg, device, layout.local_size))
-        steps, parts = range(run.model.step, length.total_steps), cfg.accumulate_grad_batches
-        sizes = len(dataset.train), length.global_batch_size
-        order = TrainOrder(cfg.seed, *sizes, steps, parts, layout.rank, layout.world_size)
+        self.pipeline = Pipeline.of(
+            cfg,
+            device,
+            worker_count(cfg, device, layout.local_size),
+            compile=wants_compiled_augmentation(run.model, layout),
+            local_ranks=layout.local_size,
+        )
+        order = TrainOrder(
+            cfg.seed,
+            size=len(dataset.train),
+            global_batch_size=run.length.global_batch_size,
+            steps=range(run.model.step, run.length.total_steps),
+            parts=cfg.accumulate_grad_batches,
+            rank=layout.rank,
+            ranks=layout.world_size,
+        )
         self.batches = self.shuffled(order)
 
     def __len__(self) -> int:
@@ -53,26 +70,49 @@ class DataModule:
         return True
 
     def shuffled(self, jobs: Iterable[Job]) -> Batches:
-        viewer = Augmented(self.run.cfg.augmentations, self.run.cfg.seed)
-        return self.pipeline.training(self.dataset.train, viewer, jobs)
+        view_set = Augmented(self.run.cfg.augmentations, self.run.cfg.seed)
+        return self.pipeline.training(self.dataset.train, view_set, jobs)
 
     def in_order(self, source: Source) -> Batches:
-        spec, chunk = self.run.model.spec, self.run.cfg.optimizer.micro_batch_size
-        size = min(self.run.local_batch_size, chunk or 2**31)
-        return self.pipeline.evaluation(source, Centred(spec.input_size, spec.crop_pct), size)
+        """This rank's share of the labelled images, for a validation."""
+        return self.pipeline.validation(source, self.centred, self.evaluation_batch_size)
+
+    @property
+    def centred(self) -> Centred:
+        return Centred(self.run.plan.spec.input_size, self.run.plan.spec.crop_pct)
+
+    @property
+    def evaluation_batch_size(self) -> int:
+        size = self.run.local_batch_size
+        return min(size, self.run.cfg.optimizer.micro_batch_size or size)
 
     def validate(self, trainer: Trainer, stop: Callable[[], int]) -> dict[str, float] | None:
         """The metrics, or None if `stop` asked for that first. Every rank must call it."""
-        model, cfg = self.run.model, self.run.cfg
-        assert self.dataset.val is not None
-        passes: list[tuple[Source, Step]] = [(self.dataset.val, model.validation_step)]
+        model = self.run.model
+        cfg = self.run.cfg
+        train = self.dataset.train
+        val = self.dataset.val
+        assert val is not None
+        passes: list[tuple[Source, Step]] = [(val, model.validation_step)]
         if cfg.knn_eval.enabled:
-            passes.append((self.dataset.train, model.bank_step))
+            passes.append((train, model.bank_step))
+            labelled = [int((source.labels != NO_LABEL).sum()) for source in (train, val)]
+            model.validation.reserve(labelled[0], labelled[1], self.evaluation_batch_size)
         if not cfg.sync_batchnorm:  # validate the statistics that will be saved
             distributed.copy_from_first_rank(list(model.buffers()))
-        if all(self.run_over(self.in_order(s), step, trainer, stop) for s, step in passes):
-            return model.validation_metrics()
-        return None
+        for source, step in passes:
+            if not self.run_over(self.in_order(source), step, trainer, stop):
+                return None
+        metrics = model.validation_metrics()
+        if "val_loss" not in metrics or (cfg.knn_eval.enabled and "val_knn_acc1" not in metrics):
+            raise self._nothing_readable("validation" if "val_loss" not in metrics else "labelled")
+        return metrics
+
+    def _nothing_readable(self, which: str) -> DataError:
+        skipped: skipping.Skipped = {}
+        for of_one_rank in distributed.gather_objects(self.pipeline.skipped):
+            skipped |= of_one_rank
+        return skipping.too_many(skipped, f"None of the {which} images can be read.")
 
     def run_over(
         self, batches: Batches, step: Step, trainer: Trainer, stop: Callable[[], int]

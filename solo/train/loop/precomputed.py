@@ -24,28 +24,36 @@ class PrecomputedDataModule(DataModule):
     tables: dict[int, tuple[Tensor, Tensor]]  # id(source) -> (features, labels)
 
     def prepare(self, trainer: Trainer, stop: Callable[[], int]) -> bool:
-        self.tables, model = {}, self.run.model
-        for source in filter(None, (self.dataset.train, self.dataset.val)):
-            dtype = widened(next(model.parameters())).dtype
-            feats = torch.zeros(len(source), model.features_dim, dtype=dtype)
-            labels = torch.full((len(source),), NO_LABEL)
-
-            def keep(batch: Batch, feats: Tensor = feats, labels: Tensor = labels) -> None:
-                parts = batch.indexes, widened(model.encode(batch.views)[0]), batch.targets
-                indexes, rows, targets = (distributed.gather_uneven(p).cpu() for p in parts)
-                read = targets != NO_LABEL
-                feats[indexes[read]], labels[indexes[read]] = rows[read], targets[read]
-
-            if not self.run_over(super().in_order(source), keep, trainer, stop):
+        self.tables = {}
+        for source in (self.dataset.train, self.dataset.val):
+            if source and not self._extract(source, trainer, stop):
                 return False
-            self.tables[id(source)] = feats, labels
         return True
+
+    def _extract(self, source: Source, trainer: Trainer, stop: Callable[[], int]) -> bool:
+        model = self.run.model
+        dtype = widened(next(model.parameters())).dtype
+        feats = torch.zeros(len(source), model.features_dim, dtype=dtype)
+        labels = torch.full((len(source),), NO_LABEL)
+        self.tables[id(source)] = (feats, labels)
+
+        def keep(batch: Batch) -> None:
+            indexes = distributed.gather_uneven(batch.indexes).cpu()
+            rows = distributed.gather_uneven(widened(model.encode(batch.views)[0])).cpu()
+            targets = distributed.gather_uneven(batch.targets).cpu()
+            readable = targets != NO_LABEL
+            feats[indexes[readable]] = rows[readable]
+            labels[indexes[readable]] = targets[readable]
+
+        batches = self.pipeline.evaluation(source, self.centred, self.evaluation_batch_size)
+        return self.run_over(batches, keep, trainer, stop)
 
     def shuffled(self, jobs: Iterable[Job]) -> Batches:
         return self._looked_up(self.dataset.train, jobs)
 
     def in_order(self, source: Source) -> Batches:
-        layout, indexes = self.run.layout, np.arange(len(source))
+        layout = self.run.layout
+        indexes = np.arange(len(source))
         jobs = eval_jobs(indexes, _VALIDATED_AT_A_TIME, layout.rank, layout.world_size)
         return self._looked_up(source, jobs)
 

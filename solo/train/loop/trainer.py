@@ -13,7 +13,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from lightning_utilities.core.apply_func import apply_to_collection
-from torch import Tensor
+from torch import Tensor, nn
 
 from solo import distributed
 from solo.backbones.encoder import blocks
@@ -73,7 +73,7 @@ class _FSDP(DDPStrategy):
         module: Any = self.lightning_module
         steps = ("training_step", "validation_step", "bank_step")
         bf16 = module.cfg.precision == "bf16-mixed"
-        distributed.shard(module, blocks(module), steps, self.root_device, bf16=bf16)
+        distributed.shard(module, _shards(module), steps, self.root_device, bf16=bf16)
 
     def model_to_device(self) -> None:
         pass  # sharding moves one block at a time, so the whole model never has to fit
@@ -89,6 +89,11 @@ class _FSDP(DDPStrategy):
         return _whole(super().optimizer_state(optimizer))
 
 
+def _shards(model: nn.Module) -> list[nn.Module]:
+    """The blocks of each of the model's networks. FSDP gathers one at a time."""
+    return [block for net in model.children() for block in blocks(net)]
+
+
 def _whole(state: dict[str, Any]) -> dict[str, Any]:
     def collect(tensor: Tensor) -> Tensor | None:
         tensor = distributed.whole(tensor)
@@ -98,7 +103,8 @@ def _whole(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def make_trainer(run: Run, callback: Callback, io: SafeCheckpointIO) -> Trainer:
-    cfg, device = run.cfg, torch.device(run.layout.device)
+    cfg = run.cfg
+    device = torch.device(run.layout.device)
     precision = Precision()
     if cfg.precision == "64-true":
         precision = DoublePrecision()

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from solo.errors import log
+from solo.progress import activity
 
 T = TypeVar("T")
 
@@ -37,9 +38,10 @@ def warnings_once(first_rank: bool) -> Iterator[list[str]]:
     seen: list[str] = []
 
     def is_new(record: logging.LogRecord) -> bool:
-        new = record.getMessage() not in seen
-        seen.extend([record.getMessage()] * new)
-        return new and first_rank
+        if record.getMessage() in seen:
+            return False
+        seen.append(record.getMessage())
+        return first_rank
 
     log.addFilter(is_new)
     try:
@@ -48,11 +50,15 @@ def warnings_once(first_rank: bool) -> Iterator[list[str]]:
         log.removeFilter(is_new)
 
 
-def counted(batches: Iterable[T], title: str, shown: bool) -> Iterable[T]:
-    """With a bar on a terminal, once they have taken a few seconds."""
-    from tqdm import tqdm
-
-    return tqdm(batches, title, unit="batch", leave=False, delay=3, disable=None if shown else True)
+def counted(batches: Iterable[T], title: str, shown: bool) -> Iterator[T]:
+    """`batches`, with a line now and then on how many have passed, if they take long."""
+    if not shown:
+        yield from batches
+        return
+    with activity(title) as work:
+        for number, batch in enumerate(batches, 1):
+            work.detail = f"{number:,} batches"
+            yield batch
 
 
 class Progress:

@@ -1,145 +1,222 @@
-"""Finding an experiment's folder, and holding it against other runs."""
+"""Finding a command's run folder, and holding it against other runs."""
 
 import contextlib
-import glob
 import itertools
+import os
 import re
+import shlex
 import tempfile
-import uuid
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from solo import files
-from solo.checkpoints import read_checkpoint
 from solo.config import Config
-from solo.config.experiment import differences, digest, experiment, stored_experiment
-from solo.errors import ConfigError, DataError, SoloError
-from solo.runs import FORMAT_VERSION
+from solo.config.experiment import digest
+from solo.errors import ConfigError, DataError, SoloError, log
+from solo.plan import Plan
+from solo.runs import is_finished
+from solo.train.output import lock
+from solo.train.output.console import say
+from solo.train.output.manifest import MANIFEST, TRAIN, VALIDATION, Manifest, read_manifest
+from solo.train.output.matching import Comparison, compare, listed
 
-MANIFEST = "run.json"
 _OURS = ("config.yaml", "metrics.csv", "summary.json", "last.ckpt", "previous.ckpt", "backbone")
+_START_ANEW = "To start a new run beside it, add auto_resume.enabled=false."
 
 
-@dataclass
-class Manifest:
-    """Which experiment a folder holds. Each checkpoint carries a copy."""
+@dataclass(frozen=True)
+class StoredRun:
+    folder: Path
+    manifest: Manifest
+    comparison: Comparison  # with the command that is running
 
-    experiment: dict[str, Any]
-    inputs: dict[str, str]
-    machine_chosen: list[str]
-    run_id: str
-    format_version: int = FORMAT_VERSION
-
-    @classmethod
-    def of(cls, cfg: Config, inputs: dict[str, str], machine_chosen: list[str]) -> "Manifest":
-        return cls(stored_experiment(cfg), inputs, machine_chosen, uuid.uuid4().hex[:12])
-
-    def adopted(self, other: "Manifest") -> list[str]:
-        """Keys that both runs left to the machine. The first machine's choice stands."""
-        return [key for key in self.machine_chosen if key in other.machine_chosen]
-
-    def differences(self, cfg: Config, other: "Manifest") -> dict[str, tuple[Any, Any]]:
-        found = differences(self.experiment, cfg)
-        return {key: values for key, values in found.items() if key not in self.adopted(other)}
-
-
-def read_manifest(folder: Path) -> Manifest | None:
-    if (folder / MANIFEST).exists():
-        values = files.read_json(folder / MANIFEST, FORMAT_VERSION)
-    elif (folder / "last.ckpt").exists():  # someone copied only that
-        values = read_checkpoint(folder / "last.ckpt").get("run", {})
-    else:
-        return None
-    try:
-        return Manifest(**values)
-    except TypeError:
-        raise DataError(f"{folder} is not a run folder of solo. Choose another run_dir.") from None
+    @property
+    def stopped(self) -> bool:
+        """Whether it has made progress, and has more to do."""
+        return (self.folder / "last.ckpt").exists() and not is_finished(self.folder)
 
 
 @contextlib.contextmanager
-def claim(cfg: Config, wanted: Manifest) -> Iterator[tuple[Path, Manifest]]:
-    """The folder for this run and its manifest. No other run can claim it until this one ends."""
-    try:
-        folder = _choose(cfg, wanted).absolute()
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-        lock = filelock.FileLock(folder / ".lock", timeout=2)
-        lock.acquire()
-    except filelock.Timeout:
-        raise SoloError(
-            f"{folder} is in use by another run that is still going. Wait for it to end, or set "
-            "another run_dir."
-        ) from None
-    except OSError as error:
-        raise _unwritable(cfg, error) from error
-    try:
-        saved = read_manifest(folder)
-        if saved:
-            remedy = (
-                "Set another run_dir, or auto_resume.enabled=false to start a new run beside it."
-            )
-            check_same(folder, saved, cfg, wanted, remedy)
-        elif taken := [name for name in _OURS if (folder / name).exists()]:
+def claim(plan: Plan, wanted: Manifest) -> Iterator[tuple[Path, StoredRun | None]]:
+    """The folder for this run, and the run that it holds already, if any.
+
+    No other run can claim the folder until this one ends.
+    """
+    with contextlib.ExitStack() as stack:
+        try:
+            folder = _hold_folder(plan, wanted, stack)
+        except OSError as error:
+            raise unwritable(plan.cfg, error) from error
+        stored = stored_run(folder, plan, wanted)
+        taken = [name for name in _OURS if (folder / name).exists()]
+        if stored:
+            check_same(stored, _START_ANEW)
+        elif taken:
             raise ConfigError(
                 f"{folder} is not a run folder, and a run would overwrite its {taken[0]}. "
                 "Choose another run_dir."
             )
-        try:
-            files.write_json(folder / MANIFEST, asdict(saved or wanted))
-        except SoloError as error:
-            raise _unwritable(cfg, error.__cause__) from error
-        yield folder, saved or wanted
-    finally:
-        lock.release()
+        yield folder, stored
 
 
-def _unwritable(cfg: Config, error: Any) -> ConfigError:
-    key, where = ("run_dir", cfg.run_dir) if cfg.run_dir else ("checkpoint.dir", cfg.checkpoint.dir)
+def unwritable(cfg: Config, error: Any) -> ConfigError:
+    key = "run_dir" if cfg.run_dir else "checkpoint.dir"
+    where = cfg.run_dir or cfg.checkpoint.dir
     return ConfigError(f"{key}: cannot write in {where}: {error.strerror}. Choose another folder.")
 
 
-def _choose(cfg: Config, wanted: Manifest) -> Path:
-    resume = cfg.auto_resume.enabled
+def stored_run(folder: Path, plan: Plan, wanted: Manifest) -> StoredRun | None:
+    saved = read_manifest(folder)
+    return StoredRun(folder, saved, compare(saved, wanted, plan)) if saved else None
+
+
+def find_stored_run(plan: Plan, wanted: Manifest) -> StoredRun | None:
+    """A run that the command would continue, or report as finished. It claims nothing."""
+    name = wanted.experiment["name"]
+    for run in _readable_runs(plan, wanted):
+        own = plan.cfg.run_dir or run.manifest.experiment.get("name") == name
+        if run.comparison.same_run and own and _has_what_is_asked(run, wanted):
+            return run
+    return None
+
+
+def check_same(stored: StoredRun, start_anew: str) -> None:
+    """Raise unless the command may continue `stored`. `start_anew` says how to leave it alone."""
+    folder = stored.folder
+    comparison = stored.comparison
+    if comparison.conflicts:
+        raise ConfigError(
+            f"{folder} holds a different experiment:{listed(comparison.conflicts)}\n"
+            f"To continue it, give the values that it has. {start_anew}"
+        )
+    if comparison.changed_inputs:
+        state = "a stopped run" if stored.stopped else "a run"
+        raise ConfigError(
+            f"{folder} holds {state} of this config, but what {comparison.changed_inputs[0]} "
+            "points to has changed since it began, so this is a different experiment. To continue "
+            f"that run, put the files back as they were. {start_anew}"
+        )
+    if comparison.changed_code and is_finished(folder):
+        raise ConfigError(f"{_code_changed(stored)} {start_anew}")
+
+
+def _code_changed(stored: StoredRun) -> str:
+    names = ", ".join(stored.comparison.changed_code)
+    return f"The code in {names} has changed since the run in {stored.folder} finished."
+
+
+def candidates(cfg: Config) -> list[Path]:
+    """The folders in which a command looks for its run."""
+    if not cfg.auto_resume.enabled:
+        return []
     if cfg.run_dir:
-        first = Path(cfg.run_dir).absolute()
-        if resume or not any((first / name).exists() for name in (MANIFEST, *_OURS)):
-            return first
+        return [files.local_path(cfg.run_dir, "run_dir").absolute()]
+    root = files.local_path(cfg.checkpoint.dir, "checkpoint.dir").absolute()
+    found = [path.parent for path in root.glob(f"*/{MANIFEST}")]
+    # Of numbered siblings, the newest comes first.
+    return sorted(found, key=lambda folder: (len(folder.name), folder.name), reverse=True)
+
+
+def _hold_folder(plan: Plan, wanted: Manifest, stack: contextlib.ExitStack) -> Path:
+    def hold(folder: Path) -> Path:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        stack.enter_context(lock.holding(folder))
+        return folder
+
+    cfg = plan.cfg
+    if cfg.run_dir:
+        folder = files.local_path(cfg.run_dir, "run_dir").absolute()
+        free = not any((folder / name).exists() for name in (MANIFEST, *_OURS))
+        return hold(folder if cfg.auto_resume.enabled or free else _new_sibling(folder))
+
+    runs = _readable_runs(plan, wanted)
+    prefix = _folder_prefix(cfg)
+    own = [run for run in runs if run.manifest.experiment.get("name") == wanted.experiment["name"]]
+    for run in own:
+        if run.comparison.same_run and _has_what_is_asked(run, wanted):
+            return hold(run.folder)
+    for run in runs:  # started under another name
+        if run.comparison.same_run and run.stopped:
+            with contextlib.suppress(SoloError):  # unless it is still going
+                return hold(run.folder)
+    for run in runs:
+        inputs_changed = run.comparison.changed_inputs and not run.comparison.conflicts
+        if inputs_changed and (run.stopped or (run in own and is_finished(run.folder))):
+            check_same(run, _START_ANEW)
+    _mention_near_misses(own, wanted)
+
+    root = files.local_path(cfg.checkpoint.dir, "checkpoint.dir").absolute()
+    folder = root / f"{prefix}-{digest([wanted.experiment, wanted.inputs, wanted.code])[:8]}"
+    # Two equal commands that start at once pick the same folder, and the lock refuses one.
+    if cfg.auto_resume.enabled and not (folder / MANIFEST).exists():
+        return hold(folder)
+    return hold(_new_sibling(folder))
+
+
+def _folder_prefix(cfg: Config) -> str:
+    return re.sub(r"[^\w.-]+", "-", str(cfg.name)).strip("-.")[:60] or cfg.method
+
+
+def _readable_runs(plan: Plan, wanted: Manifest) -> list[StoredRun]:
+    runs = []
+    for folder in candidates(plan.cfg):
+        with contextlib.suppress(DataError):  # not this command's concern
+            runs.append(stored_run(folder, plan, wanted))
+    return [run for run in runs if run]
+
+
+def _has_what_is_asked(run: StoredRun, wanted: Manifest) -> bool:
+    """A finished run cannot take up other code, or another validation, as an unfinished one can."""
+    if not is_finished(run.folder):
+        return True
+    return not run.comparison.changed_code and not changed_validation(run.manifest, wanted)
+
+
+def changed_validation(saved: Manifest, wanted: Manifest) -> str | None:
+    """What makes the validation metrics of the two incomparable, if anything."""
+    if saved.asked is None:  # version 1 knows the validation images by their path alone
+        same_images = any(
+            _validation_paths(saved, relative) == _validation_paths(wanted, relative)
+            for relative in (False, True)
+        )
     else:
-        name = re.sub(r"[^\w.-]+", "-", str(cfg.name)).strip("-.")[:60] or cfg.method
-        first = Path(cfg.checkpoint.dir, f"{name}-{digest(experiment(cfg))[:8]}")
-        if resume:
-            # By what they hold, not by name: a release that adds a key changes the digest.
-            others = first.parent.glob(f"{glob.escape(name)}-*/{MANIFEST}")
-            same = [p.parent for p in others if _holds(p.parent, cfg, wanted)]
-            return max(same, key=lambda p: (len(p.name), p.name), default=first)
+        same_images = saved.has_images_of(wanted, VALIDATION)
+    if not same_images:
+        return "the validation images"
+    knn_keys = [key for key in saved.experiment if key.startswith("knn_eval.")]
+    if any(saved.experiment[key] != wanted.experiment.get(key) for key in knn_keys):
+        return "the knn_eval settings"
+    return None
+
+
+def _validation_paths(manifest: Manifest, relative: bool) -> list[str]:
+    """`relative` to the training images, so that both sets may have moved together."""
+    paths = [str(path) for path in manifest.values_under(VALIDATION)]
+    start = str(manifest.values_under(TRAIN)[0])
+    return [os.path.relpath(path, start) for path in paths] if relative else paths
+
+
+def _mention_near_misses(runs: list[StoredRun], wanted: Manifest) -> None:
+    """Before a new run starts, name the stored ones that the user may have meant."""
+    assert wanted.asked is not None
+    for run in runs:
+        conflicts = run.comparison.conflicts
+        if run.comparison.same_run and run.comparison.changed_code:
+            log.warning("%s A new run starts.", _code_changed(run))
+        elif run.stopped and conflicts and not conflicts.keys() & wanted.asked["keys"].keys():
+            say(
+                f"A new run starts. {shlex.quote(str(run.folder))} holds a stopped one that "
+                f"differs in {', '.join(list(conflicts)[:3])}."
+            )
+
+
+def _new_sibling(first: Path) -> Path:
     for number in itertools.count(1):
         folder = first if number == 1 else first.with_name(f"{first.name}-{number}")
         with contextlib.suppress(FileExistsError):
             folder.mkdir(parents=True)
             return folder
     raise AssertionError
-
-
-def _holds(folder: Path, cfg: Config, wanted: Manifest) -> bool:
-    with contextlib.suppress(DataError):
-        saved = read_manifest(folder)
-        return saved is not None and not saved.differences(cfg, wanted)
-    return False
-
-
-def check_same(folder: Path, saved: Manifest, cfg: Config, wanted: Manifest, remedy: str) -> None:
-    if differing := saved.differences(cfg, wanted):
-        keys = "".join(
-            f"\n  {k}: {old!r} there, {new!r} now" for k, (old, new) in differing.items()
-        )
-        raise ConfigError(f"{folder} holds a different experiment:{keys}\n{remedy}")
-    for key, fingerprint in saved.inputs.items():
-        if wanted.inputs.get(key) != fingerprint:
-            raise ConfigError(
-                f"{folder} holds a different experiment: what {key} points to has changed since "
-                f"that run began. {remedy}"
-            )

@@ -1,0 +1,111 @@
+"""run.json: which experiment a folder holds. Each checkpoint carries a copy."""
+
+import hashlib
+import sys
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from solo import files, rng
+from solo.checkpoints import read_checkpoint
+from solo.config.command import command_of
+from solo.config.experiment import decides_result, stored_experiment
+from solo.config.fields import AUTO
+from solo.data.dataset import Dataset
+from solo.data.decode.decoder import UnreadableImage
+from solo.data.sources.base import Source
+from solo.errors import DataError
+from solo.plan import Plan
+
+MANIFEST = "run.json"
+FORMAT_VERSION = 2  # version 1 lacks the fields from `asked` on
+
+TRAIN, VALIDATION = "data.train_path", "data.val_path"
+_SAMPLED_IMAGES = 9
+
+
+@dataclass(frozen=True)
+class Manifest:
+    experiment: dict[str, Any]  # the resolved keys
+    inputs: dict[str, str]  # for each key that names images or weights, their fingerprint
+    machine_chosen: list[str]  # the keys that were `auto`, and depend on the hardware
+    run_id: str
+    format_version: int = FORMAT_VERSION
+    asked: dict[str, Any] | None = None  # the command's `recipes` and `keys`
+    samples: dict[str, list[str]] = field(default_factory=dict)  # digests of a few images' bytes
+    code: dict[str, str] = field(default_factory=dict)  # a digest of each file in `imports`
+
+    @classmethod
+    def of(cls, plan: Plan, dataset: Dataset, weights: dict[str, str]) -> "Manifest":
+        """`weights` has the fingerprints of the starting weights."""
+        asked = plan.asked
+        command = command_of(asked)
+        stated = {key: value for key, value in command.keys.items() if decides_result(key)}
+        choices = {"precision": asked.precision, "data.executor": asked.data.executor}
+        sources = {TRAIN: dataset.train, VALIDATION: dataset.val}
+        # A caller's own Dataset may give other pixels at each call, so it is not sampled.
+        stored = {TRAIN: asked.data.train_path, VALIDATION: asked.data.val_path}
+        return cls(
+            experiment=stored_experiment(plan.cfg),
+            inputs={key: s.fingerprint() for key, s in sources.items() if s} | weights,
+            machine_chosen=[key for key, value in choices.items() if value == AUTO],
+            run_id=uuid.uuid4().hex[:12],
+            asked={"recipes": command.recipes, "keys": stated},
+            samples={key: _sample(s) for key, s in sources.items() if s and stored[key]},
+            code=_code_digests(asked.imports),
+        )
+
+    def values_under(self, key: str) -> list[Any]:
+        """The value of `key`, or its items if it is a list."""
+        return [v for name, v in self.experiment.items() if f"{name}.".startswith(f"{key}.")]
+
+    def has_images_of(self, other: "Manifest", key: str) -> bool:
+        """Whether both have the same listing under `key`, with mostly the same pixels.
+
+        The listing alone would not tell a moved folder from another with the same file names. A
+        few damaged files do not make other images.
+        """
+        if self.inputs.get(key) != other.inputs.get(key):
+            return False
+        pairs = list(zip(self.samples.get(key, ()), other.samples.get(key, ()), strict=False))
+        return 2 * sum(ours == theirs for ours, theirs in pairs) >= len(pairs)
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    if (folder / MANIFEST).exists():
+        values = files.read_json(folder / MANIFEST, FORMAT_VERSION)
+    elif (folder / "last.ckpt").exists():  # someone copied only that
+        values = read_checkpoint(folder / "last.ckpt").get("run", {})
+    else:
+        return None
+    try:
+        return Manifest(**values)
+    except TypeError:
+        raise DataError(f"{folder} is not a run folder of solo. Choose another run_dir.") from None
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
+
+
+def _sample(source: Source) -> list[str]:
+    digests = []
+    for index in rng.permutation(rng.key("manifest"), len(source))[:_SAMPLED_IMAGES].tolist():
+        try:
+            image = source.stored(index)
+        except UnreadableImage:
+            image = b""
+        digests.append(_digest(image if isinstance(image, bytes) else image.pixels.tobytes()))
+    return digests
+
+
+def _code_digests(imports: list[str]) -> dict[str, str]:
+    """By the file's or module's name, so that moving a project changes nothing."""
+    digests = {}
+    for entry in imports:
+        is_file = entry.endswith(".py")
+        path = entry if is_file else getattr(sys.modules.get(entry), "__file__", None)
+        if path and Path(path).is_file():
+            digests[Path(entry).name if is_file else entry] = _digest(Path(path).read_bytes())
+    return digests

@@ -1,0 +1,127 @@
+"""Taking up a stored run: its settings, its checkpoint, and what has changed since it stopped."""
+
+import contextlib
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from solo import distributed
+from solo.checkpoints import read_checkpoint
+from solo.config import Config
+from solo.config.experiment import decides_result, same_value, stored_experiment
+from solo.errors import ConfigError, DataError, log
+from solo.plan import Plan, StartingWeights
+from solo.plan.weights import BACKBONE_KEY, TEACHER_KEY
+from solo.train.output.folder import StoredRun, candidates, changed_validation
+from solo.train.output.manifest import Manifest, read_manifest
+from solo.train.output.matching import listed
+from solo.train.output.saving import LAST, newest_whole
+
+Checkpoint = dict[str, Any]
+
+
+def weights_from_stored_run(cfg: Config) -> tuple[StartingWeights, dict[str, str]] | None:
+    """Stand-ins for starting weights that are gone, and the fingerprints that they had.
+
+    They come from the checkpoint of a run that started from them, and serve only to resume it.
+    """
+    named = {BACKBONE_KEY: cfg.backbone.weights, TEACHER_KEY: cfg.method_kwargs.get("teacher")}
+    named = {key: model for key, model in named.items() if isinstance(model, str)}
+    for folder in candidates(cfg):
+        with contextlib.suppress(DataError):
+            saved = read_manifest(folder)
+            if saved and all(_names(saved, key, str(model)) for key, model in named.items()):
+                weights = StartingWeights.in_checkpoint(read_checkpoint(folder / LAST))
+                if TEACHER_KEY in named and not weights.teacher:  # 0.1.0 did not describe it
+                    continue
+                backbone = weights.backbone if BACKBONE_KEY in named else None
+                return replace(weights, backbone=backbone), {k: saved.inputs[k] for k in named}
+    return None
+
+
+def _names(saved: Manifest, key: str, model: str) -> bool:
+    there = saved.experiment.get(key)
+    return key in saved.inputs and any(
+        same_value(there, m) for m in (model, os.path.abspath(model))
+    )
+
+
+def warn_of_changes(stored: StoredRun) -> None:
+    kept = dict(stored.comparison.kept)
+    for key in stored.manifest.machine_chosen:
+        if key in kept:
+            there, here = kept.pop(key)
+            log.warning(
+                f"This run began with {key}={there} and keeps it, though auto would pick {here} "
+                "on this machine."
+            )
+    if kept:
+        log.warning(
+            "This run keeps the settings that it stored, though the defaults, the recipe or what "
+            f"was measured on the images have changed since it began:{listed(kept, 'stored')}"
+        )
+    if stored.comparison.changed_code:
+        log.warning(
+            f"The code in {', '.join(stored.comparison.changed_code)} has changed since this run "
+            "began, and its remaining steps use the new code. To start again, add "
+            "auto_resume.enabled=false."
+        )
+
+
+def continued_manifest(saved: Manifest, wanted: Manifest, plan: Plan) -> Manifest:
+    """The manifest of a resumed run: its own identity, with its inputs and code as they are now."""
+    return replace(
+        wanted,
+        experiment=stored_experiment(plan.cfg),
+        run_id=saved.run_id,
+        machine_chosen=saved.machine_chosen,
+        asked=saved.asked or wanted.asked,
+    )
+
+
+def checkpoint_to_resume(folder: Path, manifest: Manifest) -> Checkpoint | None:
+    """The newest whole checkpoint, on every rank. None for a run that has not saved yet."""
+    on_this_rank: list[Checkpoint | None] = []
+
+    def look() -> bool:
+        checkpoint = newest_whole(folder)
+        on_this_rank.append(checkpoint)
+        if checkpoint and not _belongs_to(checkpoint, manifest):
+            raise ConfigError(f"{folder / LAST} comes from a different experiment than its folder.")
+        return checkpoint is not None
+
+    if not distributed.on_first_rank(look):
+        return None
+    if on_this_rank:
+        return on_this_rank[0]
+    if not (folder / LAST).exists():
+        raise ConfigError(f"run_dir: {folder} must be on a file system that all nodes share.")
+    return read_checkpoint(folder / LAST)
+
+
+def _belongs_to(checkpoint: Checkpoint, manifest: Manifest) -> bool:
+    run = checkpoint.get("run", {})
+    if run.get("run_id") == manifest.run_id:
+        return True
+    settings = {k: v for k, v in run.get("experiment", {}).items() if decides_result(k)}
+    return bool(settings) and settings.items() <= manifest.experiment.items()
+
+
+def forget_incomparable_metrics(checkpoint: Checkpoint, manifest: Manifest) -> None:
+    """Accuracy "before training" must not be set beside one on other images."""
+    saved = Manifest(**checkpoint["run"])
+    change = changed_validation(saved, manifest)
+    if not change:
+        return
+    latest = checkpoint["history"]["latest"]
+    outdated = [name for name in latest if name.startswith(("val_", "initial_val_"))]
+    if not outdated:
+        return
+    for name in outdated:
+        del latest[name]
+    log.warning(
+        f"Since this run stopped at step {checkpoint['global_step']}, {change} have changed. "
+        "Validation metrics from before and after that step are not comparable, so the summary "
+        "leaves out the accuracy before training."
+    )
