@@ -1,0 +1,1 @@
+"""`--estimate`: a run's memory and time, before it starts."""

@@ -1,0 +1,138 @@
+"""Timing a few real steps, with the run's own processes, loader and trainer. Nothing is saved."""
+
+import contextlib
+import copy
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from solo import distributed, machine
+from solo.batch import Batch
+from solo.config import Config
+from solo.config.fields import AUTO
+from solo.data.dataset import Dataset, Given
+from solo.progress import activity, show_on_this_rank
+from solo.train.estimates.tracing import validation_batch_size
+from solo.train.failures import explaining_out_of_memory
+from solo.train.launch.layout import Layout
+from solo.train.loop.compile import tuned
+from solo.train.loop.datamodule import DataModule
+from solo.train.loop.trainer import make_trainer, quiet_lightning
+from solo.train.output.console import warnings_once
+from solo.train.output.saving import SafeCheckpointIO
+from solo.train.preparation import Run, open_data, prepare_run
+
+_SECONDS = 5.0  # for the steps after the first, of which there are at least two
+_FEWEST_STEPS = 3
+_MOST_STEPS = 60
+_VALIDATION_BATCHES = 4
+
+
+@dataclass(frozen=True)
+class Timing:
+    steps: int  # that were timed
+    step_seconds: float
+    validation_seconds: float  # for all validations of the run
+
+
+def time_rank(cfg: Config, given: Given, layout: Layout) -> Timing:
+    """The work of each process of a run that has several."""
+    device = torch.device(layout.device)
+    if layout.gpus:
+        torch.cuda.set_device(device)
+    show_on_this_rank(layout.rank == 0)
+    machine.limit_threads(layout.local_size)
+    ranks = layout.world_size
+    group = distributed.process_group(layout.rank, ranks, device, cfg.distributed_timeout)
+    with explaining_out_of_memory(), group:
+        return time_steps(cfg, layout, open_data(cfg, given))
+
+
+def time_steps(cfg: Config, layout: Layout, dataset: Dataset) -> Timing:
+    cfg = copy.deepcopy(cfg)
+    if cfg.compile == AUTO:
+        cfg.compile = False  # it would take minutes
+    cfg.enable_progress_bar = False
+    # The estimate has shown this config's warnings already.
+    with warnings_once(False), torch.random.fork_rng([]), activity("Timing a few steps"):
+        run = prepare_run(cfg, layout, dataset.facts)
+        if run.cfg.precision == "64-true":
+            run.model.double()
+        datamodule = run.task.datamodule(run.cfg)(run, dataset)
+        stopwatch = _Stopwatch(run, datamodule)
+        with contextlib.closing(datamodule), tuned(run.model, layout), quiet_lightning():
+            make_trainer(run, stopwatch, SafeCheckpointIO()).fit(run.model, datamodule)
+    return stopwatch.timing()
+
+
+class _Stopwatch(Callback):
+    """Times each step, then a few batches of validation, and stops the Trainer."""
+
+    def __init__(self, run: Run, datamodule: DataModule) -> None:
+        self.run = run
+        self.datamodule = datamodule
+        self.times: list[float] = []  # the start, and the end of each step
+        self.validation_seconds = 0.0
+
+    def on_train_start(self, trainer: Trainer, _: LightningModule) -> None:
+        self.times.append(self._now())
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        steps = self.run.model.step
+        if steps < len(self.times):  # still accumulating gradients
+            return
+        self.times.append(self._now())
+        spent = torch.tensor([self.times[-1] - self.times[1]], device=self.run.layout.device)
+        enough = steps >= _FEWEST_STEPS and float(distributed.gather(spent).max()) > _SECONDS
+        if enough or steps == min(_MOST_STEPS, self.run.length.total_steps):
+            self.validation_seconds = self._time_validation(trainer)
+            trainer.should_stop = True
+
+    def _time_validation(self, trainer: Trainer) -> float:
+        run = self.run
+        dataset = self.datamodule.dataset
+        if not (dataset.val and run.cfg.check_val_every_n_epoch):
+            return 0.0
+        batch = validation_batch_size(run) * run.layout.world_size
+        # The training set has whole batches for every rank, which keeps FSDP's ranks in step.
+        count = min(_VALIDATION_BATCHES, len(dataset.train) // batch)
+        times = [self._now()]
+
+        def first_batches() -> Iterator[Batch]:
+            with contextlib.closing(self.datamodule.in_order(dataset.train)) as batches:
+                for found in itertools.islice(batches, count):
+                    yield found
+                    times.append(self._now())
+
+        batches: Any = first_batches()
+        self.datamodule.run_over(batches, run.model.validation_step, trainer, lambda: 0)
+        images = len(dataset.val) + (len(dataset.train) if run.cfg.knn_eval.enabled else 0)
+        return validations(run) * math.ceil(images / batch) * _typical_interval(times)
+
+    def _now(self) -> float:
+        if self.run.layout.gpus:
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def timing(self) -> Timing:
+        return Timing(len(self.times) - 1, _typical_interval(self.times), self.validation_seconds)
+
+
+def validations(run: Run) -> int:
+    """How often a run with validation images validates. kNN is also measured before training."""
+    cfg = run.cfg
+    interval = cfg.val_check_interval or cfg.check_val_every_n_epoch * run.length.steps_per_epoch
+    return math.ceil(run.length.total_steps / interval) + cfg.knn_eval.enabled
+
+
+def _typical_interval(times: list[float]) -> float:
+    """The mean of the later half. Earlier steps warm up, and use batches that were read ahead."""
+    intervals = [end - start for start, end in itertools.pairwise(times)]
+    return statistics.fmean(intervals[len(intervals) // 2 :] or [0.0])
