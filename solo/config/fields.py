@@ -57,6 +57,7 @@ Share = Annotated[float, Range(0, 1, open_low=True)]  # a fraction above zero
 Size = Annotated[int, Range(1, MAX_SIZE)]
 Width = Size | Auto  # of a head's layer; `BaseMethod.width` gives `auto` its value
 Repeats = Annotated[int, Range(1, MAX_REPEATS)]  # a number of layers or iterations
+SmallCount = Annotated[int, Range(0, MAX_REPEATS)]
 Side = Annotated[int, Range(1, MAX_SIDE)]  # of an image, in pixels
 PathText = Annotated[str, PATH]  # `~` and environment variables are expanded; a URL is refused
 

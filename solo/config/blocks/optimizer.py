@@ -1,0 +1,102 @@
+"""The `optimizer` and `scheduler` blocks."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Generic, Literal
+
+from solo.config.blocks.auto import AUTO_DEFAULT, A
+from solo.config.fields import (
+    NonNegative,
+    Options,
+    Positive,
+    Probability,
+    Range,
+    Share,
+    Size,
+)
+from solo.config.freezing import Block
+
+
+@dataclass(slots=True)
+class Optimizer(Block, Generic[A]):
+    # The optimizer.
+    name: Literal["adamw", "adam", "lars", "sgd"] = "adamw"
+    # The total (effective) batch size: the images in one optimizer step, over all GPUs and all
+    # gradient accumulation steps. If no batch size is given, it is the method's default or 256.
+    global_batch_size: Size | None = None
+    # The batch size for each GPU and gradient accumulation step, in place of `global_batch_size`.
+    batch_size: Size | None = None
+    # Run the backbone on this many images at a time, to
+    # [save memory](distributed.md#when-memory-is-short). The loss still sees the whole batch.
+    micro_batch_size: Size | None = None
+    # The base learning rate, for a batch of 256. `lr_scaling` adapts it to the global batch size.
+    lr: NonNegative | A = AUTO_DEFAULT
+    # Base learning rates that a linear evaluation tries in one run, with a classifier for each.
+    lr_grid: list[Positive] | A | None = AUTO_DEFAULT
+    # The learning rate scaling rule. The peak learning rate is `lr` × global batch size / 256
+    # (`linear`), `lr` × the square root of that ratio (`sqrt`), or `lr` itself (`none`).
+    lr_scaling: Literal["linear", "sqrt", "none"] = "linear"
+    # The learning rate of the online linear probe, which measures accuracy during pretraining.
+    classifier_lr: NonNegative | A = AUTO_DEFAULT
+    # Apply `lr_scaling` to `classifier_lr` too.
+    scale_classifier_lr: bool = False
+    # The weight decay, or its starting value if `final_weight_decay` is set.
+    weight_decay: NonNegative | A = AUTO_DEFAULT
+    # The weight decay at the end of the run, reached on a cosine schedule.
+    final_weight_decay: NonNegative | None = None
+    # Layer-wise learning rate decay: each layer's learning rate is this times the next layer's.
+    layer_decay: Probability | None = None
+    # Apply no weight decay to biases, normalisation layers, tokens and position embeddings.
+    exclude_bias_n_norm_wd: bool | A = AUTO_DEFAULT
+    # The optimizer's own options, which are listed at the end of this page.
+    kwargs: Options = field(default_factory=Options)
+
+
+@dataclass(slots=True)
+class AdamOptions:
+    # The decay rates of the running averages of the gradient and of its square.
+    betas: list[Annotated[float, Range(0, 0.999999)]] = field(default_factory=lambda: [0.9, 0.999])
+    eps: Positive = 1e-8  # Added to the denominator for numerical stability.
+    amsgrad: bool = False  # Use the AMSGrad variant.
+
+
+@dataclass(slots=True)
+class SGDOptions:
+    momentum: Probability = 0.9  # The optimizer's momentum factor.
+    dampening: Probability = 0.0  # New gradients enter the momentum times 1 − this.
+    nesterov: bool = False  # Use Nesterov momentum.
+
+
+@dataclass(slots=True)
+class LARSOptions(SGDOptions):
+    eta: Positive = 1e-3  # The trust coefficient.
+    eps: NonNegative = 1e-8  # Added to the trust ratio's denominator for numerical stability.
+    clip_lr: bool = False  # Clip the trust ratio as LARC does, so that it never enlarges a step.
+    exclude_bias_n_norm: bool = False  # Apply no trust ratio to biases and normalisation layers.
+
+
+OPTIMIZER_OPTIONS: dict[str, type] = {
+    "adamw": AdamOptions,
+    "adam": AdamOptions,
+    "sgd": SGDOptions,
+    "lars": LARSOptions,
+}
+
+
+@dataclass(slots=True)
+class Scheduler(Block, Generic[A]):
+    # The learning rate schedule: linear warmup and then cosine decay (`warmup_cosine`), step decay,
+    # exponential decay, a cut when `val_loss` reaches a plateau (`reduce`), or constant (`none`).
+    name: Literal["warmup_cosine", "step", "exponential", "reduce", "none"] = "warmup_cosine"
+    # The length of the learning rate warmup, in epochs. If that would be the whole run, `auto` is
+    # used instead, with a warning.
+    warmup_epochs: NonNegative | A = AUTO_DEFAULT
+    # The learning rate at the start of the warmup. It is not scaled with the batch size.
+    warmup_start_lr: NonNegative = 3e-5
+    # The learning rate at the end of the cosine decay. It is not scaled with the batch size.
+    min_lr: NonNegative = 0.0
+    # The epochs (milestones) at which `step` multiplies the learning rate by `gamma`.
+    lr_decay_steps: list[NonNegative] | None = None
+    # The factor on the learning rate at each milestone (`step`) or each epoch (`exponential`).
+    gamma: Share | A = AUTO_DEFAULT
+    # Whether the learning rate is updated at every step or once an epoch.
+    interval: Literal["step", "epoch"] = "step"

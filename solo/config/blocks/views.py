@@ -1,0 +1,73 @@
+"""An entry of `augmentations`."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Generic
+
+from solo.config.blocks.auto import AUTO_DEFAULT, A
+from solo.config.fields import (
+    NonNegative,
+    Positive,
+    Probability,
+    Range,
+    Share,
+    Side,
+    SmallCount,
+)
+from solo.config.freezing import Block
+
+
+@dataclass(slots=True)
+class ResizedCrop(Block, Generic[A]):
+    enabled: bool = True  # If false, the view is a centre crop.
+    crop_min_scale: Share | A = 0.08  # The smallest crop, as a fraction of the image's area.
+    crop_max_scale: Share = 1.0  # The largest crop, as a fraction of the image's area.
+
+
+@dataclass(slots=True)
+class ColorJitter(Block):
+    prob: Probability = 0.0  # The probability of applying it.
+    brightness: NonNegative = 0.4  # Brightness is scaled by a factor within 1 ± this.
+    contrast: NonNegative = 0.4  # Contrast is scaled by a factor within 1 ± this.
+    saturation: NonNegative = 0.2  # Saturation is scaled by a factor within 1 ± this.
+    # Hue is shifted by up to this fraction of the colour circle.
+    hue: Annotated[float, Range(0, 0.5)] = 0.1
+
+
+@dataclass(slots=True)
+class Blur(Block, Generic[A]):
+    prob: Probability = 0.0  # The probability of applying it.
+    min_sigma: Positive = 0.1  # The smallest standard deviation of the blur, in pixels.
+    max_sigma: Positive | A = 2.0  # The largest standard deviation of the blur, in pixels.
+
+
+@dataclass(slots=True)
+class Chance(Block):
+    prob: Probability = 0.0  # The probability of applying it.
+
+
+@dataclass(slots=True)
+class View(Block, Generic[A]):
+    """One entry of `augmentations`. The operations run in this order."""
+
+    rrc: ResizedCrop[A] = field(default_factory=ResizedCrop)  # Random resized crop.
+    color_jitter: ColorJitter = field(default_factory=ColorJitter)  # Colour jitter.
+    grayscale: Chance = field(default_factory=Chance)  # Conversion to grayscale.
+    gaussian_blur: Blur[A] = field(default_factory=Blur)  # Gaussian blur.
+    solarization: Chance = field(default_factory=Chance)  # Inversion of the bright pixels.
+    equalization: Chance = field(default_factory=Chance)  # Histogram equalization.
+    horizontal_flip: Chance = field(default_factory=Chance)  # A left-right flip.
+    vertical_flip: Chance = field(default_factory=Chance)  # An upside-down flip.
+    rotate90: Chance = field(default_factory=Chance)  # A rotation by 90, 180 or 270 degrees.
+    # A RandAugment policy in timm's notation, such as `rand-m9-mstd0.5-inc1`.
+    rand_augment: str | None = None
+    # The image size (resolution) of the view: its height and width in pixels.
+    crop_size: Side | A = AUTO_DEFAULT
+    # For local crops with `crop_size: auto`: their size as a fraction of the global crops' size.
+    relative_size: Share = 1.0
+    # How many views of each image are made with these settings.
+    num_crops: SmallCount | A = 1
+
+    @property
+    def count(self) -> int:
+        """`num_crops`, where `auto` is six until the images turn out to be small."""
+        return self.num_crops if isinstance(self.num_crops, int) else 6
