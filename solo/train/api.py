@@ -18,6 +18,7 @@ from solo.files import may_match
 from solo.train.failures import explaining_out_of_memory
 from solo.train.launch.layout import Layout, find_layout
 from solo.train.launch.processes import run_ranks
+from solo.train.objects import NO_OBJECTS, UserObjects
 
 
 def pretrain(
@@ -31,7 +32,11 @@ def pretrain(
 
     `dataset` and `val_dataset` are torch Datasets to use in place of the config's paths.
     """
-    return launch(config_for(PRETRAIN, cfg, overrides), given=(dataset, val_dataset))
+    objects = UserObjects(
+        dataset=dataset,
+        val_dataset=val_dataset,
+    )
+    return launch(config_for(PRETRAIN, cfg, overrides), objects=objects)
 
 
 def linear(
@@ -42,7 +47,11 @@ def linear(
     val_dataset: Any = None,
 ) -> Path:
     """Train a linear classifier on the frozen `backbone.weights`. Returns the run folder."""
-    return launch(config_for("linear", cfg, overrides), given=(dataset, val_dataset))
+    objects = UserObjects(
+        dataset=dataset,
+        val_dataset=val_dataset,
+    )
+    return launch(config_for("linear", cfg, overrides), objects=objects)
 
 
 def config_for(task: str, source: ConfigSource, overrides: Iterable[str] | None) -> Config:
@@ -58,11 +67,11 @@ def config_for(task: str, source: ConfigSource, overrides: Iterable[str] | None)
     return cfg
 
 
-def launch(cfg: Config, quiet: bool = False, given: tuple[Any, Any] = (None, None)) -> Path:
+def launch(cfg: Config, quiet: bool = False, objects: UserObjects = NO_OBJECTS) -> Path:
     check_before_launch(cfg)
     layout = find_layout(cfg)
     global_batch_size(cfg, layout.world_size)
-    work = functools.partial(_train, cfg, quiet, given)
+    work = functools.partial(_train, cfg, quiet, objects)
     return work(layout) if layout.started else run_ranks(work, layout, cfg)
 
 
@@ -77,10 +86,10 @@ def check_before_launch(cfg: Config) -> None:
             raise ConfigError(f"data.{key}: there is no file or folder {os.path.abspath(path)}.")
 
 
-def _train(cfg: Config, quiet: bool, given: tuple[Any, Any], layout: Layout) -> Path:
+def _train(cfg: Config, quiet: bool, objects: UserObjects, layout: Layout) -> Path:
     with machine.importing():
         from solo.train.run import train
 
     output = contextlib.redirect_stdout(io.StringIO()) if quiet else contextlib.nullcontext()
     with output, explaining_out_of_memory():
-        return train(cfg, layout, given)
+        return train(cfg, layout, objects)

@@ -3,9 +3,10 @@
 from solo.config import Config
 from solo.config.auto import PUBLISHED
 from solo.config.experiment import to_yaml
-from solo.data.dataset import Dataset, Given, is_at_hand
+from solo.data.dataset import Dataset, is_at_hand
 from solo.optim.setup import frozen_steps, peak_rate, warmup_steps
 from solo.train.launch.layout import find_layout
+from solo.train.objects import NO_OBJECTS, UserObjects
 from solo.train.preparation import Run, open_data, prepare_run, warn_of_surprises
 
 
@@ -60,15 +61,16 @@ def _batch(run: Run) -> str:
     return f"{run.length.global_batch_size} ({shares})"
 
 
-def preview(cfg: Config, given: Given = (None, None)) -> tuple[Run, Dataset | None]:
+def preview(cfg: Config, objects: UserObjects = NO_OBJECTS) -> tuple[Run, Dataset | None]:
     """The run that `cfg` asks for, even on a machine that lacks its GPUs or its public data set.
 
     It downloads no images. Where they are not at hand, their published figures stand in.
     """
     layout = find_layout(cfg, check_hardware=False)
     published = cfg.data.dataset not in ("custom", "sample") and not is_at_hand(cfg)
-    dataset = None if published else open_data(cfg, given)
-    run = prepare_run(cfg, layout, dataset.facts if dataset else PUBLISHED[cfg.data.dataset])
+    dataset = None if published else open_data(cfg, objects)
+    facts = dataset.facts if dataset else PUBLISHED[cfg.data.dataset]
+    run = prepare_run(cfg, layout, facts, objects=objects)
     warn_of_surprises(run)
     return run, dataset
 

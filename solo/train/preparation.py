@@ -9,7 +9,7 @@ from solo.config import Config
 from solo.config.auto import Facts, Length
 from solo.config.schema import ResolvedConfig
 from solo.config.tasks import task_for
-from solo.data.dataset import Dataset, Given
+from solo.data.dataset import Dataset
 from solo.errors import ConfigError, log
 from solo.methods import BaseMethod
 from solo.nn.batchnorm import batch_norms
@@ -20,6 +20,7 @@ from solo.plan.resolve import Hardware
 from solo.progress import activity
 from solo.train.failures import parameters_must_fit
 from solo.train.launch.layout import Layout
+from solo.train.objects import NO_OBJECTS, UserObjects
 
 if TYPE_CHECKING:
     from solo.train.tasks.base import Task
@@ -32,6 +33,7 @@ class Run:
     task: "Task"
     model: BaseMethod
     layout: Layout
+    objects: UserObjects = NO_OBJECTS
 
     @property
     def plan(self) -> Plan:
@@ -52,10 +54,10 @@ class Run:
         return self.length.global_batch_size // shares
 
 
-def open_data(cfg: Config, given: Given = (None, None)) -> Dataset:
+def open_data(cfg: Config, objects: UserObjects = NO_OBJECTS) -> Dataset:
     """The task's images, if they have the labels that the config needs."""
     task = task_for(cfg.method)
-    dataset = task.open_dataset(cfg, given)
+    dataset = task.open_dataset(cfg, objects.datasets)
     if task.module(cfg.method).needs.labels and not dataset.train.labelled:
         raise ConfigError(
             f"{cfg.method} needs labels: data.train_path must hold one folder for each class."
@@ -72,7 +74,11 @@ def read_weights(cfg: Config) -> StartingWeights:
 
 
 def prepare_run(
-    cfg: Config, layout: Layout, facts: Facts, weights: StartingWeights | None = None
+    cfg: Config,
+    layout: Layout,
+    facts: Facts,
+    weights: StartingWeights | None = None,
+    objects: UserObjects = NO_OBJECTS,
 ) -> Run:
     """Resolve the config and build the model, on the CPU. Reads `weights` if they are not given."""
     task = task_for(cfg.method)
@@ -85,7 +91,7 @@ def prepare_run(
         model = module.from_plan(plan, weights)
     model.set_length(plan.length)
     model.managed = True
-    return Run(task, model, layout)
+    return Run(task, model, layout, objects)
 
 
 def warn_of_surprises(run: Run) -> None:

@@ -9,7 +9,7 @@ import torch
 from solo import distributed, files, machine, progress, signals
 from solo.config import Config
 from solo.config.experiment import to_yaml, with_stored_settings
-from solo.data.dataset import Dataset, Given
+from solo.data.dataset import Dataset
 from solo.data.worker_faults import explaining_worker_faults
 from solo.errors import DataError, Interrupted, SoloError
 from solo.plan import StartingWeights
@@ -19,6 +19,7 @@ from solo.train.launch.layout import Layout
 from solo.train.loop.callbacks import RunCallback
 from solo.train.loop.compile import tuned
 from solo.train.loop.trainer import make_trainer, quiet_lightning
+from solo.train.objects import NO_OBJECTS, UserObjects
 from solo.train.output.console import say, warnings_once
 from solo.train.output.folder import StoredRun, claim, find_stored_run, unwritable
 from solo.train.output.manifest import MANIFEST, Manifest
@@ -28,7 +29,7 @@ from solo.train.overview import describe
 from solo.train.preparation import Run, open_data, prepare_run, read_weights, warn_of_surprises
 
 
-def train(cfg: Config, layout: Layout, given: Given) -> Path:
+def train(cfg: Config, layout: Layout, objects: UserObjects = NO_OBJECTS) -> Path:
     device = torch.device(layout.device)
     first_rank = layout.rank == 0
     if layout.gpus:
@@ -42,8 +43,8 @@ def train(cfg: Config, layout: Layout, given: Given) -> Path:
             )
         )
         warnings = stack.enter_context(warnings_once(first_rank))
-        dataset = open_data(cfg, given)
-        run, folder, manifest = _begin(cfg, layout, dataset, stack)
+        dataset = open_data(cfg, objects)
+        run, folder, manifest = _begin(cfg, layout, dataset, objects, stack)
         if manifest is None:
             if first_rank and not (folder / REPORT).exists():
                 write_report(run, dataset, folder, None)
@@ -63,14 +64,14 @@ def train(cfg: Config, layout: Layout, given: Given) -> Path:
 
 
 def _begin(
-    cfg: Config, layout: Layout, dataset: Dataset, stack: contextlib.ExitStack
+    cfg: Config, layout: Layout, dataset: Dataset, objects: UserObjects, stack: contextlib.ExitStack
 ) -> tuple[Run, Path, Manifest | None]:
     """Build the model and claim its folder, for as long as `stack` lasts.
 
     The manifest is None if the run has finished already.
     """
     weights, fingerprints, missing = _starting_weights(cfg)
-    run = prepare_run(cfg, layout, dataset.facts, weights)
+    run = prepare_run(cfg, layout, dataset.facts, weights, objects)
 
     def take_folder() -> tuple[Path, StoredRun | None, Manifest, bool]:
         wanted = Manifest.of(run.plan, dataset, fingerprints or weights.fingerprints())
@@ -89,7 +90,7 @@ def _begin(
     resuming.warn_of_changes(stored)
     if stored.comparison.kept:
         settings = with_stored_settings(run.cfg, stored.manifest.experiment)
-        run = prepare_run(settings, layout, dataset.facts, weights)
+        run = prepare_run(settings, layout, dataset.facts, weights, objects)
     return run, folder, resuming.continued_manifest(stored.manifest, manifest, run.plan)
 
 

@@ -9,6 +9,7 @@ from solo.config.load import ConfigSource
 from solo.config.tasks import PRETRAIN
 from solo.train.api import config_for
 from solo.train.estimates.result import Estimate
+from solo.train.objects import NO_OBJECTS, UserObjects
 
 
 def estimate(
@@ -28,13 +29,15 @@ def estimate(
         dataset: a torch Dataset to use in place of the config's path, as is `val_dataset`.
     """
     config = config_for(task, cfg, overrides)
-    return estimate_config(config, (dataset, val_dataset), timed)
+    objects = UserObjects(
+        dataset=dataset,
+        val_dataset=val_dataset,
+    )
+    return estimate_config(config, objects, timed)
 
 
-def estimate_config(
-    cfg: Config, given: tuple[Any, Any] = (None, None), timed: bool = True
-) -> Estimate:
+def estimate_config(cfg: Config, objects: UserObjects = NO_OBJECTS, timed: bool = True) -> Estimate:
     with machine.importing():
         from solo.train.estimates.estimating import estimate_run
 
-    return estimate_run(cfg, given, timed)
+    return estimate_run(cfg, objects, timed)

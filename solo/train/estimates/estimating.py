@@ -9,7 +9,7 @@ import torch
 from solo import machine
 from solo.config import Config
 from solo.config.fields import AUTO
-from solo.data.dataset import Dataset, Given
+from solo.data.dataset import Dataset
 from solo.errors import TrainingError
 from solo.progress import activity
 from solo.train import ram
@@ -19,6 +19,7 @@ from solo.train.estimates.timing import Timing, time_rank, time_steps
 from solo.train.failures import MEMORY_REMEDIES, explaining_out_of_memory
 from solo.train.launch.layout import Layout, find_layout
 from solo.train.launch.processes import run_ranks
+from solo.train.objects import NO_OBJECTS, UserObjects
 from solo.train.overview import describe, preview
 from solo.train.preparation import Run
 
@@ -28,10 +29,10 @@ _GPU_NOTE = (
 )
 
 
-def estimate_run(cfg: Config, given: Given = (None, None), timed: bool = True) -> Estimate:
+def estimate_run(cfg: Config, objects: UserObjects = NO_OBJECTS, timed: bool = True) -> Estimate:
     process = ram.resident()
     with explaining_out_of_memory():
-        run, dataset = preview(cfg, given)
+        run, dataset = preview(cfg, objects)
         with activity("Tracing a training step"):
             memory = memory_of(run, dataset, process)
     estimate = Estimate(
@@ -53,7 +54,7 @@ def estimate_run(cfg: Config, given: Given = (None, None), timed: bool = True) -
     del run  # each process builds its own model
     gc.collect()
     try:
-        timing = _time(cfg, given, dataset)
+        timing = _time(cfg, objects, dataset)
     except TrainingError as error:
         if "out of memory" not in str(error):
             raise
@@ -90,13 +91,13 @@ def _obstacle_to_timing(run: Run, dataset: Dataset | None, estimate: Estimate) -
     return None
 
 
-def _time(cfg: Config, given: Given, dataset: Dataset) -> Timing:
+def _time(cfg: Config, objects: UserObjects, dataset: Dataset) -> Timing:
     layout = find_layout(cfg)
     if layout.world_size == 1:
         machine.limit_threads(1)
         with explaining_out_of_memory():
-            return time_steps(cfg, layout, dataset)
-    work = functools.partial(time_rank, cfg, given)
+            return time_steps(cfg, layout, dataset, objects)
+    work = functools.partial(time_rank, cfg, objects)
     return work(layout) if layout.started else run_ranks(work, layout, cfg)
 
 

@@ -17,7 +17,7 @@ from solo import distributed, machine
 from solo.batch import Batch
 from solo.config import Config
 from solo.config.fields import AUTO
-from solo.data.dataset import Dataset, Given
+from solo.data.dataset import Dataset
 from solo.progress import activity, show_on_this_rank
 from solo.train.estimates.tracing import validation_batch_size
 from solo.train.failures import explaining_out_of_memory
@@ -25,6 +25,7 @@ from solo.train.launch.layout import Layout
 from solo.train.loop.compile import tuned
 from solo.train.loop.datamodule import DataModule
 from solo.train.loop.trainer import make_trainer, quiet_lightning
+from solo.train.objects import UserObjects
 from solo.train.output.console import warnings_once
 from solo.train.output.saving import SafeCheckpointIO
 from solo.train.preparation import Run, open_data, prepare_run
@@ -42,7 +43,7 @@ class Timing:
     validation_seconds: float  # for all validations of the run
 
 
-def time_rank(cfg: Config, given: Given, layout: Layout) -> Timing:
+def time_rank(cfg: Config, objects: UserObjects, layout: Layout) -> Timing:
     """The work of each process of a run that has several."""
     device = torch.device(layout.device)
     if layout.gpus:
@@ -52,17 +53,17 @@ def time_rank(cfg: Config, given: Given, layout: Layout) -> Timing:
     ranks = layout.world_size
     group = distributed.process_group(layout.rank, ranks, device, cfg.distributed_timeout)
     with explaining_out_of_memory(), group:
-        return time_steps(cfg, layout, open_data(cfg, given))
+        return time_steps(cfg, layout, open_data(cfg, objects), objects)
 
 
-def time_steps(cfg: Config, layout: Layout, dataset: Dataset) -> Timing:
+def time_steps(cfg: Config, layout: Layout, dataset: Dataset, objects: UserObjects) -> Timing:
     cfg = copy.deepcopy(cfg)
     if cfg.compile == AUTO:
         cfg.compile = False  # it would take minutes
     cfg.enable_progress_bar = False
     # The estimate has shown this config's warnings already.
     with warnings_once(False), torch.random.fork_rng([]), activity("Timing a few steps"):
-        run = prepare_run(cfg, layout, dataset.facts)
+        run = prepare_run(cfg, layout, dataset.facts, objects=objects)
         if run.cfg.precision == "64-true":
             run.model.double()
         datamodule = run.task.datamodule(run.cfg)(run, dataset)
