@@ -1,6 +1,7 @@
 """Parsing the command line, and turning errors into exit statuses."""
 
 import argparse
+import errno
 import os
 import signal
 import sys
@@ -52,6 +53,11 @@ def main(argv: Sequence[str] | None = None, command: str | None = None) -> int:
     except BrokenPipeError:  # as in `solo list backbones | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+    except OSError as error:
+        if error.errno != errno.ENAMETOOLONG:
+            raise
+        print(f"Error: the name {str(error.filename)[:40]}... is too long.", file=sys.stderr)
+        return 2
     finally:
         for signum, handler in previous.items():
             signal.signal(signum, handler)

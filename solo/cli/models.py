@@ -9,7 +9,7 @@ from solo.cli.images import IMAGES
 from solo.config.registry import run_imports
 from solo.files import printable
 
-_RUNNING = ("device", "batch_size", "workers", "size")
+_RUNNING = ("device", "batch_size", "workers", "size", "precision")
 
 
 def add_imports(parser: Any) -> None:
@@ -37,6 +37,8 @@ def _command(commands: Any, name: str, run: Any, summary: str) -> argparse.Argum
         group.add_argument("--device", default="auto", help="cpu, cuda or cuda:N (auto)")
         group.add_argument("--batch-size", type=int, default=128, help="images at a time (128)")
         group.add_argument("--workers", type=int, help="processes that read images (auto)")
+        precisions = "32-true, bf16-mixed, 16-mixed or auto (32-true)"
+        group.add_argument("--precision", default="32-true", help=precisions)
     parser.set_defaults(run=run)
     return parser
 

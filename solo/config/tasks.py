@@ -20,6 +20,7 @@ class TaskEntry:
     implementation: str  # MODULE:CLASS
     summary: str  # for `solo --help`
     keys: tuple[str, ...] = ()  # top-level config keys that only this task reads
+    trains_classifier: bool = False  # a report then judges it by its accuracy
 
 
 TASKS = {
@@ -31,6 +32,7 @@ TASKS = {
         "solo.train.tasks.linear:LinearEvaluation",
         "train a linear classifier on a backbone, or fine-tune it",
         keys=("finetune", "precompute", "label_smoothing", "mixup", "cutmix", "auto_augment"),
+        trains_classifier=True,
     ),
 }
 

@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from solo.backbones.families import is_vit, vit_adapter_for
+from solo.reports.embedding_map import snapped, tsne
 from solo.reports.sample import SHOWN, THUMBNAIL, Item, Sample
 from solo.tools import pictures
 
@@ -89,28 +90,13 @@ def _neighbours(sample: Sample) -> Gallery:
 
 
 def _map(sample: Sample) -> Gallery:
-    """t-SNE, with each image moved to the nearest free cell of a grid."""
-    from scipy.optimize import linear_sum_assignment
-    from scipy.spatial.distance import cdist
-    from sklearn.manifold import TSNE
-
-    feats, count = sample.feats[0].double().numpy(), len(sample.items)
-    points = np.zeros((count, 2))
-    if count > 3 and feats.shape[1] > 1 and feats.std(0).max() > 1e-7:
-        tsne = TSNE(perplexity=min(30, (count - 1) / 3), max_iter=500, random_state=0)
-        points = tsne.fit_transform(feats)
-    points = (points - points.min(0)) / np.ptp(points, axis=0).clip(1e-12)
-    columns = min(_MAP_COLUMNS, math.ceil(math.sqrt(2.2 * count)))
+    columns = min(_MAP_COLUMNS, math.ceil(math.sqrt(2.2 * len(sample.items))))
     lines = math.ceil(columns * 0.62)
-    cells = np.stack(np.divmod(np.arange(lines * columns), columns)[::-1], axis=1)
-    shown = points[: int(0.8 * len(cells))] * [columns - 1, lines - 1]
+    points = tsne(sample.feats[0, : int(0.8 * columns * lines)])
     classes = sample.source.classes
     coloured = len(classes) <= _COLOURED_CLASSES
     rows: list[list[Tile | None]] = [[None] * columns for _ in range(lines)]
-    for number, cell in zip(
-        *linear_sum_assignment(cdist(shown, cells, "sqeuclidean")), strict=True
-    ):
-        item, (column, line) = sample.items[number], cells[cell]
+    for item, (line, column) in zip(sample.items, snapped(points, columns, lines), strict=False):
         rows[line][column] = _tile(item, style=f"c{item.label}" if coloured else "")
     legend = [(f"c{number}", name) for number, name in enumerate(classes)] if coloured else []
     text = "A t-SNE of the features, snapped to a grid. Images that are alike lie together."

@@ -1,5 +1,6 @@
 """Putting a report together. All text reaches the page through the template's escaping."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -39,12 +40,18 @@ def report(folders: Places, out: Place | None = None) -> Path:
         raise ConfigError("Name at least one run folder.")
     if out and Path(out).suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"--out must end in .html, not {out}.")
-    path = files.writable(out or Path("" if given[1:] else given[0], runs.REPORT), "--out")
+    default = Path(runs.REPORT) if given[1:] else given[0] / runs.REPORT
+    path = files.output_file(out or default, "--out", kind="a report on runs", is_kind=_is_report)
     if len(found) == 1:
         write_run_report(found[0], path)
     else:
         write_comparison(found, path)
     return path
+
+
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(re.search(rb'<meta name="generator" content="solo \d', file.read(2048)))
 
 
 def _runs_in(folder: Path) -> list[Path]:

@@ -8,7 +8,8 @@ from solo import runs
 from solo.config import files
 from solo.config.convert import convert, leaves
 from solo.config.interpolation import resolved
-from solo.config.schema import LINEAR, Config
+from solo.config.schema import Config
+from solo.config.tasks import TASKS, task_name
 from solo.errors import DataError
 from solo.reports.charts import Curve
 
@@ -57,8 +58,8 @@ class Run:
         return dict(leaves(self.tree))
 
     @property
-    def is_linear(self) -> bool:
-        return self.tree.get("method") == LINEAR
+    def trains_classifier(self) -> bool:
+        return TASKS[task_name(self.tree.get("method"))].trains_classifier
 
     @property
     def warnings(self) -> list[str]:
@@ -79,7 +80,7 @@ class Run:
             return Verdict("open", f"This run has not finished. It has reached step {step}.")
         if any("have collapsed" in warning for warning in self.warnings):
             return Verdict("bad", "The features have collapsed, so this run did not learn.")
-        if self.is_linear and (accuracy := self.last("val_acc1")) is not None:
+        if self.trains_classifier and (accuracy := self.last("val_acc1")) is not None:
             return Verdict("good", f"The classifier is right on {accuracy:.1f}% of the images.")
         for name, _, before, after, margin in self.measures:
             if before is not None:

@@ -51,7 +51,9 @@ class Sample:
         seen = (run.last("step") or 0) * (run.keys.get("optimizer.global_batch_size") or 0)
         count = int(min(max(seen / 16, _FEWEST), _MOST))
         wanted = rng.permutation(rng.key("report"), len(source))[:count]
-        self.nets = [self.extractor.net, *([] if run.is_linear else [self._at_the_start()])]
+        self.nets = [self.extractor.net]
+        if not run.trains_classifier:
+            self.nets.append(self._at_the_start())
         self.items: list[Item] = []
         kept, feats = list[np.ndarray](), []
         for indexes, images in self.extractor.images(source, wanted):

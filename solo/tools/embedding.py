@@ -24,6 +24,8 @@ from solo.files import Place, Places
 from solo.tools.features import Extractor, Features
 
 FORMAT_VERSION = 1
+_ALWAYS_STORED = {"embeddings", "paths", "model", "format_version"}
+_SOMETIMES_STORED = {"patches", "labels", "classes"}
 _ROW_GROUP_BYTES = 64 << 20
 _NAMES_AT_A_TIME = 4096
 
@@ -39,9 +41,10 @@ def embed(model: Model, images: Places, out: Place, patches: bool = False, **opt
     if suffix == ".parquet":
         extra("pyarrow.parquet", "parquet", f"Writing {out}")
     source = open_images(images, "IMAGES", in_order=True)
-    if Path(out).resolve() in [Path(given).resolve() for given in files.listed(images)]:
-        raise ConfigError(f"--out would replace the images in {out}. Name another file.")
-    extractor, path = Extractor(model, **options), files.writable(out, "--out")
+    extractor = Extractor(model, **options)
+    path = files.output_file(
+        out, "--out", kind="a file of embeddings", is_kind=_is_ours, inputs=files.listed(images)
+    )
     about: dict[str, Any] = {"format_version": FORMAT_VERSION}
     about |= {"model": model_fingerprint(extractor)}
     about |= {"classes": source.classes} if source.labelled else {}
@@ -52,6 +55,19 @@ def embed(model: Model, images: Places, out: Place, patches: bool = False, **opt
         else:
             _write_parquet(file, source, batches, about)
     return path
+
+
+def _is_ours(path: Path) -> bool:
+    """Whether `solo embed` wrote this file, and nobody has added to it."""
+    if path.suffix.lower() == ".parquet":
+        import pyarrow.parquet as pq
+
+        schema = pq.read_schema(path)
+        names = {*schema.names, *json.loads(schema.metadata[b"solo"])}
+    else:
+        with np.load(path, allow_pickle=False) as arrays:
+            names = set(arrays)
+    return _ALWAYS_STORED <= names <= _ALWAYS_STORED | _SOMETIMES_STORED
 
 
 def model_fingerprint(extractor: Extractor) -> str:
@@ -139,6 +155,9 @@ def read_embeddings(path: Place, fingerprint: str) -> tuple[list[str], Tensor]:
             files.check_version(version, Path(path), FORMAT_VERSION)
             if str(arrays["model"]) != fingerprint:
                 raise DataError(f"{path} comes from another model or size. Embed the images again.")
-            return arrays["paths"].tolist(), torch.from_numpy(arrays["embeddings"])
+            feats = torch.from_numpy(arrays["embeddings"])
+            if not feats.isfinite().all():
+                raise DataError(f"{path} holds NaN or infinity. Embed the images again.")
+            return arrays["paths"].tolist(), feats
     except (OSError, KeyError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise DataError(f"{path} is not a file that `solo embed` wrote: {error}") from error

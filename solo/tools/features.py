@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from solo import machine
 from solo.backbones.build import at_size, feature_width
 from solo.backbones.families import adapter_for
 from solo.backbones.spec import BackboneSpec
@@ -21,7 +23,13 @@ from solo.data.decode.decoder import Decoder
 from solo.data.loader import Pipeline, default_workers
 from solo.data.order import eval_jobs
 from solo.data.sources.base import Source
-from solo.errors import ConfigError, log
+from solo.errors import ConfigError, DataError, log
+
+_PRECISIONS = {
+    **dict.fromkeys(("32-true", "32"), torch.float32),
+    **dict.fromkeys(("bf16-mixed", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("16-mixed", "16"), torch.float16),
+}
 
 
 class Features(NamedTuple):
@@ -33,7 +41,7 @@ class Features(NamedTuple):
 
 
 class Extractor:
-    """A backbone in float32, fed as it was in validation: its own size, crop and normalisation."""
+    """A backbone, fed as it was in validation: its own size, crop and normalisation."""
 
     def __init__(
         self,
@@ -43,6 +51,7 @@ class Extractor:
         batch_size: int = 128,
         workers: int | None = None,
         size: int | None = None,
+        precision: str = "32-true",
         **hints: Any,
     ) -> None:
         """`model` may be what `load_backbone` returned. `hints` are that function's arguments."""
@@ -53,7 +62,10 @@ class Extractor:
         ):
             if value is not None and value < lowest:
                 raise ConfigError(f"--{name} must be at least {lowest}, not {value}.")
-        self.device, self.batch_size = _device(device), batch_size
+        self.device = _device(device)
+        self.batch_size = batch_size
+        self.dtype = _compute_dtype(precision, self.device)
+        self.name = "the network" if isinstance(model, nn.Module) else os.fspath(model)
         if not isinstance(model, nn.Module):
             net = load_backbone(model, **hints)
         elif given := [name for name, value in hints.items() if value is not None]:
@@ -95,11 +107,9 @@ class Extractor:
         skipped.clear()
         with tqdm(desc=title, total=len(indexes), unit="image", disable=None, leave=False) as bar:
             for found, images in self.images(source, indexes):
-                if patches:
-                    out = adapter_for(self.net).tokens(images)
-                    yield Features(found, out.pooled.cpu(), out.patches.cpu())
-                else:
-                    yield Features(found, self.net(images).cpu(), None)
+                features = self._run(found, images, patches)
+                self._check_finite(features, source)
+                yield features
                 seen += len(found)
                 bar.update(seen + len(skipped) - bar.n)
         if not seen:
@@ -111,6 +121,32 @@ class Extractor:
                 *(len(indexes) - seen, name, why),
             )
 
+    def _run(self, indexes: np.ndarray, images: Tensor, patches: bool) -> Features:
+        adapter = adapter_for(self.net)
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            if not patches:
+                return Features(indexes, adapter.features(images).float().cpu(), None)
+            tokens = adapter.tokens(images)
+            return Features(indexes, tokens.pooled.float().cpu(), tokens.patches.float().cpu())
+
+    def _check_finite(self, features: Features, source: Source) -> None:
+        finite = features.pooled.isfinite().all(1)
+        if features.patches is not None:
+            finite &= features.patches.isfinite().flatten(1).all(1)
+        if finite.all():
+            return
+        weights = self.net.state_dict().items()
+        if broken := [name for name, tensor in weights if not tensor.isfinite().all()]:
+            cause = f"Its weight {broken[0]} is not finite either. Use an earlier checkpoint."
+        elif self.dtype == torch.float16:
+            cause = "float16 may have overflowed. Try --precision bf16-mixed or 32-true."
+        else:
+            cause = "Its weights are finite, so check them and that image for extreme values."
+        image = source.name(int(features.indexes[~finite.numpy()][0]))
+        raise DataError(
+            f"The features of {self.name} are not finite (NaN or infinity) for {image}. {cause}"
+        )
+
     def table(self, source: Source, title: str, indexes: np.ndarray) -> tuple[np.ndarray, Tensor]:
         """(indexes, their (N, D) features), filled in place so that no second copy is made."""
         kept, table, rows = [], None, 0
@@ -121,6 +157,19 @@ class Extractor:
             rows += len(found)
         assert table is not None
         return np.concatenate(kept), table[:rows]
+
+
+def _compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision == "auto":
+        return torch.bfloat16 if machine.has_bf16(device.type) else torch.float32
+    if str(precision) not in _PRECISIONS:
+        raise ConfigError(
+            f"--precision must be 32-true, bf16-mixed, 16-mixed or auto, not {precision}."
+        )
+    dtype = _PRECISIONS[str(precision)]
+    if dtype == torch.bfloat16 and not machine.has_bf16(device.type):
+        log.warning("This device has no bf16 instructions, so --precision %s is slow.", precision)
+    return dtype
 
 
 def _device(name: str) -> torch.device:

@@ -30,7 +30,8 @@ def knn(
 ) -> dict[str, Any]:
     """The weighted kNN accuracy of the DINO paper, in percent: `acc1` and `acc5`.
 
-    `options` are `device`, `batch_size`, `workers`, `size` and those of `load_backbone`.
+    `options` are `device`, `batch_size`, `workers`, `size`, `precision` and those of
+    `load_backbone`.
     """
     _check_k(k)
     if not 0 < temperature < float("inf"):

@@ -6,8 +6,10 @@ import weakref
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import safetensors.torch
 import torch
 from PIL import Image
 from sklearn.neighbors import KNeighborsClassifier
@@ -144,6 +146,9 @@ def test_search(model, images, capsys):
         ("embed MODEL IMAGES/val --out f.npz --teacher", "no teacher"),
         ("embed MODEL IMAGES/val --out f.npz --backbone resnet18", "holds small_cnn"),
         ("embed MODEL IMAGES/val --out bad.png/f.npz", "cannot write"),
+        ("embed MODEL IMAGES/val --out f.npz --precision int8", "--precision"),
+        (f"embed MODEL IMAGES/val --out {'f' * 300}.npz", "too long"),
+        (f"embed {'m' * 300} IMAGES/val --out f.npz", "too long"),
         ("embed MODEL bad.png --out f.npz", "no image can be read"),
         ("search MODEL IMAGES/val --query IMAGES/val", "--query"),
         ("search MODEL IMAGES/val --query bad.png", "bad.png"),
@@ -151,6 +156,59 @@ def test_search(model, images, capsys):
 )
 def test_mistakes(model, images, capsys, words, named):
     Path("bad.png").write_bytes(b"x")
-    Path("f.npz").write_text("earlier")
+    earlier = solo.embed(model, images / "val/ant", "f.npz").read_bytes()
     assert main(words.replace("MODEL", model).replace("IMAGES", str(images)).split()) == 2
-    assert named in capsys.readouterr().err and Path("f.npz").read_text() == "earlier"
+    assert named in capsys.readouterr().err and Path("f.npz").read_bytes() == earlier
+
+
+def test_embed_replaces_only_its_own_files(model, images):
+    Path("pq").mkdir()
+    rows = [{"image": path.read_bytes()} for path in (images / "val/ant").iterdir()]
+    pq.write_table(pa.Table.from_pylist(rows), "pq/train.parquet")
+    np.savez("mine.npz", embeddings=np.ones(3))
+    for out in ("pq/train.parquet", "mine.npz"):
+        before = Path(out).read_bytes()
+        with pytest.raises(solo.ConfigError, match="would replace"):
+            solo.embed(model, "pq", out)
+        assert Path(out).read_bytes() == before
+    for out in ("f.npz", "f.parquet"):
+        before = solo.embed(model, images / "val", out, patches=True).stat().st_size
+        assert solo.embed(model, "pq", out).stat().st_size < before
+
+
+def test_two_embeds_at_once_are_each_whole(model, images, monkeypatch):
+    from solo.tools import embedding
+
+    def interrupted(*args, write=embedding._write_npz):
+        write(*args)
+        monkeypatch.setattr(embedding, "_write_npz", write)
+        assert len(np.load(solo.embed(model, images / "val/ant", "f.npz"))["paths"]) == 4
+
+    monkeypatch.setattr(embedding, "_write_npz", interrupted)
+    assert len(np.load(solo.embed(model, images / "val", "f.npz"))["embeddings"]) == 11
+
+
+def test_bf16_gives_nearly_the_same_features_in_float32(model, images):
+    exact = np.load(solo.embed(model, images / "val", "f.npz"))["embeddings"]
+    assert main(f"embed {model} {images / 'val'} --out g.npz --precision bf16".split()) == 0
+    rounded = np.load("g.npz")["embeddings"]
+    assert rounded.dtype == np.float32
+    assert 0 < np.abs(rounded - exact).max() < 0.05 * np.abs(exact).max()
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "embed broken IMAGES/val --out f.npz",
+        "knn broken --train IMAGES/val --val IMAGES/val",
+        "search broken IMAGES/val --query IMAGES/val/ant/000.png",
+    ],
+)
+def test_a_nan_weight_is_an_error(model, images, capsys, words):
+    path = shutil.copytree(model, Path("broken")) / "model.safetensors"
+    weights = safetensors.torch.load(path.read_bytes())
+    name = next(name for name, tensor in weights.items() if tensor.dim() == 4)
+    weights[name][0, 0, 0, 0] = torch.nan
+    safetensors.torch.save_file(weights, path)
+    assert main(words.replace("IMAGES", str(images)).split()) == 2
+    assert name in capsys.readouterr().err and not Path("f.npz").exists()
