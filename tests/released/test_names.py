@@ -7,12 +7,13 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import solo
 from solo.cli import main
 from solo.moved import MOVED
 from tests.released.signatures import breaks, describe
-from tests.support import build, finish, start
+from tests.support import build, finish, start, tiny
 
 LISTING = json.loads(Path(__file__).with_name("listing.json").read_text())
 
@@ -69,6 +70,32 @@ def test_a_method_has_the_attributes_of_the_manual():
 
 def test_every_module_can_be_imported():
     assert [module for module in LISTING["modules"] if not exists(f"{module}:")] == []
+
+
+def test_every_name_can_be_imported_from_its_old_module():
+    places = [f"{module}:{name}" for module, names in LISTING["modules"].items() for name in names]
+    assert [place for place in places if not exists(place)] == []
+
+
+def test_former_helpers_still_work(images):
+    from solo.train.plan import check_labels, describe, inputs_of, make_plan
+
+    from solo.data.dataset import fit_to_data, is_fitted, open_dataset
+    from solo.nn.tokens import grid_side
+    from solo.nn.vit import use_fixed_positions
+    from solo.train.api import pretraining_config
+    from solo.train.launch.layout import find_layout
+
+    cfg = pretraining_config(tiny(images, "supcon", "vit"), None)
+    dataset = open_dataset(cfg)
+    check_labels(cfg, dataset)
+    assert not is_fitted(cfg) and is_fitted(fit_to_data(cfg, dataset.facts))
+    assert list(inputs_of(cfg, dataset)) == ["data.train_path"]
+    plan = make_plan(cfg, find_layout(cfg), dataset.facts)
+    assert "130 images" in describe(plan, dataset)
+    assert grid_side(plan.model.backbone, torch.zeros(1, 3, 16, 16)) == 4
+    use_fixed_positions(plan.model.backbone)
+    assert not plan.model.backbone.pos_embed.requires_grad
 
 
 def test_each_row_of_moved_leads_from_a_released_place_to_the_new_one():
