@@ -15,6 +15,9 @@ from typing import Any
 # Old place -> new place. A row "module" is for a file that is gone, and gives all the names of the
 # new module. A row "module:name" is for one name, and wins over its module's row.
 MOVED = {
+    "solo.backbones.build:ALIASES": "solo.backbones.families.timm_network:ALIASES",
+    "solo.backbones.build:OWN": "solo.backbones.families.small_cnns:OWN",
+    "solo.backbones.build:is_resnet": "solo.backbones.families.timm_network:is_resnet",
     "solo.backbones.positions": "solo.backbones.families.timm_vit",
     "solo.config.load:HEAD_WARMUP_SHARE": "solo.train.tasks.pretraining:HEAD_WARMUP_SHARE",
     "solo.data.archives": "solo.data.sources.archives",

@@ -8,10 +8,7 @@ from torch import nn
 
 from solo.backbones.families import FAMILIES, Adapter, adapter_for
 from solo.backbones.families.base import probing
-from solo.backbones.families.small_cnns import OWN as OWN
-from solo.backbones.families.timm_network import ALIASES as ALIASES
 from solo.backbones.families.timm_network import TimmNetwork, timm_name
-from solo.backbones.families.timm_network import is_resnet as is_resnet
 from solo.backbones.spec import BackboneSpec, crop_share
 from solo.errors import ConfigError, did_you_mean
 

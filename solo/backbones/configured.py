@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from torch import nn
 
-from solo.backbones.build import at_size, build_backbone, check_name, is_resnet
+from solo.backbones.build import at_size, build_backbone, check_name
 from solo.backbones.families import adapter_for
+from solo.backbones.families.timm_network import is_resnet
 from solo.backbones.spec import BackboneSpec, Hints, Stored, Weights, crop_share
 from solo.backbones.store import load_weights, read_model
 from solo.config import Config

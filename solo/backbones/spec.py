@@ -1,9 +1,12 @@
 """All that it takes to rebuild a backbone and to feed it."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
+
+from solo.config.convert import plain
 
 Weights = dict[str, Tensor]
 Network = Literal["student", "teacher"]
@@ -16,10 +19,29 @@ class BackboneSpec:
     architecture: str  # a name from timm, solo-learn or solo
     kwargs: dict[str, Any]
     stem: Literal["standard", "cifar", "cifar_padded"]
-    input_size: int
+    input_size: int  # the side of a square input, or else its height
     crop_pct: float  # evaluation takes the central square with this share of the shorter side
     mean: list[float]  # of pixels from 0 to 1
     std: list[float]
+    # These two came with version 2 of the stored formats.
+    input_width: int | None = None  # None for a square input
+    value_range: list[float] | None = None  # the stored values that become 0 and 1, if not usual
+
+    @property
+    def input_shape(self) -> tuple[int, int]:
+        """(height, width)"""
+        return self.input_size, self.input_width or self.input_size
+
+    def to_dict(self) -> dict[str, Any]:
+        """The plain values that checkpoints and exports store."""
+        return plain({each.name: getattr(self, each.name) for each in fields(BackboneSpec)})
+
+
+@dataclass(frozen=True)
+class OwnSpec(BackboneSpec):
+    """A spec with the user's own code for the network. No file can give one."""
+
+    factory: Callable[..., nn.Module] = field(kw_only=True, compare=False, repr=False)
 
 
 class Stored(NamedTuple):

@@ -1,7 +1,7 @@
 """Reading any MODEL, and writing our own format: a folder of safetensors and JSON."""
 
 import os
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,13 @@ from torch import nn
 
 from solo import checkpoints, files, rng
 from solo.backbones import hub, layouts, published, solo_learn
-from solo.backbones.build import ALIASES, build_backbone
+from solo.backbones.build import build_backbone
+from solo.backbones.families.timm_network import ALIASES
 from solo.backbones.spec import MASK_TOKEN, BackboneSpec, Hints, Network, Stored, Weights
-from solo.config.convert import convert, plain
+from solo.config.convert import convert
 from solo.errors import ConfigError, DataError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 lacks `input_width` and `value_range`
 EXPORTED = "solo"  # in an export's config.json, the key of our own description
 _ORIGIN = ("method", "network", "released")
 _NO_HINTS = Hints()
@@ -26,7 +27,7 @@ Model = files.Place
 
 def describe(stored: Stored) -> dict[str, Any]:
     origin = {key: getattr(stored, key) for key in _ORIGIN}
-    return {"format_version": FORMAT_VERSION, **plain(asdict(stored.spec)), **origin}
+    return {"format_version": FORMAT_VERSION, **stored.spec.to_dict(), **origin}
 
 
 def save_backbone(folder: Path, stored: Stored, config: dict[str, Any] | None = None) -> None:

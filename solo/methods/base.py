@@ -4,7 +4,6 @@ import contextlib
 import copy
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeVar, overload
 
@@ -19,7 +18,7 @@ from solo.backbones.configured import backbone_for
 from solo.backbones.encoder import Encoder
 from solo.backbones.families import is_vit
 from solo.batch import NO_LABEL, Batch, Output
-from solo.config.convert import convert, plain
+from solo.config.convert import convert
 from solo.config.dialect import GUIDE
 from solo.config.experiment import stored
 from solo.config.fields import Width
@@ -386,8 +385,8 @@ class BaseMethod(Stepping):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["format_version"] = checkpoints.FORMAT_VERSION
         checkpoint["released"] = "teacher" if self.needs.keeps_teacher else "student"
-        checkpoint["backbone_spec"] = plain(asdict(self.spec))
+        checkpoint["backbone_spec"] = self.spec.to_dict()
         if self._teacher_spec:
-            checkpoint["teacher_spec"] = plain(asdict(self._teacher_spec))
+            checkpoint["teacher_spec"] = self._teacher_spec.to_dict()
         # Without `imports`: loading a checkpoint must never run code that it names.
         checkpoint["hyper_parameters"] = {"cfg": stored(self.cfg) | {"imports": []}}

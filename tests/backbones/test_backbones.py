@@ -8,8 +8,9 @@ import torchvision
 
 from solo import ConfigError, DataError, load_backbone, load_config
 from solo.backbones import BackboneSpec, build_backbone
-from solo.backbones.build import ALIASES, feature_width
+from solo.backbones.build import feature_width
 from solo.backbones.encoder import blocks
+from solo.backbones.families.timm_network import ALIASES
 from solo.backbones.spec import Stored
 from solo.backbones.store import save_backbone
 from solo.methods import SimCLR

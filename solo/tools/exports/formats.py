@@ -19,8 +19,9 @@ from torch import Tensor, nn
 
 import solo
 from solo import files, rng
-from solo.backbones.build import OWN, timm_arguments
+from solo.backbones.build import timm_arguments
 from solo.backbones.families import adapter_for
+from solo.backbones.families.small_cnns import OWN
 from solo.backbones.spec import BackboneSpec, Stored
 from solo.backbones.store import EXPORTED, describe, save_backbone
 from solo.errors import ConfigError, DataError, extra
