@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from solo import distributed
-from solo.batch import NO_LABEL, Batch
+from solo.batch import NO_LABEL, Batch, Geometry
 from solo.config import Config
 from solo.config.fields import AUTO
 from solo.config.schema import ResolvedConfig
 from solo.data import resident
+from solo.data.augment import draws
 from solo.data.augment.executor import DeviceAugmentation
 from solo.data.augment.normalise import Normaliser
 from solo.data.augment.views import Augmented, Centred, ViewSet
@@ -130,7 +132,8 @@ class Pipeline:
                     views = augment(raw.views, self.send(raw.rows.to(self.dtype)))
                 else:
                     views = _normalised(raw, normalise)
-                yield Batch(raw.indexes, views, raw.targets)
+                geometry = self._geometry(raw.rows) if isinstance(view_set, Augmented) else None
+                yield Batch(raw.indexes, views, raw.targets, geometry)
 
     def send(self, tensor: Tensor) -> Tensor:
         if self.device.type == "cuda":
@@ -165,9 +168,20 @@ class Pipeline:
         augment = DeviceAugmentation(view_set, self._normaliser(), crops=True, compile=self.compile)
         for job in jobs:
             sizes = np.tile(images.shape[1:3], (len(job.indexes), 1))
-            rows = self.send(torch.from_numpy(view_set.rows(job, sizes)).to(self.dtype))
+            rows = torch.from_numpy(view_set.rows(job, sizes))
             indexes = self.send(torch.from_numpy(job.indexes))
-            yield Batch(indexes, augment([images[indexes]] * len(rows), rows), labels[indexes])
+            views = augment([images[indexes]] * len(rows), self.send(rows.to(self.dtype)))
+            yield Batch(indexes, views, labels[indexes], self._geometry(rows))
+
+    def _geometry(self, rows: Tensor) -> Geometry:
+        """From the (V, B, columns) parameters on the host, in one copy to the device."""
+        table = self.send(rows.int())
+        return Geometry(
+            boxes=table[..., draws.TOP : draws.WIDTH + 1],
+            flips=table[..., draws.FLIP : draws.TRANSPOSE + 1],
+            image_sizes=table[..., draws.IMAGE_HEIGHT : draws.IMAGE_WIDTH + 1],
+            image_numbers=table[..., draws.IMAGE_NUMBER],
+        )
 
     def _normaliser(self) -> Normaliser:
         return Normaliser.of(self.mean, self.std, self.device, self.dtype)
@@ -189,7 +203,7 @@ class Pipeline:
                     return
                 main = torch.cuda.current_stream(self.device)
                 main.wait_stream(side)
-                for tensor in (batch.indexes, batch.targets, *batch.views):
+                for tensor in tree_leaves(batch):
                     tensor.record_stream(main)
                 yield batch
 

@@ -1,6 +1,6 @@
 """Self-supervised methods. Each is a LightningModule built from a config."""
 
-from solo.batch import Batch, Output, cross_view_pairs
+from solo.batch import Batch, Geometry, Output, cross_view_pairs
 from solo.config.registry import METHODS, Needs
 from solo.methods.all4one import All4One
 from solo.methods.barlow_twins import BarlowTwins
@@ -49,6 +49,7 @@ __all__ = [
     "DINOv2",
     "DeepClusterV2",
     "Distill",
+    "Geometry",
     "LeJEPA",
     "LinearModel",
     "MoCoV2Plus",

@@ -277,7 +277,7 @@ class BaseMethod(Stepping):
                 out["logits"] = self.classifier(feats.detach())
             return out
 
-    def training_step(self, batch: Sequence[Any], batch_idx: int = 0) -> Tensor:
+    def training_step(self, batch: Batch | Sequence[Any], batch_idx: int = 0) -> Tensor:
         """The loss to call backward on: the method's, and the probe's on detached features."""
         checked: Batch = self._begin_step(batch)
         try:
@@ -298,7 +298,7 @@ class BaseMethod(Stepping):
         return StepResult(loss, output, probe_sums)
 
     @torch.compiler.disable
-    def _begin_step(self, given: Sequence[Any]) -> Batch:
+    def _begin_step(self, given: Batch | Sequence[Any]) -> Batch:
         batch = Batch.of(given)
         self._begin_part()
         self._check_batch_size(len(batch.indexes))
@@ -338,7 +338,7 @@ class BaseMethod(Stepping):
             )
         self._batch_checked = True
 
-    def validation_step(self, batch: Sequence[Any], batch_idx: int = 0) -> None:
+    def validation_step(self, batch: Batch | Sequence[Any], batch_idx: int = 0) -> None:
         """Takes `(images, targets)` or `(indexes, views, targets)`."""
         *_, images, targets = batch
         [feats] = self.encode([images if isinstance(images, Tensor) else images[0]])

@@ -79,7 +79,7 @@ class LinearModel(BaseMethod):
         """(B, D) views are features already, from `precompute`."""
         return list(views) if views[0].dim() == 2 else super().encode(views, *args, **kwargs)
 
-    def training_step(self, batch: Sequence[Any], batch_idx: int = 0) -> Tensor:
+    def training_step(self, batch: Batch | Sequence[Any], batch_idx: int = 0) -> Tensor:
         """Takes `(images, targets)` too."""
         if len(batch) == 2:
             images, targets = batch

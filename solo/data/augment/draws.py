@@ -18,7 +18,9 @@ ORDER = 8  # four columns: the four columns above, in the order in which they ap
 GRAY, SIGMA, SOLARIZE, EQUALIZE = range(12, 16)
 FLIP, FLIP_DOWN, TRANSPOSE = range(16, 19)  # applied in this order, any flip or quarter turn
 SLACK = 19  # how far values may stray outside 0 to 255
-COLUMNS = 20
+IMAGE_HEIGHT, IMAGE_WIDTH = range(20, 22)  # of the image that the crop is from
+IMAGE_NUMBER = 22  # which of the sample's images that is
+COLUMNS = 23
 
 LUMA = (0.2989, 0.587, 0.114)  # the grey of a colour
 
@@ -71,6 +73,7 @@ def plain_rows(sizes: np.ndarray, share: float = 1.0) -> np.ndarray:
     rows[:, HEIGHT:BRIGHTNESS] = side
     rows[:, BRIGHTNESS:HUE] = 1
     rows[:, ORDER:GRAY] = np.arange(BRIGHTNESS, ORDER)
+    rows[:, IMAGE_HEIGHT:IMAGE_NUMBER] = sizes
     return rows
 
 

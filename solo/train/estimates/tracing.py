@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from solo import distributed, machine
 from solo.backbones.encoder import blocks
-from solo.batch import Batch
+from solo.batch import Batch, Geometry
 from solo.data.augment import draws
 from solo.data.augment.executor import plain_views, size_groups
 from solo.data.augment.views import Augmented
@@ -177,7 +177,8 @@ def _batch(run: Run, size: int) -> Batch:
     else:
         sides = Augmented(run.cfg.augmentations, run.cfg.seed).sizes
         views = [_images(run, size, side) for side in sides]
-    return Batch(torch.arange(size), views, torch.zeros(size, dtype=torch.int64))
+    geometry = None if run.cfg.precompute else Geometry.of_whole_images(views)
+    return Batch(torch.arange(size), views, torch.zeros(size, dtype=torch.int64), geometry)
 
 
 def _inference(run: Run, model: BaseMethod, batch_size: int) -> int:
