@@ -12,6 +12,7 @@ import yaml
 
 import solo
 import solo.cli
+from tests.reports.test_loggers import wandb_history
 from tests.support import (
     ROOT,
     assert_same_run,
@@ -189,32 +190,6 @@ def test_two_nodes_by_environment(command, launcher, override, shares):
     first, second = (finish(node)[0] for node in nodes)
     assert f"({shares})" in first and not second
     assert_same_run("run", reference())
-
-
-def wandb_history(folder):
-    """Run id -> the steps in its offline files."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    found = {}
-    for path in sorted(Path(folder).glob("wandb/offline-run-*/*.wandb")):
-        content, position, payload = path.read_bytes(), 7, b""
-        while position + 7 <= len(content):  # LevelDB's log format, in blocks of 32 KiB
-            if -position % 32768 < 7:
-                position += -position % 32768
-                continue
-            size, kind = (
-                int.from_bytes(content[position + 4 : position + 6], "little"),
-                content[position + 6],
-            )
-            payload += content[position + 7 : position + 7 + size]
-            position += 7 + size
-            if kind in (1, 4):
-                record, payload = Record.FromString(payload), b""
-                if any(
-                    "train_loss" in (item.key, *item.nested_key) for item in record.history.item
-                ):
-                    found.setdefault(path.stem, []).append(record.history.step.num)
-    return found
 
 
 def test_wandb_continues_the_same_run(command):

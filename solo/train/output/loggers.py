@@ -1,6 +1,7 @@
 """Weights & Biases and TensorBoard. They follow the run, and a fault in one never ends it."""
 
 import os
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,11 @@ from PIL.Image import Image
 
 from solo.config import Config
 from solo.config.experiment import stored, to_yaml
-from solo.errors import log
+from solo.errors import SoloError, log
+from solo.train.output.console import say
+
+_WANDB_START_SECONDS = 30
+_WANDB_UPLOAD_SECONDS = 120
 
 
 class _Wandb:
@@ -30,19 +35,25 @@ class _Wandb:
             "dir": folder,
             "config": stored(cfg),
             "reinit": "create_new",
-            "settings": {"console": "off", "silent": True, "login_timeout": 1, "init_timeout": 30},
+            # Offline too: each start has its own files, which then add to one run when uploaded.
+            "resume": "allow",
+            "settings": {
+                "console": "off",
+                "silent": True,
+                "init_timeout": _WANDB_START_SECONDS,
+                "finish_timeout": _WANDB_UPLOAD_SECONDS,
+                "finish_timeout_raises": True,
+            },
         }
+        self.files = folder / "wandb"
         configured = wandb.setup().settings.mode
         if configured == "online" and not cfg.wandb.offline:
             try:
-                self.run = wandb.init(resume="allow", **arguments)
+                self.run = _online_run(arguments)
                 return
             except Exception as error:
-                log.warning(
-                    "wandb could not start (%s), so it logs offline. Upload the run later with "
-                    "`wandb sync` from %s.",
-                    *(str(error).splitlines()[0], folder / "wandb"),
-                )
+                reason = str(error).partition("\n")[0]
+                log.warning("wandb could not start (%s), so it logs offline.", reason)
         self.run = wandb.init(
             mode="disabled" if configured == "disabled" else "offline", **arguments
         )
@@ -56,7 +67,31 @@ class _Wandb:
         self.run.log({f"report/{name}": wandb.Image(image) for name, image in pictures.items()})
 
     def close(self, failed: bool) -> None:
-        self.run.finish(exit_code=int(failed))
+        offline = self.run.offline
+        this_start = Path(self.run.dir).parent
+        try:
+            self.run.finish(exit_code=int(failed))
+        except TimeoutError:
+            log.warning(
+                "wandb's upload did not end within %d seconds. Finish it with: wandb sync %s",
+                _WANDB_UPLOAD_SECONDS,
+                shlex.quote(str(this_start)),
+            )
+        if offline:
+            # Given the parent folder, wandb uploads the starts of a resumed run in their order.
+            command = f"wandb sync --skip-online --skip-synced {shlex.quote(str(self.files))}"
+            say(f"wandb logged offline. Upload the run with: {command}")
+
+
+def _online_run(arguments: dict[str, Any]) -> Any:
+    """`wandb.init` alone would ask for a key at a terminal, and wait for the answer."""
+    import wandb
+
+    # Beside a run of the caller's own, `login` does nothing and returns False.
+    logged_in = wandb.run is not None and not wandb.run.offline
+    if not (logged_in or wandb.login(prompt=False, verify=False)):
+        raise SoloError("you are not logged in: run `wandb login`")
+    return wandb.init(**arguments)
 
 
 class _TensorBoard:
