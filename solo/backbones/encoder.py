@@ -34,6 +34,7 @@ class Encoder:
         self.drop_table = DropTable(drop_layers(net))
         self.statistics_layers = statistics_layers(net)
         self.learns = any(p.requires_grad for p in net.parameters())
+        self.pools_statistics = False  # BatchNorm sees all views of one size as a single batch
         self.checkpoints_whole = False
         if checkpointing and self.learns:
             parts = self.adapter.blocks()
@@ -66,7 +67,7 @@ class Encoder:
             mask = None if masks is None else _joined(masks[group])
             size = len(views[group.start])
             rows = _columns(table, slice(group.start * size, group.stop * size))
-            with joined_views(self.statistics_layers, count):
+            with joined_views(self.statistics_layers, 1 if self.pools_statistics else count):
                 outputs = self._in_chunks(run, images, mask, rows)
             for view in zip(*[split_views(output, count) for output in outputs], strict=True):
                 found.append(Tokens(*view) if tokens else view[0])
@@ -94,7 +95,7 @@ class Encoder:
 
     def _can_join(self) -> bool:
         """Each view must keep its own BatchNorm statistics."""
-        if not (self.statistics_layers and self.net.training):
+        if self.pools_statistics or not (self.statistics_layers and self.net.training):
             return True
         return not self.chunk_size and can_share_collectives(self.statistics_layers)
 

@@ -90,8 +90,10 @@ class Momentum(Block, Generic[A]):
     # The EMA momentum (decay) at the start. After each optimizer step, the teacher becomes
     # tau × teacher + (1 − tau) × student.
     base_tau: Probability | A = AUTO_DEFAULT
-    # The EMA momentum at the end of the run, reached on a cosine schedule.
+    # The EMA momentum at the end of the run.
     final_tau: Probability = 1.0
+    # How the EMA momentum moves from `base_tau` to `final_tau`.
+    schedule: Literal["cosine", "linear"] = "cosine"
 
 
 @dataclass(slots=True)

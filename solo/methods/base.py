@@ -76,6 +76,7 @@ class BaseMethod(Stepping):
     method_name: str | None = None
     managed = False  # by our trainer, which logs and fills the kNN bank itself
     static_shapes = False  # set for compiling: masked methods then pad to a few lengths
+    joint_batchnorm = False  # whether `encode` normalises the views of one size as a single batch
     unit_z = False  # whether `forward` gives `z` at unit length
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -229,6 +230,7 @@ class BaseMethod(Stepping):
                 return encoder
         micro_batch_size = self.cfg.optimizer.micro_batch_size
         self._encoders.append(Encoder(net, micro_batch_size, self.cfg.backbone.grad_checkpointing))
+        self._encoders[-1].pools_statistics = self.joint_batchnorm
         return self._encoders[-1]
 
     def uniform(self, images: Tensor, count: int) -> Tensor:

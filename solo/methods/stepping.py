@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from solo import distributed, schedules
 from solo.backbones.families import adapter_for
+from solo.backbones.spec import MASK_TOKEN
 from solo.config.auto import Length
 from solo.config.checks import global_batch_size
 from solo.config.registry import Declaration
@@ -24,9 +25,11 @@ from solo.optim.plateau import Plateau
 from solo.optim.setup import (
     PROBE,
     Trained,
+    beit_layer_factors,
     build_optimizer,
     frozen_steps,
     is_bias_like,
+    is_token_like,
     layer_factors,
     peak_rate,
     rate_at,
@@ -77,6 +80,7 @@ class Stepping(LightningModule, Declaration):
         self.rate = 0.0  # the last step's learning rate, before any module's own factor
         self._teachers: list[tuple[nn.Module, nn.Module]] = []
         self._frozen: list[tuple[nn.Module, float, float]] = []
+        self._paused: dict[nn.Module, tuple[float, float]] = {}
         self._in_eval_mode: list[nn.Module] = []
         self._parts_begun = 0  # accumulation steps of the current optimizer step
         self._rate_factors: dict[nn.Module, tuple[float, bool]] = {}
@@ -119,6 +123,10 @@ class Stepping(LightningModule, Declaration):
             self._frozen.append((module, epochs, share))
         return self
 
+    def pause(self, module: nn.Module, epochs: float, share: float = 1.0) -> None:
+        """Like `freeze`, but by a learning rate of 0: the optimizer still tracks the gradients."""
+        self._paused[module] = (epochs, share)
+
     def scale_rate(self, module: nn.Module, factor: float = 1.0, scheduled: bool = True) -> None:
         """Train `module` at `factor` times the scheduled learning rate, or times its peak."""
         self._rate_factors[module] = factor, scheduled
@@ -150,9 +158,8 @@ class Stepping(LightningModule, Declaration):
         """The EMA teacher's momentum in the update that ends `step`."""
         momentum = self.cfg.momentum
         assert momentum, "this method has no EMA teacher"
-        return schedules.cosine(
-            momentum.base_tau, momentum.final_tau, step, self.length.total_steps
-        )
+        schedule = schedules.linear if momentum.schedule == "linear" else schedules.cosine
+        return schedule(momentum.base_tau, momentum.final_tau, step, self.length.total_steps)
 
     # For Fabric and plain loops.
 
@@ -233,6 +240,11 @@ class Stepping(LightningModule, Declaration):
         layers = layer_factors(self.backbone, decay, adapter.layers()) if decay else {}
         if layers and len(set(adapter.layers().values())) == 1:
             log.warning("optimizer.layer_decay has no effect: the backbone has only one layer.")
+        if decay and self.cfg.optimizer.layer_decay_style == "beit":
+            layers = beit_layer_factors(layers, decay, adapter.blocks())
+            if hasattr(self, MASK_TOKEN):
+                layers[getattr(self, MASK_TOKEN)] = min(layers.values())
+        paused = {p: span for module, span in self._paused.items() for p in module.parameters()}
         rates = {param: (factor, True) for param, factor in layers.items()}
         for module, (factor, scheduled) in self._rate_factors.items():
             rates |= {p: (factor * layers.get(p, 1), scheduled) for p in module.parameters()}
@@ -246,9 +258,14 @@ class Stepping(LightningModule, Declaration):
                     bias_like = name.removeprefix("backbone.") in no_decay
                 else:
                     bias_like = is_bias_like(name, param)
+                if is_token_like(name, param):
+                    bias_like = bias_like and not self.cfg.optimizer.decay_tokens
+                elif not in_probe:
+                    factor *= self.cfg.optimizer.bias_lr_factor
                 exempt = self.cfg.optimizer.exclude_bias_n_norm_wd and bias_like
                 decays = not (exempt or in_probe)
-                trained.append(Trained(name, param, factor, scheduled, decays, in_probe))
+                pause = paused.get(param, (0.0, 0.0))
+                trained.append(Trained(name, param, factor, scheduled, decays, in_probe, pause))
         return trained
 
     def _match_optimizer_state(

@@ -16,6 +16,10 @@ class LARS(torch.optim.Optimizer):
     Args:
         clip_lr: never let that factor, divided by the learning rate, exceed 1 (LARC).
         exclude_bias_n_norm: tensors of one dimension get neither the factor nor weight decay.
+        decay_in_norm: the denominator is ‖g + weight_decay · w‖.
+        lr_in_momentum: the momentum buffer sums steps, each at its own learning rate.
+
+    A parameter group with `"trust_ratio": False` takes plain SGD steps.
     """
 
     def __init__(
@@ -30,6 +34,8 @@ class LARS(torch.optim.Optimizer):
         eps: float = 1e-8,
         clip_lr: bool = False,
         exclude_bias_n_norm: bool = False,
+        decay_in_norm: bool = False,
+        lr_in_momentum: bool = False,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -41,6 +47,8 @@ class LARS(torch.optim.Optimizer):
             "clip_lr": clip_lr,
             "weight_decay": weight_decay,
             "exclude_bias_n_norm": exclude_bias_n_norm,
+            "decay_in_norm": decay_in_norm,
+            "lr_in_momentum": lr_in_momentum,
         }
         super().__init__(params, defaults)
 
@@ -59,13 +67,17 @@ class LARS(torch.optim.Optimizer):
         return loss
 
     def _descend(self, params: list[Tensor], updates: list[Tensor], group: dict[str, Any]) -> None:
+        lr = group["lr"]
+        if group.get("lr_in_momentum"):
+            updates = list(torch._foreach_mul(updates, lr))
+            lr = 1.0
         if group["momentum"]:
             buffers = self._updated_momentum(params, updates, group)
             if group["nesterov"]:
                 updates = list(torch._foreach_add(updates, buffers, alpha=group["momentum"]))
             else:
                 updates = buffers
-        torch._foreach_add_(_local(params), updates, alpha=-group["lr"])
+        torch._foreach_add_(_local(params), updates, alpha=-lr)
 
     def _updated_momentum(
         self, params: list[Tensor], updates: list[Tensor], group: dict[str, Any]
@@ -87,12 +99,20 @@ def _local(tensors: Iterable[Any]) -> list[Tensor]:
 
 def _adapted_gradients(params: list[Any], group: dict[str, Any]) -> list[Tensor]:
     grads = [p.grad for p in params]
-    weight_norms, grad_norms = distributed.norms(params + grads).chunk(2)
     decay = group["weight_decay"]
-    trust = group["eta"] * weight_norms / (grad_norms + decay * weight_norms + group["eps"])
+    decayed = list(torch._foreach_add(grads, params, alpha=decay))
+    updates = _local(decayed)
+    if not group.get("trust_ratio", True):
+        return updates
+    if group.get("decay_in_norm"):
+        weight_norms, grad_norms = distributed.norms(params + decayed).chunk(2)
+        denominator = grad_norms
+    else:
+        weight_norms, grad_norms = distributed.norms(params + grads).chunk(2)
+        denominator = grad_norms + decay * weight_norms
+    trust = group["eta"] * weight_norms / (denominator + group["eps"])
     if group["clip_lr"]:
         trust = (trust / max(group["lr"], 1e-30)).clamp(max=1)
     trust = torch.where((weight_norms > 0) & (grad_norms > 0), trust, 1)
-    updates = list(torch._foreach_add(_local(grads), _local(params), alpha=decay))
     scale_each(updates, trust)
     return updates

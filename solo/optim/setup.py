@@ -33,6 +33,8 @@ class Trained:
     scheduled: bool = True  # if not, it keeps the peak learning rate throughout
     decays: bool = True  # whether weight decay applies
     in_probe: bool = False  # the online probe has a learning rate of its own
+    # Its learning rate is 0 for this many epochs, but at most for this fraction of the run.
+    paused: tuple[float, float] = (0.0, 0.0)
 
     @property
     def module(self) -> str:
@@ -82,7 +84,8 @@ def rate_at(step: int, peak: float, cfg: ResolvedConfig, length: Length) -> floa
         return schedules.staircase(peak, gamma, epoch, scheduler.lr_decay_steps or [])
     warmup = warmup_steps(cfg, length)
     if step < warmup:
-        return schedules.linear(min(scheduler.warmup_start_lr, peak), peak, step, warmup)
+        peak_step = max(warmup - 1, 1) if scheduler.warmup_includes_peak else warmup
+        return schedules.linear(min(scheduler.warmup_start_lr, peak), peak, step, peak_step)
     floor = min(scheduler.min_lr, peak)
     return schedules.cosine(peak, floor, step - warmup, length.total_steps - warmup)
 
@@ -91,9 +94,9 @@ def build_optimizer(
     trained: Iterable[Trained], cfg: ResolvedConfig, length: Length, scaler: bool
 ) -> torch.optim.Optimizer:
     """Each top-level module gets its own groups. `scaler` says that a GradScaler may be used."""
-    groups: dict[tuple[str, bool, float, bool], dict[str, Any]] = {}
+    groups: dict[tuple[Any, ...], dict[str, Any]] = {}
     for entry in trained:
-        kind = (entry.module, entry.decays, entry.rate_factor, entry.scheduled)
+        kind = (entry.module, entry.decays, entry.rate_factor, entry.scheduled, entry.paused)
         if kind not in groups:
             groups[kind] = _empty_group(entry, cfg, length)
         groups[kind]["params"].append((entry.name, entry.param))
@@ -111,14 +114,21 @@ def build_optimizer(
 def _empty_group(first: Trained, cfg: ResolvedConfig, length: Length) -> dict[str, Any]:
     peak = first.rate_factor * peak_rate(cfg, length, first.in_probe)
     plain_name = first.decays or first.module == PROBE
-    return {
+    group = {
         "name": first.module if plain_name else f"{first.module}_no_decay",
         "params": [],
         "initial_lr": peak,
         "lr": peak,
         "decays": first.decays,
         "scheduled": first.scheduled,
+        "rate_factor": first.rate_factor,
+        "paused": first.paused,
     }
+    if first.in_probe and cfg.optimizer.name == "lars":
+        # The probe starts from zero, and LARS's steps are in proportion to the weights. The
+        # clipped ratio (LARC) does not shrink with the learning rate, and soon lets them grow.
+        group["trust_ratio"] = cfg.optimizer.kwargs["clip_lr"]
+    return group
 
 
 def _can_fuse(param: Tensor) -> bool:
@@ -134,6 +144,22 @@ def layer_factors(backbone: nn.Module, decay: float, layers: dict[str, int]) -> 
     return {param: decay ** (last - layers[name]) for name, param in backbone.named_parameters()}
 
 
+def beit_layer_factors(
+    factors: dict[Tensor, float], decay: float, blocks: list[nn.Module]
+) -> dict[Tensor, float]:
+    """`layer_factors`, where only the parameters behind the last block keep the factor 1."""
+    in_blocks = {param for block in blocks for param in block.parameters()}
+    return {
+        param: factor if factor == 1 and param not in in_blocks else factor * decay
+        for param, factor in factors.items()
+    }
+
+
+def is_token_like(name: str, param: Tensor) -> bool:
+    """Of the parameters that may be exempt from weight decay, those that are no bias or norm."""
+    return param.ndim > 1 or name.endswith("_token")
+
+
 def is_bias_like(name: str, param: Tensor) -> bool:
     return param.ndim <= 1 or name.endswith(("_token", "pos_embed", "weight_g", "bias_table"))
 
@@ -143,12 +169,18 @@ def set_for_step(
 ) -> None:
     decay = cfg.optimizer.weight_decay
     final = cfg.optimizer.final_weight_decay
+    position = step + cfg.scheduler.step_offset
     if final is not None:
-        decay = schedules.cosine(decay, final, step, length.total_steps)
+        decay = schedules.cosine(decay, final, position, length.total_steps)
     frozen = frozen_steps(cfg, length)
     thawed = schedules.linear(0, 1, max(step + 1 - frozen, 0), frozen)
     for group in optimizer.param_groups:
         peak = group["initial_lr"]
-        group["lr"] = factor * rate_at(step, peak, cfg, length) if group["scheduled"] else peak
+        scale = (group["rate_factor"] or 1) if cfg.scheduler.scale_min_lr else 1
+        scheduled = factor * scale * rate_at(position, peak / scale, cfg, length)
+        group["lr"] = scheduled if group["scheduled"] else peak
+        epochs, share = group["paused"]
+        if step < min(epochs * length.steps_per_epoch, share * length.total_steps):
+            group["lr"] = 0.0
         group["lr"] *= thawed if group["name"] in ("backbone", "backbone_no_decay") else 1
         group["weight_decay"] = decay if group["decays"] else 0.0

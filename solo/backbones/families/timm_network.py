@@ -17,7 +17,7 @@ ALIASES = {
     **{f"swin_{size}": f"swin_{size}_patch4_window7_224" for size in _SIZES},
 }
 # The `backbone.kwargs` that `prepare` applies, and that timm never sees.
-_OWN_OPTIONS = ("norm_before_pool", "position_resizing")
+_OWN_OPTIONS = ("norm_before_pool", "position_resizing", "drop_path_uniform", "class_token_std")
 
 
 def timm_name(name: str) -> str:

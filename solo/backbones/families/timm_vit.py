@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from timm.layers import DropPath
 from timm.models import VisionTransformer, is_model_in_modules
 from torch import Tensor, nn
 
@@ -87,6 +88,16 @@ class TimmViT(TimmNetwork, ViTAdapter):
         super().prepare(spec)
         if type(self.net) is VisionTransformer:  # a subclass keeps its own behaviour
             AnySizeViT.convert(self.net, spec)
+        if spec.kwargs.get("drop_path_uniform"):  # as in DINOv2; timm's rate rises with depth
+            for block in self.net.blocks:
+                for name, _ in list(block.named_children()):
+                    if name.startswith("drop_path"):
+                        block.add_module(name, DropPath(spec.kwargs.get("drop_path_rate", 0.0)))
+        std = spec.kwargs.get("class_token_std")  # timm's is 1e-6
+        if std is not None and not (isinstance(std, int | float) and std >= 0):
+            raise ConfigError("backbone.kwargs.class_token_std must be a number of at least 0.")
+        if std is not None and self.net.cls_token is not None:
+            nn.init.normal_(self.net.cls_token, std=std)
 
     def fit_positions(self, weights: Weights, input_size: int | None = None) -> Weights:
         if not isinstance(self.net, AnySize) or "pos_embed" not in weights:

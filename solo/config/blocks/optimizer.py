@@ -5,6 +5,7 @@ from typing import Annotated, Generic, Literal
 
 from solo.config.blocks.auto import AUTO_DEFAULT, A
 from solo.config.fields import (
+    Count,
     NonNegative,
     Options,
     Positive,
@@ -45,8 +46,16 @@ class Optimizer(Block, Generic[A]):
     final_weight_decay: NonNegative | None = None
     # Layer-wise learning rate decay: each layer's learning rate is this times the next layer's.
     layer_decay: Probability | None = None
+    # How `layer_decay` counts layers. With `timm`, the last block has the full learning rate. With
+    # `beit`, as in DINOv2, only what follows it has, and a mask token is part of the first layer.
+    layer_decay_style: Literal["timm", "beit"] = "timm"
+    # A factor on the learning rate of biases and normalisation layers, as in Barlow Twins.
+    bias_lr_factor: Positive = 1.0
     # Apply no weight decay to biases, normalisation layers, tokens and position embeddings.
     exclude_bias_n_norm_wd: bool | A = AUTO_DEFAULT
+    # Apply weight decay to tokens, position embeddings and the prototypes' lengths in spite of
+    # `exclude_bias_n_norm_wd`, as DINO, iBOT, DINOv2, I-JEPA and MAE do.
+    decay_tokens: bool = False
     # The optimizer's own options, which are listed at the end of this page.
     kwargs: Options = field(default_factory=Options)
 
@@ -72,6 +81,11 @@ class LARSOptions(SGDOptions):
     eps: NonNegative = 1e-8  # Added to the trust ratio's denominator for numerical stability.
     clip_lr: bool = False  # Clip the trust ratio as LARC does, so that it never enlarges a step.
     exclude_bias_n_norm: bool = False  # Apply no trust ratio to biases and normalisation layers.
+    # Divide the trust ratio by the norm of (gradient + weight decay), as SimCLR, BYOL and Barlow
+    # Twins do, and not by the sum of their norms.
+    decay_in_norm: bool = False
+    # Multiply by the learning rate before the momentum and not after it, as SimCLR does.
+    lr_in_momentum: bool = False
 
 
 OPTIMIZER_OPTIONS: dict[str, type] = {
@@ -92,8 +106,16 @@ class Scheduler(Block, Generic[A]):
     warmup_epochs: NonNegative | A = AUTO_DEFAULT
     # The learning rate at the start of the warmup. It is not scaled with the batch size.
     warmup_start_lr: NonNegative = 3e-5
+    # Reach the peak in the warmup's last step and not in the step after it, as DINO, iBOT and
+    # DINOv2 do. Their teacher's temperature warms up in the same way.
+    warmup_includes_peak: bool = False
     # The learning rate at the end of the cosine decay. It is not scaled with the batch size.
     min_lr: NonNegative = 0.0
+    # Where a layer has a factor on its learning rate, as from `layer_decay`, apply the factor to
+    # `min_lr` and `warmup_start_lr` too.
+    scale_min_lr: bool = False
+    # Read the schedules of learning rate and weight decay this many steps ahead. I-JEPA's is 1.
+    step_offset: Count = 0
     # The epochs (milestones) at which `step` multiplies the learning rate by `gamma`.
     lr_decay_steps: list[NonNegative] | None = None
     # The factor on the learning rate at each milestone (`step`) or each epoch (`exponential`).
