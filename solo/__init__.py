@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from solo.reports import report
     from solo.sweeps import sweep
     from solo.tools import check, embed, export, knn, pack, search
-    from solo.train import linear, pretrain, verify
+    from solo.train import estimate, linear, pretrain, verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "TrainingError",
     "check",
     "embed",
+    "estimate",
     "export",
     "knn",
     "linear",
@@ -43,6 +44,7 @@ _HOMES = {
     "load_backbone": "backbones",
     "pretrain": "train",
     "linear": "train",
+    "estimate": "train",
     "verify": "train",
     "report": "reports",
     "sweep": "sweeps",

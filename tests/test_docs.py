@@ -39,6 +39,13 @@ def test_the_reference_is_current():
     ] == []
 
 
+@pytest.mark.parametrize("page", ["keys.md", "methods.md"])
+def test_every_key_has_a_meaning(page):
+    rows = re.findall(r"^\| `.*", (ROOT / "docs" / page).read_text(), re.M)
+    assert len(rows) > 100
+    assert [row for row in rows if re.search(r"\|\s*\|$", row)] == []
+
+
 @pytest.mark.parametrize("path", PAGES, ids=lambda p: p.name)
 def test_links_lead_somewhere(path):
     prose = re.sub(r"```.*?```", "", path.read_text(), flags=re.S)

@@ -12,6 +12,7 @@ from solo.config import Config
 from solo.config.tasks import PRETRAIN, TASKS
 from solo.errors import ConfigError
 from solo.train import api, verify
+from solo.train.estimates.api import estimate_config
 
 
 def add_commands(commands: Any) -> None:
@@ -19,6 +20,8 @@ def add_commands(commands: Any) -> None:
         parser = _command(commands, task, entry.summary)
         explanation = "print the resolved config and the derived figures, and train nothing"
         parser.add_argument("--dry-run", action="store_true", help=explanation)
+        explanation = "print the memory and the time that the run would take, and write nothing"
+        parser.add_argument("--estimate", action="store_true", help=explanation)
         parser.set_defaults(run=_train, task=task)
     parser = _command(commands, "verify", "check that one device and several give the same result")
     parser.add_argument("--steps", type=int, default=3, help="how many to compare (3)")
@@ -48,15 +51,24 @@ def _source(args: argparse.Namespace) -> str | None:
 
 def _train(args: argparse.Namespace) -> None:
     cfg = api.config_for(args.task, _source(args), args.overrides)
+    if args.estimate:
+        estimate = estimate_config(cfg)
+        if _is_first_process():
+            print(estimate)
+        return
     if args.dry_run:
         from solo.train.overview import dry_run
 
         print(dry_run(cfg), end="")
         return
     folder = api.launch(cfg)
-    ranks = [os.environ.get(name, "0") for name in ("RANK", "SLURM_PROCID", "NODE_RANK")]
-    if args.task == PRETRAIN and set(ranks) == {"0"}:
+    if args.task == PRETRAIN and _is_first_process():
         print(_next_steps(cfg, folder))
+
+
+def _is_first_process() -> bool:
+    """A launcher runs the command once for each rank or node."""
+    return all(os.environ.get(name, "0") == "0" for name in ("RANK", "SLURM_PROCID", "NODE_RANK"))
 
 
 def _next_steps(cfg: Config, folder: Path) -> str:

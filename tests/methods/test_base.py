@@ -10,8 +10,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from solo import SoloError
 from solo.losses import byol_loss_func
+from solo.methods import SimCLR, per_step
 from solo.nn.dropout import drop_layers
-from tests.support import ALL_METHODS, CASES, WIDE, build, random_batch, take_step
+from tests.support import ALL_METHODS, CASES, WIDE, build, random_batch, take_step, tiny
 
 cases = pytest.mark.parametrize(("method", "backbone"), CASES)
 methods = pytest.mark.parametrize("method", ALL_METHODS)
@@ -205,3 +206,21 @@ def test_a_step_keeps_to_its_device_and_never_waits_for_it(method, backbone, opt
             optimizer.step()
             model.after_step()
     assert loss.device.type == "meta" and model.step == 2
+
+
+def test_a_per_step_value_is_a_tensor_inside_the_step_and_follows_it():
+    seen = []
+
+    class Scheduled(SimCLR):
+        @per_step
+        def weight(self):
+            return 0.5 + self.step
+
+        def compute_loss(self, batch):
+            seen.append(self.weight())
+            return super().compute_loss(batch)
+
+    model = Scheduled(tiny(None))
+    trained(model, steps=2)
+    torch.testing.assert_close(torch.stack(seen), torch.tensor([0.5, 1.5], dtype=torch.float64))
+    assert model.weight() == 2.5 and isinstance(model.weight(), float)

@@ -138,3 +138,17 @@ def test_a_jobs_limit_counts(line, file, tmp_path, monkeypatch):
     monkeypatch.setattr(ram, "_OWN_CGROUPS", tmp_path / "cgroup")
     monkeypatch.setattr(ram, "_CGROUP_ROOT", tmp_path)
     assert ram.total_ram() == ram.usable_ram() == 5_000_000
+
+
+@pytest.mark.slow
+def test_sizes_of_a_billion_are_refused_under_a_cap_on_memory():
+    keys = ["method_kwargs.proj_hidden_dim", "data.num_classes", "augmentations.0.num_crops"]
+    overrides = [f"{key}={size}" for key in keys for size in (10**9, 10**8 - 1)]
+    program = (
+        "import resource, sys; from solo.cli import main;"
+        "resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30));"
+        "print([main(['pretrain', '--config', 'quickstart', key]) for key in sys.argv[1:]])"
+    )
+    out, err = finish(start(*overrides, program=("-c", program)))
+    assert out.splitlines()[-1] == str([2] * len(overrides))
+    assert all(key in err for key in keys) and "Traceback" not in err
