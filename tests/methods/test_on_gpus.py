@@ -11,11 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from scripts.benchmarks.augmentation_counts import build_for_sm90
-from scripts.benchmarks.counting import cuda_source
+from scripts.benchmarks.counting import cuda_source, take_step
 from solo.losses.dinov2 import koleo_loss_func
 from solo.methods.own_trainer import OwnTrainerCallback
 from solo.nn.dropout import KeyedDrop
-from tests.support import ALL_METHODS, build, random_batch, take_step
+from tests.support import ALL_METHODS, build, random_batch
 
 
 class Float64Makers(TorchDispatchMode):
