@@ -21,8 +21,8 @@ CONTINUED_RATE = 0.1  # of the learning rate for fresh weights
 WIDE = 384  # features of a ViT-Small
 WARMUP_SHARE = 0.05
 RATE_GRID = (0.1, 0.3, 1, 3, 10, 30, 100)  # times a linear evaluation's automatic learning rate
-_ADAMS = ("adam", "adamw")
-_WEIGHT_DECAY = {"adamw": 0.05, "adam": 1e-6, "sgd": 1e-4, "lars": 1e-6}
+_ADAMS = ("adam", "adamw", "muon")
+_WEIGHT_DECAY = {"adamw": 0.05, "muon": 0.05, "adam": 1e-6, "sgd": 1e-4, "lars": 1e-6}
 
 IMAGENET_MEAN = [0.485, 0.456, 0.406]
 IMAGENET_STD = [0.229, 0.224, 0.225]
@@ -200,7 +200,7 @@ def fit_to_length(
         usual = _WEIGHT_DECAY[optimizer.name]
         optimizer.weight_decay = task_for(cfg.method).auto_weight_decay(cfg, usual)
     if optimizer.exclude_bias_n_norm_wd == AUTO:
-        optimizer.exclude_bias_n_norm_wd = optimizer.name == "adamw"
+        optimizer.exclude_bias_n_norm_wd = optimizer.name in ("adamw", "muon")
     if cfg.momentum and cfg.momentum.base_tau == AUTO:
         # An EMA teacher averages over about 1 / (1 - tau) steps.
         tau = 1 - method.needs.teacher_turnovers / length.total_steps

@@ -21,6 +21,7 @@ from solo.methods.per_step import StepValues
 from solo.nn import teacher
 from solo.optim import state as optimizer_state
 from solo.optim.clipping import clip
+from solo.optim.muon import stacked_matrices
 from solo.optim.plateau import Plateau
 from solo.optim.setup import (
     PROBE,
@@ -249,6 +250,7 @@ class Stepping(LightningModule, Declaration):
         for module, (factor, scheduled) in self._rate_factors.items():
             rates |= {p: (factor * layers.get(p, 1), scheduled) for p in module.parameters()}
         no_decay = adapter.no_weight_decay()
+        stacked = stacked_matrices(self) if self.cfg.optimizer.name == "muon" else {}
         trained = []
         for name, param in self.named_parameters():
             if param.requires_grad:
@@ -265,7 +267,9 @@ class Stepping(LightningModule, Declaration):
                 exempt = self.cfg.optimizer.exclude_bias_n_norm_wd and bias_like
                 decays = not (exempt or in_probe)
                 pause = paused.get(param, (0.0, 0.0))
-                trained.append(Trained(name, param, factor, scheduled, decays, in_probe, pause))
+                matrices = 0 if name.startswith(f"{PROBE}.") else stacked.get(param, 0)
+                entry = Trained(name, param, factor, scheduled, decays, in_probe, pause, matrices)
+                trained.append(entry)
         return trained
 
     def _match_optimizer_state(

@@ -13,12 +13,14 @@ from solo.config.auto import WARMUP_SHARE, Length, rate_factor
 from solo.config.fields import AUTO
 from solo.config.schema import ResolvedConfig
 from solo.optim.lars import LARS
+from solo.optim.muon import Muon
 
 _OPTIMIZERS: dict[str, Any] = {
     "adamw": torch.optim.AdamW,
     "adam": torch.optim.Adam,
     "sgd": torch.optim.SGD,
     "lars": LARS,
+    "muon": Muon,
 }
 PROBE = "classifier"
 
@@ -35,6 +37,7 @@ class Trained:
     in_probe: bool = False  # the online probe has a learning rate of its own
     # Its learning rate is 0 for this many epochs, but at most for this fraction of the run.
     paused: tuple[float, float] = (0.0, 0.0)
+    matrices: int = 0  # in its rows, for Muon to orthogonalise; 0 leaves it to AdamW
 
     @property
     def module(self) -> str:
@@ -96,7 +99,8 @@ def build_optimizer(
     """Each top-level module gets its own groups. `scaler` says that a GradScaler may be used."""
     groups: dict[tuple[Any, ...], dict[str, Any]] = {}
     for entry in trained:
-        kind = (entry.module, entry.decays, entry.rate_factor, entry.scheduled, entry.paused)
+        schedule = (entry.rate_factor, entry.scheduled, entry.paused)
+        kind = (entry.module, entry.decays, entry.matrices, schedule)
         if kind not in groups:
             groups[kind] = _empty_group(entry, cfg, length)
         groups[kind]["params"].append((entry.name, entry.param))
@@ -104,7 +108,9 @@ def build_optimizer(
     options = dict(settings.kwargs)
     if "betas" in options:
         options["betas"] = tuple(options["betas"])
-    if settings.name != "lars":
+    if settings.name == "muon":
+        options["dtype"] = torch.bfloat16 if cfg.precision == "bf16-mixed" else None
+    elif settings.name != "lars":
         # A fused optimizer unscales float16 gradients itself, too late for clipping.
         fused = "adam" in settings.name and not scaler and _can_fuse(entry.param)
         options["fused" if fused else "foreach"] = True
@@ -128,6 +134,8 @@ def _empty_group(first: Trained, cfg: ResolvedConfig, length: Length) -> dict[st
         # The probe starts from zero, and LARS's steps are in proportion to the weights. The
         # clipped ratio (LARC) does not shrink with the learning rate, and soon lets them grow.
         group["trust_ratio"] = cfg.optimizer.kwargs["clip_lr"]
+    if cfg.optimizer.name == "muon":
+        group["matrices"] = first.matrices
     return group
 
 

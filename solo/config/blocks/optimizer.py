@@ -20,7 +20,7 @@ from solo.config.freezing import Block
 @dataclass(slots=True)
 class Optimizer(Block, Generic[A]):
     # The optimizer.
-    name: Literal["adamw", "adam", "lars", "sgd"] = "adamw"
+    name: Literal["adamw", "adam", "lars", "sgd", "muon"] = "adamw"
     # The total (effective) batch size: the images in one optimizer step, over all GPUs and all
     # gradient accumulation steps. If no batch size is given, it is the method's default or 256.
     global_batch_size: Size | None = None
@@ -88,11 +88,25 @@ class LARSOptions(SGDOptions):
     lr_in_momentum: bool = False
 
 
+@dataclass(slots=True)
+class MuonOptions:
+    momentum: Annotated[float, Range(0, 0.999999)] = 0.9  # The momentum of the weight matrices.
+    nesterov: bool = True  # Use Nesterov momentum.
+    ns_steps: Annotated[int, Range(1, 100)] = 5  # The number of Newton-Schulz iterations.
+    # A matrix whose shorter side is longer than this is orthogonalised in blocks, which bounds the
+    # cost of a step.
+    block_size: Size = 256
+    # AdamW's `betas`, for biases, normalisation layers, embeddings and prototypes.
+    betas: list[Annotated[float, Range(0, 0.999999)]] = field(default_factory=lambda: [0.9, 0.999])
+    eps: Positive = 1e-8  # AdamW's `eps`, for the same parameters.
+
+
 OPTIMIZER_OPTIONS: dict[str, type] = {
     "adamw": AdamOptions,
     "adam": AdamOptions,
     "sgd": SGDOptions,
     "lars": LARSOptions,
+    "muon": MuonOptions,
 }
 
 
