@@ -78,7 +78,7 @@ def keys_page() -> str:
     for name, kind in keys_of(schema.Config).items():
         block = _block(kind)
         if block:
-            prefix = f"{name}.N." if block is schema.View else f"{name}."
+            prefix = f"{name}.N." if block in (schema.View, schema.ViewStage) else f"{name}."
             paragraphs += [f"## {name}", comments[name], _table(block, prefix)]
     for block in dict.fromkeys(schema.OPTIMIZER_OPTIONS.values()):
         names = [name for name, options in schema.OPTIMIZER_OPTIONS.items() if options is block]

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from solo.config.blocks.optimizer import optimizer_family
 from solo.config.checks import check, global_batch_size
 from solo.config.fields import AUTO
 from solo.config.registry import Declaration, declaration
@@ -21,8 +22,8 @@ CONTINUED_RATE = 0.1  # of the learning rate for fresh weights
 WIDE = 384  # features of a ViT-Small
 WARMUP_SHARE = 0.05
 RATE_GRID = (0.1, 0.3, 1, 3, 10, 30, 100)  # times a linear evaluation's automatic learning rate
-_ADAMS = ("adam", "adamw", "muon")
-_WEIGHT_DECAY = {"adamw": 0.05, "muon": 0.05, "adam": 1e-6, "sgd": 1e-4, "lars": 1e-6}
+_ADAMS = ("adam", "adamw")
+_WEIGHT_DECAY = {"adamw": 0.05, "adam": 1e-6, "sgd": 1e-4, "lars": 1e-6}
 
 IMAGENET_MEAN = [0.485, 0.456, 0.406]
 IMAGENET_STD = [0.229, 0.224, 0.225]
@@ -186,6 +187,7 @@ def fit_to_length(
     cfg = copy.deepcopy(cfg)
     method = method or declaration(cfg.method)
     optimizer = cfg.optimizer
+    family = optimizer_family(optimizer.name)
     optimizer.batch_size = None
     optimizer.global_batch_size = length.global_batch_size
     if optimizer.lr == AUTO:
@@ -195,12 +197,12 @@ def fit_to_length(
     if isinstance(optimizer.lr_grid, list) and optimizer.lr not in optimizer.lr_grid:
         optimizer.lr = optimizer.lr_grid[0]
     if optimizer.classifier_lr == AUTO:
-        optimizer.classifier_lr = 1e-2 if optimizer.name in _ADAMS else 0.1
+        optimizer.classifier_lr = 1e-2 if family in _ADAMS else 0.1
     if optimizer.weight_decay == AUTO:
-        usual = _WEIGHT_DECAY[optimizer.name]
+        usual = _WEIGHT_DECAY[family]
         optimizer.weight_decay = task_for(cfg.method).auto_weight_decay(cfg, usual)
     if optimizer.exclude_bias_n_norm_wd == AUTO:
-        optimizer.exclude_bias_n_norm_wd = optimizer.name in ("adamw", "muon")
+        optimizer.exclude_bias_n_norm_wd = family == "adamw"
     if cfg.momentum and cfg.momentum.base_tau == AUTO:
         # An EMA teacher averages over about 1 / (1 - tau) steps.
         tau = 1 - method.needs.teacher_turnovers / length.total_steps
@@ -212,7 +214,8 @@ def fit_to_length(
 def _base_learning_rate(
     cfg: Config, batch: int, batch_norm: bool, width: int, method: type[Declaration]
 ) -> float:
-    if cfg.optimizer.name in _ADAMS:
+    family = optimizer_family(cfg.optimizer.name)
+    if family in _ADAMS:
         usual = 4e-3 if batch_norm else 7e-4 * min(max(WIDE / width, 1), 4)
         if cfg.backbone.weights:
             usual *= CONTINUED_RATE
@@ -220,7 +223,7 @@ def _base_learning_rate(
         rate = task_for(cfg.method).auto_adam_rate(cfg, usual)
         rate *= method.needs.rate * math.sqrt(batch / REFERENCE_BATCH)
     else:
-        rate = {"sgd": 0.1, "lars": 1.0}[cfg.optimizer.name] * batch / REFERENCE_BATCH
+        rate = {"sgd": 0.1, "lars": 1.0}[family] * batch / REFERENCE_BATCH
     return _three_digits(rate / rate_factor(cfg, batch))
 
 

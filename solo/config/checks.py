@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from solo.config.blocks.optimizer import OPTIMIZER_OPTIONS, SHARDABLE
 from solo.config.convert import leaves
 from solo.config.fields import AUTO, MAX_REPEATS, MAX_SIDE, MAX_SIZE
 from solo.config.registry import Needs
@@ -14,6 +15,7 @@ from solo.errors import ConfigError
 def check(cfg: Config, needs: Needs) -> None:
     """Raise a ConfigError if keys contradict each other, or what the method `needs`."""
     _check_views(cfg, needs)
+    _check_view_schedule(cfg)
     _check_optimizer(cfg)
     _check_backbone(cfg)
     _check_data(cfg, needs)
@@ -104,6 +106,21 @@ def _check_views(cfg: Config, needs: Needs) -> None:
         raise ConfigError("RandAugment runs in the workers: set data.executor to auto or workers.")
 
 
+def _check_view_schedule(cfg: Config) -> None:
+    start = 0.0
+    for number, stage in enumerate(cfg.view_schedule):
+        key = f"view_schedule.{number}.until"
+        if not start < stage.until < 1:
+            raise ConfigError(
+                f"{key} must be above {start:g} and below 1, not {stage.until:g}: the stages come "
+                "in order, and the run ends with the views of augmentations.",
+                key,
+            )
+        start = stage.until
+    if cfg.view_schedule and cfg.precompute:
+        raise ConfigError("view_schedule changes the views, but precompute has none. Remove one.")
+
+
 def _check_order(block: str, **bounds: float | str) -> None:
     """`bounds` are the two keys of `block` that hold a minimum and a maximum."""
     (low_key, low), (high_key, high) = bounds.items()
@@ -115,12 +132,19 @@ def _check_optimizer(cfg: Config) -> None:
     options = cfg.optimizer.kwargs
     if cfg.optimizer.batch_size is None and cfg.optimizer.global_batch_size is None:
         raise ConfigError("optimizer.global_batch_size must be a whole number, not null.")
-    if "betas" in options and len(options.betas) != 2:
+    name = cfg.optimizer.name
+    is_own = name in OPTIMIZER_OPTIONS  # timm's optimizers check their options themselves
+    if cfg.strategy == "fsdp" and not (is_own or name in SHARDABLE):
+        raise ConfigError(
+            f"optimizer.name: {name} is not known to work on the sharded weights of strategy=fsdp. "
+            f"Use strategy=ddp, or one of {', '.join([*OPTIMIZER_OPTIONS, *SHARDABLE])}."
+        )
+    if is_own and "betas" in options and len(options.betas) != 2:
         raise ConfigError(
             f"optimizer.kwargs.betas needs two numbers, not {options.betas}.",
             "optimizer.kwargs.betas",
         )
-    if options.get("nesterov") and (options.dampening or not options.momentum):
+    if is_own and options.get("nesterov") and (options.get("dampening") or not options.momentum):
         raise ConfigError("optimizer.kwargs.nesterov needs a momentum above 0 and no dampening.")
     if cfg.scheduler.name == "step" and not cfg.scheduler.lr_decay_steps:
         raise ConfigError("scheduler.name: step needs scheduler.lr_decay_steps, a list of epochs.")

@@ -147,7 +147,10 @@ def _with_newer_keys(saved: dict[str, Any], cfg: Config) -> dict[str, Any]:
     defaults = plain(Config(momentum=Momentum()))
     if stored_tree.get("method") == cfg.method:
         defaults["method_kwargs"] = _field_defaults(declaration(cfg.method).Config)
-    if saved.get("optimizer.name") == cfg.optimizer.name:
+    if (
+        saved.get("optimizer.name") == cfg.optimizer.name
+        and cfg.optimizer.name in OPTIMIZER_OPTIONS
+    ):
         defaults["optimizer"]["kwargs"] = _field_defaults(OPTIMIZER_OPTIONS[cfg.optimizer.name])
     _fill(stored_tree, defaults, now)
     for view in stored_tree.get("augmentations") or []:

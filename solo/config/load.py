@@ -1,5 +1,6 @@
 """`load_config`: from a name, a path or a mapping to a checked `Config`."""
 
+import importlib
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -101,8 +102,7 @@ def _load(
     cfg: Config = convert(values, Config)
     cfg.imports = imports
     cfg.method_kwargs = _options(cfg.method_kwargs, method.Config, "method_kwargs")
-    options = OPTIMIZER_OPTIONS[cfg.optimizer.name]
-    cfg.optimizer.kwargs = _options(cfg.optimizer.kwargs, options, "optimizer.kwargs")
+    cfg.optimizer.kwargs = _optimizer_options(cfg.optimizer.name, cfg.optimizer.kwargs)
     _complete(cfg, method.needs.teacher)
     if from_solo_learn:
         dialect.complete(cfg)
@@ -148,6 +148,14 @@ def _unwrapped(value: Any) -> Any:
 
 def _options(given: Options, kind: type, key: str) -> Options:
     return Options(plain(convert(dict(given), kind, key)))
+
+
+def _optimizer_options(name: str, given: Options) -> Options:
+    if name in OPTIMIZER_OPTIONS:
+        return _options(given, OPTIMIZER_OPTIONS[name], "optimizer.kwargs")
+    # It imports torch, so it waits until it is needed.
+    importlib.import_module("solo.optim.from_timm").check_choice(name, given)
+    return given
 
 
 def _complete(cfg: Config, has_teacher: bool) -> None:

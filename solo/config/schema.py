@@ -28,6 +28,7 @@ from solo.config.blocks.views import Chance as Chance
 from solo.config.blocks.views import ColorJitter as ColorJitter
 from solo.config.blocks.views import ResizedCrop as ResizedCrop
 from solo.config.blocks.views import View as View
+from solo.config.blocks.views import ViewStage as ViewStage
 from solo.config.fields import (
     AUTO,
     MAX_SIZE,
@@ -83,6 +84,9 @@ class Backbone(Block, Generic[A]):
     # Gradient (activation) checkpointing: recompute activations in the backward pass, to
     # [save memory](distributed.md#when-memory-is-short).
     grad_checkpointing: bool = False
+    # [Token dropout](fast.md#token-dropout): the fraction of each view's patches that a ViT does
+    # not see in training. An EMA teacher and evaluation see all of them.
+    token_dropout: Annotated[float, Range(0, 0.99)] = 0.0
 
 
 @dataclass(slots=True)
@@ -174,6 +178,9 @@ class Config(Block, Generic[A]):
     # The name of a [preset](data.md#views), or a list with one entry for each kind of view (crop).
     # `N` is an entry's position in the list, from 0.
     augmentations: list[View[A]] = field(default_factory=list)
+    # [Progressive resizing](fast.md#smaller-and-milder-views-first): the first stages of the run,
+    # with smaller or milder views. After the last entry, the views are those of `augmentations`.
+    view_schedule: list[ViewStage] = field(default_factory=list)
     # The optimizer, batch size, learning rate and weight decay.
     optimizer: Optimizer[A] = field(default_factory=Optimizer)
     # How the learning rate changes over the run.

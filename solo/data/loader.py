@@ -55,6 +55,7 @@ class Pipeline:
     _kept: dict[tuple[Source, Centred, int], resident.KeptBatches] = field(
         default_factory=dict, init=False, repr=False
     )
+    _resident: dict[Source, Tensor | None] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def of(
@@ -81,9 +82,12 @@ class Pipeline:
 
     def training(self, source: Source, view_set: Augmented, jobs: Iterable[Job]) -> Batches:
         if self.executor == "device":
-            images = resident.load_training_images(source, self.decoder)
+            if source not in self._resident:  # each stage of `view_schedule` comes here
+                images = resident.load_training_images(source, self.decoder)
+                self._resident[source] = None if images is None else images.to(self.device)
+            images = self._resident[source]
             if images is not None:
-                return self._from_resident(images.to(self.device), source, view_set, jobs)
+                return self._from_resident(images, source, view_set, jobs)
         return self._on_side_stream(self.streamed(source, view_set, jobs))
 
     def evaluation(

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from solo import checkpoints, distributed, rng
 from solo.backbones.build import feature_width
 from solo.backbones.configured import backbone_for
 from solo.backbones.encoder import Encoder
-from solo.backbones.families import is_vit
+from solo.backbones.families import is_vit, vit_adapter_for
 from solo.batch import NO_LABEL, Batch, Output
 from solo.config.convert import convert
 from solo.config.dialect import GUIDE
@@ -35,9 +36,11 @@ from solo.methods.per_step import compute_step_values, per_step
 from solo.methods.stepping import Stepping
 from solo.nn import sync_batchnorm
 from solo.nn.dropout import key_dropout
+from solo.nn.masks import random_patches
 from solo.nn.precision import no_cast_cache
 from solo.nn.tokens import Tokens
 from solo.plan import Plan, StartingWeights
+from solo.plan.stages import view_stages
 
 Method = TypeVar("Method", bound=type["BaseMethod"])
 Views = Sequence[Tensor]
@@ -118,6 +121,7 @@ class BaseMethod(Stepping):
         self._indexes: Tensor | None = None
         self._draws = 0
         self._batch_checked = False
+        self._token_dropout_is_idle = bool(self.cfg.backbone.token_dropout)
         # These two are for OwnTrainerCallback.
         self.last_features: tuple[Tensor, Tensor] | None = None  # of the first view, and labels
         self.unpadded_rows: int | None = None  # of the next validation batch
@@ -146,9 +150,15 @@ class BaseMethod(Stepping):
                 f"backbone.name: {self.cfg.method} needs a vision transformer such as vit_small, "
                 f"not {self.spec.architecture}."
             )
+        if self.cfg.backbone.token_dropout and not is_vit(self.backbone):
+            raise ConfigError(
+                "backbone.token_dropout needs a vision transformer such as vit_small, not "
+                f"{self.spec.architecture}. Remove it."
+            )
         key_dropout(self.backbone)
         sizes = {view.crop_size for view in self.cfg.augmentations}
         self.features_dim = feature_width(self.backbone, self.spec, sizes)
+        self.view_stages = view_stages(self.cfg, self.backbone, self.spec)
 
     def _probe(self, classes: int) -> nn.Module:
         return Probe(self.features_dim, classes)
@@ -218,11 +228,25 @@ class BaseMethod(Stepping):
         encoder = self._encoder_for(self.backbone if net is None else net)
         if self.cfg.performance.disable_channel_last:
             views = [view.contiguous() for view in views]
+        if encoder.net is self.backbone and masks is None and not tokens:
+            masks = self._kept_patches(views)
         keys: Any = []
         if self._indexes is not None:
             keys = self._keys("encode", self._encode_keys(), self._draws, len(views))
             self._draws += len(views)
         return encoder(views, keys, self._indexes, masks, tokens, mask_token, padded)
+
+    def _kept_patches(self, views: Views) -> Views | None:
+        """Token dropout: in a training step, the (B, K) positions that each view keeps."""
+        ratio = self.cfg.backbone.token_dropout
+        if not ratio or self._indexes is None:
+            return None
+        if any(len(view) != len(self._indexes) for view in views):  # not the step's samples
+            return None
+        self._token_dropout_is_idle = False
+        vit = vit_adapter_for(self.backbone)
+        noises = [self.uniform(view, math.prod(vit.grid(view))) for view in views]
+        return [random_patches(noise, ratio)[0] for noise in noises]
 
     def _encoder_for(self, net: nn.Module) -> Encoder:
         for encoder in self._encoders:
@@ -318,6 +342,12 @@ class BaseMethod(Stepping):
     @torch.compiler.disable
     def _record_step(self, result: StepResult, batch: Batch) -> None:
         self.step_log.add(self.step, result.output, result.probe_sums)
+        if self._token_dropout_is_idle:
+            self._token_dropout_is_idle = False
+            log.warning(
+                f"backbone.token_dropout has no effect, because {self.cfg.method} masks every view "
+                "itself, or reads all of its patches."
+            )
         if not self.managed and len(result.output.feats):
             self.last_features = (result.output.feats[0].detach(), batch.targets)
 

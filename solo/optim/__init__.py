@@ -1,5 +1,6 @@
 """Optimizers, their parameter groups and their schedules."""
 
 from solo.optim.lars import LARS
+from solo.optim.muon import Muon
 
-__all__ = ["LARS"]
+__all__ = ["LARS", "Muon"]

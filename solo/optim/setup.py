@@ -12,6 +12,7 @@ from solo import distributed, schedules
 from solo.config.auto import WARMUP_SHARE, Length, rate_factor
 from solo.config.fields import AUTO
 from solo.config.schema import ResolvedConfig
+from solo.optim import from_timm
 from solo.optim.lars import LARS
 from solo.optim.muon import Muon
 
@@ -105,6 +106,9 @@ def build_optimizer(
             groups[kind] = _empty_group(entry, cfg, length)
         groups[kind]["params"].append((entry.name, entry.param))
     settings = cfg.optimizer
+    peak = peak_rate(cfg, length)
+    if settings.name not in _OPTIMIZERS:
+        return from_timm.build(settings.name, list(groups.values()), peak, settings.kwargs)
     options = dict(settings.kwargs)
     if "betas" in options:
         options["betas"] = tuple(options["betas"])
@@ -114,7 +118,7 @@ def build_optimizer(
         # A fused optimizer unscales float16 gradients itself, too late for clipping.
         fused = "adam" in settings.name and not scaler and _can_fuse(entry.param)
         options["fused" if fused else "foreach"] = True
-    return _OPTIMIZERS[settings.name](list(groups.values()), peak_rate(cfg, length), **options)
+    return _OPTIMIZERS[settings.name](list(groups.values()), peak, **options)
 
 
 def _empty_group(first: Trained, cfg: ResolvedConfig, length: Length) -> dict[str, Any]:

@@ -62,4 +62,11 @@ def matched_by_name(optimizer: torch.optim.Optimizer, state: State) -> State:
         matched[position] = {
             key: distributed.laid_out_like(value, params[position]) for key, value in values.items()
         }
-    return {"state": matched, "param_groups": own["param_groups"]}
+    groups = [group | _counters(state, group["param_names"][0]) for group in own["param_groups"]]
+    return state | {"state": matched, "param_groups": groups}
+
+
+def _counters(state: State, name: str) -> dict[str, Any]:
+    """Some of timm's optimizers count their steps in the group that holds this parameter."""
+    [group] = [group for group in state["param_groups"] if name in group["param_names"]]
+    return {key: group[key] for key in ("step", "lookahead_step") if key in group}

@@ -1,6 +1,7 @@
 """Training's batches, for a loop of the user's own."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from solo.data.order import TrainOrder
 from solo.data.skipping import check_share
 from solo.errors import log
 from solo.plan.resolve import resolve_for_loading
+from solo.plan.stages import Stage, stages_for_loading, steps_by_stage
 
 
 def pretrain_batches(cfg: ConfigSource, epoch: int = 0, dataset: Any = None) -> Iterator[Batch]:
@@ -28,10 +30,13 @@ def pretrain_batches(cfg: ConfigSource, epoch: int = 0, dataset: Any = None) -> 
     """
     asked = load_config(cfg)
     opened = open_dataset(asked, (dataset, None))
-    return _batches(resolve_for_loading(asked, opened.facts), opened, epoch)
+    resolved = resolve_for_loading(asked, opened.facts)
+    return _batches(resolved, stages_for_loading(resolved), opened, epoch)
 
 
-def _batches(cfg: ResolvedConfig, opened: Dataset, epoch: int) -> Iterator[Batch]:
+def _batches(
+    cfg: ResolvedConfig, stages: list[Stage], opened: Dataset, epoch: int
+) -> Iterator[Batch]:
     rank = distributed.rank()
     ranks = distributed.world_size()
     size = len(opened.train)
@@ -42,9 +47,11 @@ def _batches(cfg: ResolvedConfig, opened: Dataset, epoch: int) -> Iterator[Batch
     pipeline = Pipeline.of(cfg, workers=worker_count(cfg, torch.device("cpu"), ranks))
 
     def batches() -> Iterator[Batch]:
-        for batch in pipeline.training(opened.train, Augmented(cfg.augmentations, cfg.seed), order):
-            check_share(pipeline.skipped, size, cfg.data.max_skipped)
-            yield batch
+        for stage, its_steps in steps_by_stage(stages, steps, length.total_steps):
+            view_set = Augmented(stage.views, cfg.seed)
+            for batch in pipeline.training(opened.train, view_set, replace(order, steps=its_steps)):
+                check_share(pipeline.skipped, size, cfg.data.max_skipped)
+                yield batch
         for name, reason in pipeline.skipped.items():
             log.warning("Skipped %s: %s.", name, reason)
 

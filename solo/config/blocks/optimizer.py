@@ -1,5 +1,6 @@
 """The `optimizer` and `scheduler` blocks."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Annotated, Generic, Literal
 
@@ -19,8 +20,9 @@ from solo.config.freezing import Block
 
 @dataclass(slots=True)
 class Optimizer(Block, Generic[A]):
-    # The optimizer.
-    name: Literal["adamw", "adam", "lars", "sgd", "muon"] = "adamw"
+    # The [optimizer](optimizers.md): `adamw`, `adam`, `sgd`, `lars`, `muon`, or any other name that
+    # timm's optimizers have, such as `lamb` or `lion`.
+    name: str = "adamw"
     # The total (effective) batch size: the images in one optimizer step, over all GPUs and all
     # gradient accumulation steps. If no batch size is given, it is the method's default or 256.
     global_batch_size: Size | None = None
@@ -108,6 +110,18 @@ OPTIMIZER_OPTIONS: dict[str, type] = {
     "lars": LARSOptions,
     "muon": MuonOptions,
 }
+# Those of timm's optimizers that are tested on the sharded weights of FSDP.
+SHARDABLE = ("adamax", "lion", "nadam", "nadamw", "radam", "radamw", "rmsprop", "sgdw")
+
+
+def optimizer_family(name: str) -> str:
+    """The one of `adamw`, `adam`, `sgd` and `lars` whose `auto` values suit this optimizer."""
+    if re.search("lars|larc|adadelta", name):  # these take a learning rate near 1
+        return "lars"
+    if re.search("sgd|momentum|nesterov", name):
+        return "sgd"
+    decouples_decay = re.search("adamw|adamc|adamp|muon|lion|lamb|w$", name)
+    return "adamw" if decouples_decay else "adam"
 
 
 @dataclass(slots=True)

@@ -71,3 +71,17 @@ class View(Block, Generic[A]):
     def count(self) -> int:
         """`num_crops`, where `auto` is six until the images turn out to be small."""
         return self.num_crops if isinstance(self.num_crops, int) else 6
+
+
+@dataclass(slots=True)
+class ViewStage(Block):
+    """One entry of `view_schedule`."""
+
+    # The fraction of the run at which this stage ends. It must be above the last entry's.
+    until: Share = 0.5
+    # The views' size as a fraction of their `crop_size`. It is rounded to a size that suits the
+    # backbone, and global views keep at least 16 px, or 4 patches, on a side.
+    size: Share = 1.0
+    # The strength of the augmentations: 1 is as configured, and 0 leaves only flips, rotations,
+    # RandAugment and the largest crops.
+    strength: Probability = 1.0

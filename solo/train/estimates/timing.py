@@ -61,6 +61,7 @@ def time_steps(cfg: Config, layout: Layout, dataset: Dataset, objects: UserObjec
     if cfg.compile == AUTO:
         cfg.compile = False  # it would take minutes
     cfg.enable_progress_bar = False
+    cfg.view_schedule = []  # its first steps would stand for the whole run
     # The estimate has shown this config's warnings already.
     with warnings_once(False), torch.random.fork_rng([]), activity("Timing a few steps"):
         run = prepare_run(cfg, layout, dataset.facts, objects=objects)

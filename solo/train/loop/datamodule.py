@@ -1,7 +1,8 @@
 """The batches of a run, for training and for validation."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import islice
 
 import torch
@@ -13,9 +14,10 @@ from solo.data import skipping
 from solo.data.augment.views import Augmented, Centred
 from solo.data.dataset import Dataset
 from solo.data.loader import Batches, Pipeline, worker_count
-from solo.data.order import Job, TrainOrder
+from solo.data.order import TrainOrder
 from solo.data.sources.base import Source
 from solo.errors import DataError
+from solo.plan.stages import steps_by_stage
 from solo.train.loop.compile import wants_compiled_augmentation
 from solo.train.output.console import counted
 from solo.train.preparation import Run
@@ -28,7 +30,8 @@ Step = Callable[[Batch], None]
 class DataModule:
     """One stream from the current step to the last, which Lightning sees an epoch at a time.
 
-    The workers therefore start once, and read ahead across the end of an epoch.
+    The workers therefore start once for each stage of `view_schedule`, and read ahead across the
+    end of an epoch.
     """
 
     def __init__(self, run: Run, dataset: Dataset) -> None:
@@ -69,9 +72,12 @@ class DataModule:
         """Work before the first batch, with the model on its device. False if `stop` cut it."""
         return True
 
-    def shuffled(self, jobs: Iterable[Job]) -> Batches:
-        view_set = Augmented(self.run.cfg.augmentations, self.run.cfg.seed)
-        return self.pipeline.training(self.dataset.train, view_set, jobs)
+    def shuffled(self, order: TrainOrder) -> Batches:
+        stages = self.run.model.view_stages
+        for stage, steps in steps_by_stage(stages, order.steps, self.run.length.total_steps):
+            view_set = Augmented(stage.views, self.run.cfg.seed)
+            jobs = replace(order, steps=steps)
+            yield from self.pipeline.training(self.dataset.train, view_set, jobs)
 
     def in_order(self, source: Source) -> Batches:
         """This rank's share of the labelled images, for a validation."""

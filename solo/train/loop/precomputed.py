@@ -10,7 +10,7 @@ from torch import Tensor
 from solo import distributed
 from solo.batch import NO_LABEL, Batch
 from solo.data.loader import Batches
-from solo.data.order import Job, eval_jobs
+from solo.data.order import Job, TrainOrder, eval_jobs
 from solo.data.sources.base import Source
 from solo.nn.precision import widened
 from solo.train.loop.datamodule import DataModule
@@ -48,8 +48,8 @@ class PrecomputedDataModule(DataModule):
         batches = self.pipeline.evaluation(source, self.centred, self.evaluation_batch_size)
         return self.run_over(batches, keep, trainer, stop)
 
-    def shuffled(self, jobs: Iterable[Job]) -> Batches:
-        return self._looked_up(self.dataset.train, jobs)
+    def shuffled(self, order: TrainOrder) -> Batches:
+        return self._looked_up(self.dataset.train, order)
 
     def in_order(self, source: Source) -> Batches:
         layout = self.run.layout
