@@ -63,7 +63,7 @@ class Geometry:
         return box[..., :2] + shares * box[..., 2:]
 
 
-@dataclass
+@dataclass(slots=True)
 class Batch:
     """This rank's share of a step's images. It unpacks as `indexes, views, targets`."""
 
