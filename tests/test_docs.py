@@ -112,7 +112,7 @@ def test_commands(page, images, monkeypatch):
 
 
 def test_yaml_examples_load():
-    [(_, config)], [(_, sweep), _] = blocks("docs/config.md"), blocks("docs/sweeps.md")
+    [(_, config), _], [(_, sweep), _] = blocks("docs/config.md"), blocks("docs/sweeps.md")
     Path("c.yaml").write_text(config)
     Path("s.yaml").write_text(sweep)
     assert solo.load_config("c.yaml").method == "dino" and len(load_sweep("s.yaml").points) == 8
