@@ -9,7 +9,10 @@ from typing import Any
 from solo import files
 
 FORMAT_VERSION = 1
-CONFIG, METRICS, SUMMARY, REPORT = "config.yaml", "metrics.csv", "summary.json", "report.html"
+CONFIG = "config.yaml"
+METRICS = "metrics.csv"
+SUMMARY = "summary.json"
+REPORT = "report.html"
 
 
 def has_started(folder: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 
 import torch
 
@@ -14,6 +15,12 @@ def _due(what, step):
     return os.environ.get("SOLO_FAULT") == f"{what}:{step}:{distributed.rank()}"
 
 
+def _wait_for_the_last_save():
+    for thread in threading.enumerate():
+        if thread.name == "checkpoint writer":
+            thread.join()
+
+
 @register("faulty")
 class Faulty(METHODS["byol"]):
     def compute_loss(self, batch):
@@ -23,6 +30,7 @@ class Faulty(METHODS["byol"]):
         if _due("nan-gradient", step):
             output.loss = output.loss + (output.loss * 0).sqrt()
         if _due("die", step):
+            _wait_for_the_last_save()
             os.kill(os.getpid(), signal.SIGKILL)
         if _due("raise", step):
             raise ZeroDivisionError("a bug in the method")

@@ -67,7 +67,8 @@ class Clusterings(nn.Module):
 
     def __init__(self, counts: list[int], views: int, dim: int) -> None:
         super().__init__()
-        self.counts, self.memory = counts, Queue(1, views, dim)
+        self.counts = counts
+        self.memory = Queue(1, views, dim)
         self.register_buffer("centroids", F.normalize(torch.randn(sum(counts), dim), dim=1))
         self.register_buffer("clustered", torch.full((1,), -1))
         self.register_buffer("clusters", torch.full((len(counts), 1), -1))
@@ -75,7 +76,8 @@ class Clusterings(nn.Module):
 
     def forward(self, z: Tensor) -> Tensor:
         """(..., D) unit vectors -> (H, ..., K) cosines, padded with -inf to the largest K."""
-        scores, widest = (z @ self.centroids.T).split(self.counts, -1), max(self.counts)
+        scores = (z @ self.centroids.T).split(self.counts, -1)
+        widest = max(self.counts)
         return torch.stack([F.pad(s, (0, widest - s.shape[-1]), value=-math.inf) for s in scores])
 
     def lookup(self, indexes: Tensor) -> Tensor:
@@ -98,7 +100,8 @@ class Clusterings(nn.Module):
 
     def cluster(self, iterations: int, key: int) -> None:
         """Each clustering takes the views in turn, and starts from rows that `key` picks."""
-        rows, indexes = self.memory.rows, self.memory.labels
+        rows = self.memory.rows
+        indexes = self.memory.labels
         found = []
         for head, start in enumerate(self.centroids.split(self.counts)):
             own = rows[:, head % rows.shape[1]]

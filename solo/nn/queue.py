@@ -60,7 +60,8 @@ class Queue(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Two views' (B, k, D) neighbours, in exchange for the first view's rows. The last value
         is the percentage of images whose nearest neighbour has their label."""
-        (near1, labels), (near2, _) = self.nearest(first, k), self.nearest(second, k)
+        near1, labels = self.nearest(first, k)
+        near2, _ = self.nearest(second, k)
         self.push(first, targets)
         agree = (labels[:, 0] == targets) & (targets != NO_LABEL)
         return near1, near2, 100 * agree.to(near1.dtype).mean()

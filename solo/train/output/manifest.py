@@ -21,7 +21,8 @@ from solo.plan import Plan
 MANIFEST = "run.json"
 FORMAT_VERSION = 2  # version 1 lacks the fields from `asked` on
 
-TRAIN, VALIDATION = "data.train_path", "data.val_path"
+TRAIN = "data.train_path"
+VALIDATION = "data.val_path"
 _SAMPLED_IMAGES = 9
 
 

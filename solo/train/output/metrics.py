@@ -13,7 +13,8 @@ _FIRST = ["step", "epoch", "train_loss", "lr", "images_per_second"]
 class MetricsFile:
     def __init__(self, path: Path, step: int) -> None:
         """Keeps the rows up to `step`. Later ones, and a torn last line, belong to lost steps."""
-        self.path, self.columns = path, list(_FIRST)
+        self.path = path
+        self.columns = list(_FIRST)
         self._rewrite(step)
 
     def _rewrite(self, step: float) -> None:
