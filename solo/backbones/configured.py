@@ -8,7 +8,7 @@ from solo.backbones.build import at_size, build_backbone, check_name
 from solo.backbones.families import adapter_for
 from solo.backbones.families.timm_network import is_resnet
 from solo.backbones.spec import BackboneSpec, Hints, Stored, Weights, crop_share
-from solo.backbones.store import load_weights, read_model
+from solo.backbones.store import load_weights, read_model, read_released
 from solo.config import Config
 from solo.config.auto import SMALL_SIDE
 from solo.config.fields import AUTO
@@ -54,7 +54,10 @@ def read_configured(cfg: Config) -> Stored:
     asked = cfg.backbone
     assert asked.weights
     name = None if asked.name == AUTO else asked.name
-    return read_model(asked.weights, Hints(cfg.pretrain_method, name, asked.kwargs))
+    hints = Hints(cfg.pretrain_method, name, asked.kwargs)
+    if asked.network == "paper":
+        return read_released(asked.weights, hints)
+    return read_model(asked.weights, replace(hints, network=asked.network))
 
 
 def _fitted(weights: Weights, net: nn.Module, old: int, new: int) -> Weights:

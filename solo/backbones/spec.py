@@ -11,7 +11,7 @@ from solo.config.convert import plain
 Weights = dict[str, Tensor]
 Network = Literal["student", "teacher"]
 
-MASK_TOKEN = "mask_token"  # among stored weights; no part of the backbone, but a method may want it
+MASK_TOKEN = "mask_token"  # its name in a checkpoint; it is no part of the backbone
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class Stored(NamedTuple):
     method: str | None = None  # that trained it
     network: Network | None = None  # which one this is, if the method has two
     released: Network | None = None  # which one its paper hands on
+    mask_token: Tensor | None = None  # what its training put in place of a hidden patch
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Reading any MODEL, and writing our own format: a folder of safetensors and JSON."""
 
+import contextlib
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -10,9 +11,11 @@ import torch
 from torch import nn
 
 from solo import checkpoints, files, rng
-from solo.backbones import hub, layouts, published, solo_learn
+from solo.backbones import hub, importers
 from solo.backbones.build import build_backbone
 from solo.backbones.families.timm_network import ALIASES
+from solo.backbones.importers import solo_learn, weight_files
+from solo.backbones.importers.state_dict import under
 from solo.backbones.spec import MASK_TOKEN, BackboneSpec, Hints, Network, Stored, Weights
 from solo.config.convert import convert
 from solo.errors import ConfigError, DataError
@@ -21,6 +24,8 @@ FORMAT_VERSION = 2  # version 1 lacks `input_width` and `value_range`
 EXPORTED = "solo"  # in an export's config.json, the key of our own description
 _ORIGIN = ("method", "network", "released")
 _NO_HINTS = Hints()
+_MASK_TOKEN_FILE = "mask_token.safetensors"  # apart, so that the weights load strictly anywhere
+_HAD_MASK_TOKENS = ("ibot", "dinov2")  # in 0.1.0, which kept them in checkpoints only
 
 Model = files.Place
 
@@ -36,6 +41,9 @@ def save_backbone(folder: Path, stored: Stored, config: dict[str, Any] | None = 
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in stored.weights.items()}
     with files.atomic_write(folder / "model.safetensors") as file:
         file.write(safetensors.torch.save(tensors))
+    if stored.mask_token is not None and config is None:
+        with files.atomic_write(folder / _MASK_TOKEN_FILE) as file:
+            file.write(safetensors.torch.save({MASK_TOKEN: stored.mask_token.detach().cpu()}))
     files.write_json(folder / "config.json", config or describe(stored))
 
 
@@ -45,7 +53,8 @@ def _locate(model: Model, network: Network | None) -> Path:
     if not path.exists() and (name := hub.repository(os.fspath(model))):
         return hub.download(name)
     if path.is_file():
-        described = path.name in published.WEIGHTS and path.with_name("config.json").is_file()
+        path = weight_files.index_of(path)
+        described = path.name in weight_files.WEIGHTS and path.with_name("config.json").is_file()
         return path.parent if described else path
     last = path / "last.ckpt"
     for folder in () if network == "teacher" and last.is_file() else (path / "backbone", path):
@@ -55,6 +64,8 @@ def _locate(model: Model, network: Network | None) -> Path:
         return last
     if (path / "args.json").is_file() and (newest := solo_learn.newest_checkpoint(path)):
         return newest
+    if weights := weight_files.weights_file(path):
+        return weights
     raise DataError(f"{path} is not a run folder, a checkpoint, an export or a hub name.")
 
 
@@ -67,7 +78,8 @@ def _spec(values: Any, path: Path) -> BackboneSpec:
 
 def read_model(model: Model, hints: Hints = _NO_HINTS) -> Stored:
     path = _locate(model, hints.network)
-    stored = _read_folder(path) if path.is_dir() else _read_file(path, hints)
+    stored = _read_folder(path, hints) if path.is_dir() else _read_file(path, hints)
+    _check_finite(stored.weights, model)
     if hints.network and hints.network != (stored.network or "student"):
         raise DataError(f"{model} holds no {hints.network}'s weights.")
     spec, held = stored.spec, stored.spec.architecture
@@ -80,31 +92,62 @@ def read_model(model: Model, hints: Hints = _NO_HINTS) -> Stored:
     return stored._replace(spec=replace(spec, kwargs=spec.kwargs | hints.kwargs))
 
 
-def _read_folder(folder: Path) -> Stored:
+def read_released(model: Model, hints: Hints = _NO_HINTS) -> Stored:
+    """Of a student and a teacher, the one that the method's paper evaluates."""
+    stored = read_model(model, hints)
+    if stored.released == stored.network:
+        return stored
+    return read_model(model, replace(hints, network=stored.released))
+
+
+def _check_finite(weights: Weights, model: Model) -> None:
+    for name, tensor in weights.items():
+        is_attention_mask = name.endswith("mask")  # which may hold -inf
+        if tensor.is_floating_point() and not (is_attention_mask or tensor.isfinite().all()):
+            raise DataError(
+                f"The tensor {name} in {model} holds NaN or infinite values, so its features would "
+                "mean nothing. Its training probably diverged: use an earlier checkpoint."
+            )
+
+
+def _read_folder(folder: Path, hints: Hints) -> Stored:
     config = files.read_object(folder / "config.json")
     values = dict(config.get(EXPORTED, config))
     if "format_version" not in values:
-        return published.imported(folder, config)
+        return importers.import_folder(folder, config, hints)
     files.check_version(values, folder / "config.json", FORMAT_VERSION)
     del values["format_version"]
     origin = [values.pop(key, None) for key in _ORIGIN]
     weights = checkpoints.read_tensors(folder / "model.safetensors")
-    return Stored(_spec(values, folder), weights, *origin)
+    stored = Stored(_spec(values, folder), weights, *origin)
+    return stored._replace(mask_token=_mask_token_of(folder, stored.method))
+
+
+def _mask_token_of(folder: Path, method: str | None) -> torch.Tensor | None:
+    if (folder / _MASK_TOKEN_FILE).is_file():
+        return checkpoints.read_tensors(folder / _MASK_TOKEN_FILE).get(MASK_TOKEN)
+    last = folder.parent / "last.ckpt"
+    if method in _HAD_MASK_TOKENS and folder.name == "backbone" and last.is_file():
+        with contextlib.suppress(DataError):  # the weights are whole without it
+            return checkpoints.read_checkpoint(last)["state_dict"].get(MASK_TOKEN)
+    return None
 
 
 def _read_file(path: Path, hints: Hints) -> Stored:
-    checkpoint = checkpoints.read_tensors(path)
+    is_index = path.name.endswith(weight_files.INDEX)
+    checkpoint = weight_files.read_shards(path) if is_index else checkpoints.read_tensors(path)
     if not (isinstance(checkpoint, dict) and "format_version" in checkpoint):
-        theirs = solo_learn.is_theirs(path, checkpoint, hints)
-        return (solo_learn if theirs else layouts).imported(path, checkpoint, hints)
+        return importers.import_checkpoint(path, checkpoint, hints)
     files.check_version(checkpoint, path, checkpoints.FORMAT_VERSION)
     spec, state = _spec(checkpoint.get("backbone_spec"), path), checkpoint["state_dict"]
-    student, teacher = (layouts.under(state, p) for p in ("backbone.", "momentum_backbone."))
+    student, teacher = (under(state, p) for p in ("backbone.", "momentum_backbone."))
     method = checkpoint.get("hyper_parameters", {}).get("cfg", {}).get("method")
+    mask_token = state.get(MASK_TOKEN)
     if not teacher:
-        return Stored(spec, student, method)
+        return Stored(spec, student, method, mask_token=mask_token)
     network, released = hints.network or "student", checkpoint.get("released", "student")
-    return Stored(spec, teacher if network == "teacher" else student, method, network, released)
+    weights = teacher if network == "teacher" else student
+    return Stored(spec, weights, method, network, released, mask_token)
 
 
 def load_weights(net: nn.Module, weights: Weights, origin: Model) -> None:

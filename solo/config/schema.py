@@ -76,6 +76,9 @@ class Backbone(Block, Generic[A]):
     stem: Literal["standard", "cifar", "cifar_padded"] | A = AUTO_DEFAULT
     # Pretrained weights to start from: any [MODEL](weights.md).
     weights: PathText | None = None
+    # Which network to take if `weights` holds a student and an EMA teacher. `paper` is the one that
+    # the method's paper evaluates. See [the default](weights.md#student-or-teacher).
+    network: Literal["student", "teacher", "paper"] | None = None
     # The fraction of the run for which the backbone is frozen and only the heads train. The
     # backbone's learning rate then warms up for as long again.
     frozen_share: Probability | A = AUTO_DEFAULT

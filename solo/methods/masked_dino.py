@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from solo import rng
 from solo.backbones.families import vit_adapter_for
-from solo.backbones.spec import MASK_TOKEN
 from solo.batch import Batch
 from solo.config.auto import SMALL_SIDE
 from solo.config.fields import Auto, NonNegative, Probability, Share, Size
@@ -43,8 +42,8 @@ class MaskedDINO(SelfDistillation):
         vit = vit_adapter_for(self.backbone)
         start = self.starting_weights.backbone
         token = torch.zeros(vit.width)
-        if start and MASK_TOKEN in start.weights:
-            token = start.weights[MASK_TOKEN].flatten().float().clone()
+        if start and start.mask_token is not None and start.mask_token.numel() == vit.width:
+            token = start.mask_token.flatten().float().clone()
         trains_input = next(vit.patch_embed.parameters()).requires_grad
         self.mask_token = nn.Parameter(token, requires_grad=trains_input)
         # Without BatchNorm, a short run's head gives all small images nearly the same targets.

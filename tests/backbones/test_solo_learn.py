@@ -41,6 +41,7 @@ def resnet():
 def test_a_cifar_resnet(resnet, caplog):
     ours = load_backbone(save(resnet))
     assert_same_features(ours, resnet, 32)
+    assert load_backbone("run-ep=0.ckpt", backbone="resnet18").spec == ours.spec
     assert ours.spec.input_size == 32 and "normalisation is assumed" in caplog.text
 
 

@@ -19,7 +19,7 @@ _NOT_BORROWED = (
     *("name", "run_dir", "method_kwargs", "momentum"),
     *("augmentations", "scheduler", "knn_eval"),
 )
-_BORROWED_OF_BACKBONE = ("name", "kwargs", "stem", "weights")
+_BORROWED_OF_BACKBONE = ("name", "kwargs", "stem", "weights", "network")
 _RAND_AUGMENT = "rand-m9-mstd0.5-inc1"
 _CLASSES_SHOWN = 3
 

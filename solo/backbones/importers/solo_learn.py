@@ -10,13 +10,16 @@ from timm.models import convnext, metaformer, swin_transformer
 from torch import Tensor
 
 from solo import files
-from solo.backbones.build import build_backbone
-from solo.backbones.layouts import VIT_SIZES, count, resnet_name, under
+from solo.backbones.build import ALIASES, build_backbone
+from solo.backbones.importers import lightly
+from solo.backbones.importers.architectures import VIT_SIZES, count, resnet_name
+from solo.backbones.importers.state_dict import under
 from solo.backbones.spec import BackboneSpec, Hints, Network, Stored, Weights, crop_share
 from solo.config.auto import PUBLISHED, UNSEEN
 from solo.config.dialect import vit_heads
 from solo.errors import DataError, log
 
+_VIT_DEPTHS = {"vit_tiny": 12, "vit_small": 12, "vit_base": 12, "vit_large": 24}
 _FAMILIES = {"swin": swin_transformer, "poolformer": metaformer, "convnext": convnext}
 
 
@@ -30,18 +33,36 @@ def newest_checkpoint(folder: Path) -> Path | None:
     return max(folder.glob("*.ckpt"), key=epoch, default=None)
 
 
-def is_theirs(path: Path, checkpoint: Any, hints: Hints) -> bool:
-    """lightly's users save Lightning checkpoints with a `backbone` too, often in other layouts."""
+def accepts(path: Path, checkpoint: Any, hints: Hints) -> bool:
+    """Many others save Lightning checkpoints with a `backbone` too."""
     state = checkpoint.get("state_dict") if isinstance(checkpoint, dict) else None
-    names = list(map(str, state)) if isinstance(state, dict) else []
-    if not any(re.match(r"(backbone|encoder)\.(?!\d|vit\.)", name) for name in names):
+    if not isinstance(state, dict):
         return False
-    if any(
-        re.match(r"backbone\.vit\.|(student|teacher)_backbone|backbone_momentum", n) for n in names
-    ):
+    state = {str(name): value for name, value in state.items() if isinstance(value, Tensor)}
+    student = under(state, "backbone.") or under(state, "encoder.")
+    if not student or any(name.startswith(lightly.MARKS) for name in state):
         return False
-    stated = path.with_name("args.json").exists() or hints.method or "classifier.weight" in names
-    return bool(stated) or not (hints.name or "projection_head" in " ".join(names))
+    if path.with_name("args.json").exists() or hints.method:
+        return not any(re.match(r"\d", name) for name in student)
+    held = _architecture(student)
+    if hints.name:
+        return held is not None and ALIASES.get(held, held) == ALIASES.get(hints.name, hints.name)
+    return held is not None or bool(under(state, "momentum_backbone."))
+
+
+def _architecture(weights: Weights) -> str | None:
+    """The name of the backbone, if it is one that solo-learn can have trained."""
+    try:
+        name, _, _ = _from_shapes(weights)
+    except (KeyError, IndexError):
+        return None
+    if name.startswith("resnet"):
+        return resnet_name(weights)
+    if name.startswith("vit_"):
+        is_plain = not {"blocks.0.ls1.gamma", "reg_token", "register_tokens"} & weights.keys()
+        is_whole = count(weights, r"blocks\.(\d+)\.") == _VIT_DEPTHS[name]
+        return name if is_plain and is_whole else None
+    return name
 
 
 def imported(path: Path, checkpoint: Any, hints: Hints) -> Stored:
@@ -62,7 +83,7 @@ def imported(path: Path, checkpoint: Any, hints: Hints) -> Stored:
         )
     method = args.get("method") or hints.method
     kwargs = vit_heads(name, method) | kwargs | (stated.get("kwargs") or {}) | hints.kwargs
-    if name in ("vit_tiny", "vit_small") and not method and "num_heads" not in kwargs:
+    if name in ("vit_tiny", "vit_small") and not (method or hints.name or "num_heads" in kwargs):
         raise DataError(
             f"{path} has no args.json beside it, and the tensors of a {name} do not show its "
             "number of heads. Name the method that trained it: pretrain_method=NAME, "

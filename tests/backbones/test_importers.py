@@ -15,6 +15,8 @@ from timm.layers import SwiGLUPacked
 
 import solo
 from solo.backbones import hub
+from solo.backbones.importers.architectures import renamed
+from solo.backbones.importers.transformers_names import from_timm, to_timm
 from solo.methods import METHODS
 from tests.support import saved_backbone, tiny
 
@@ -48,6 +50,11 @@ def same(path, net, size=16, **hints):
     close(solo.load_backbone(path, **hints)(images), net(images), atol=1e-4, rtol=0)
 
 
+def as_vissl(net):
+    state = named(net)
+    return {"class_token": state.pop("cls_token"), "pos_embedding": state.pop("pos_embed"), **state}
+
+
 HEAD = torch.zeros(3)
 # Name -> a checkpoint of (the network that is handed on, its other copy).
 VIT_LAYOUTS = {
@@ -70,6 +77,25 @@ VIT_LAYOUTS = {
     "lightly-dino": lambda a, b: {
         "state_dict": named(a, "teacher_backbone.") | named(b, "student_backbone.")
     },
+    "lightly-dino-benchmark": lambda a, b: {
+        "state_dict": named(a, "backbone.vit.") | named(b, "student_backbone.vit.")
+    },
+    "lightly-byol-benchmark": lambda a, b: {
+        "state_dict": named(a, "backbone.") | named(b, "teacher_backbone.")
+    },
+    "vissl": lambda a, b: {
+        "classy_state_dict": {
+            "base_model": {"model": {"trunk": as_vissl(a), "heads": {"0.bias": HEAD}}},
+            "loss": as_vissl(b),
+        }
+    },
+    "wrapper": lambda a, b: {"state_dict": named(a, "net.body.") | {"criterion.weight": HEAD}},
+    "wrapper-like-solo-learn": lambda a, b: {
+        "state_dict": named(a, "encoder.") | {"classifier.weight": HEAD}
+    },
+    "nested": lambda a, b: {"nets": {"main": named(a, "_orig_mod.")}, "best": HEAD},
+    "shared": lambda a, b: named(a, "net.") | named(a, "online.net."),
+    "ema": lambda a, b: named(a, "online.") | named(b, "ema_model."),
 }
 
 
@@ -78,8 +104,108 @@ def test_vit_checkpoints(layout):
     net, other = vit(), vit()
     torch.save(VIT_LAYOUTS[layout](net, other), "w.pth")
     same("w.pth", net)
-    if layout in ("dino", "lightly-dino", "mocov3"):
-        same("w.pth", other, network="teacher" if layout == "mocov3" else "student")
+    if layout in ("dino", "lightly-dino", "lightly-dino-benchmark"):
+        same("w.pth", other, network="student")
+    if layout in ("mocov3", "lightly-byol-benchmark", "ema"):
+        same("w.pth", other, network="teacher")
+    # Naming the backbone changes nothing, even where positions are resized.
+    for name in ("vit_tiny", "vit_tiny_patch16_224"):
+        same("w.pth", solo.load_backbone("w.pth"), 28, backbone=name)
+
+
+def test_ijepa_gives_the_mean_patch_of_its_target_encoder():
+    target, context = (vit(class_token=False, global_pool="avg", fc_norm=False) for _ in range(2))
+    networks = {"encoder": named(context, "module."), "target_encoder": named(target, "module.")}
+    torch.save(networks | {"predictor": {"module.mask_token": HEAD}}, "w.pth.tar")
+    same("w.pth.tar", target)
+    same("w.pth.tar", context, network="student")
+
+
+def test_two_backbones_of_unknown_roles_are_not_guessed():
+    torch.save(named(vit(), "left.") | named(vit(), "right."), "w.pth")
+    with pytest.raises(solo.DataError, match=r"2 backbones.*'left.', 'right.'"):
+        solo.load_backbone("w.pth")
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_weight_that_is_not_finite_is_an_error(value):
+    path = Path(saved_backbone("m", "small_cnn"), "model.safetensors")
+    state = safetensors.torch.load(path.read_bytes())
+    name = next(name for name in state if name.endswith("weight"))
+    state[name].view(-1)[1] = value
+    safetensors.torch.save_file(state, path)
+    with pytest.raises(solo.DataError, match=f"{name} in m holds NaN or infinite"):
+        solo.load_backbone("m")
+
+
+def dinov3(name):
+    shape = {"embed_dim": 32, "num_heads": 2, "depth": 2, "patch_size": 4, "mlp_ratio": 2.5}
+    net = timm.create_model(name, global_pool="token", rope_temperature=100, **shape).eval()
+    for param in net.parameters():
+        param.data.add_(0.2 * torch.randn_like(param))
+    return net
+
+
+def as_dinov3(net):
+    names = {"reg_token": "storage_tokens", r"gamma_(\d)": r"ls\1.gamma"}
+    if hasattr(net.blocks[0].mlp, "fc1_g"):
+        names |= {"fc1_g": "w1", "fc1_x": "w2", "fc2": "w3"}
+    state = renamed(named(net), names)
+    for block in ("blocks.0.attn.", "blocks.1.attn."):
+        query, value = state.pop(f"{block}q_bias"), state.pop(f"{block}v_bias")
+        state[f"{block}qkv.bias"] = torch.cat([query, torch.ones(32), value])
+        state[f"{block}qkv.bias_mask"] = torch.tensor([1.0, 0, 1]).repeat_interleave(32)
+    periods = (100 ** (torch.arange(4) / 4)).bfloat16()
+    return state | {"rope_embed.periods": periods, "mask_token": torch.ones(1, 32)}
+
+
+@pytest.mark.parametrize("size", ["small", "small_plus"])
+def test_dinov3_gives_its_class_token(size):
+    net, gated = dinov3(f"vit_{size}_patch16_dinov3_qkvb"), size == "small_plus"
+    torch.save(as_dinov3(net), "w.pth")
+    same("w.pth", net, 24)
+    state = from_timm("dinov3_vit", named(net), gated)
+    assert {"layer.1.attention.k_proj.weight", "layer.1.mlp.up_proj.bias"} <= state.keys()
+    safetensors.torch.save_file(state, "model.safetensors")
+    config = {"model_type": "dinov3_vit", "num_attention_heads": 2, "use_gated_mlp": gated}
+    Path("config.json").write_text(json.dumps(config))
+    same(".", net, 24)
+
+
+def test_a_dinov3_that_timm_cannot_express_is_refused():
+    state = as_dinov3(dinov3("vit_small_patch16_dinov3_qkvb"))
+    torch.save(state | {"rope_embed.periods": torch.arange(2.0, 6)}, "periods.pth")
+    torch.save({name: v for name, v in state.items() if "bias_mask" not in name}, "bias.pth")
+    for name in ("periods", "bias"):
+        with pytest.raises(solo.DataError, match=f"cannot build a DINOv3.*{name}"):
+            solo.load_backbone(f"{name}.pth")
+
+
+def test_transformers_names_of_a_resnet_go_both_ways(resnet):
+    state = from_timm("resnet", named(resnet))
+    assert "encoder.stages.1.layers.0.shortcut.normalization.running_var" in state
+    assert not any(name.startswith(("layer", "conv", "bn")) for name in state)
+    close(to_timm("resnet", state), named(resnet))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda net: named(net, "module.") | {"module.prototypes.weight": HEAD},  # SwAV
+        lambda net: {"state_dict": named(net, "module.encoder.") | {"module.predictor.b": HEAD}},
+        lambda net: {
+            "classy_state_dict": {
+                "base_model": {"model": {"trunk": named(net, "_feature_blocks.")}}
+            }
+        },
+        lambda net: named(torch.nn.Sequential(net, torch.nn.Linear(512, 2))),
+        lambda net: named(torch.nn.Sequential(*net.children(), torch.nn.Linear(512, 2))),
+    ],
+    ids=["swav", "simsiam", "vissl", "sequential", "children"],
+)
+def test_a_resnet_under_any_prefix(resnet, wrap):
+    torch.save(wrap(resnet), "w.pth")
+    same("w.pth", resnet, 32)
 
 
 def test_moco_v3s_small_vit_has_twelve_heads():
@@ -153,6 +279,8 @@ def test_another_architecture_by_name_and_from_a_timm_folder():
     net.reset_classifier(0)
     same("w.safetensors", net, 32, backbone="test_convnext")
     same("hub", net, 32)
+    torch.save(named(net, "model.trunk.") | {"model.probe.bias": HEAD}, "wrapped.pth")
+    same("wrapped.pth", net, 32, backbone="test_convnext")
     spec = solo.load_backbone("hub").spec
     assert (spec.input_size, spec.mean) == (160, list(net.pretrained_cfg["mean"]))
 
