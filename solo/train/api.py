@@ -27,14 +27,19 @@ def pretrain(
     *,
     dataset: Any = None,
     val_dataset: Any = None,
+    callbacks: Any = None,
+    logger: Any = None,
 ) -> Path:
     """Train, or continue the same experiment where it stopped. Returns the run folder.
 
     `dataset` and `val_dataset` are torch Datasets to use in place of the config's paths.
+    `callbacks` and `logger` are Lightning's, one or a list of each.
     """
     objects = UserObjects(
         dataset=dataset,
         val_dataset=val_dataset,
+        callbacks=callbacks,
+        logger=logger,
     )
     return launch(config_for(PRETRAIN, cfg, overrides), objects=objects)
 
@@ -45,11 +50,15 @@ def linear(
     *,
     dataset: Any = None,
     val_dataset: Any = None,
+    callbacks: Any = None,
+    logger: Any = None,
 ) -> Path:
     """Train a linear classifier on the frozen `backbone.weights`. Returns the run folder."""
     objects = UserObjects(
         dataset=dataset,
         val_dataset=val_dataset,
+        callbacks=callbacks,
+        logger=logger,
     )
     return launch(config_for("linear", cfg, overrides), objects=objects)
 
@@ -71,8 +80,18 @@ def launch(cfg: Config, quiet: bool = False, objects: UserObjects = NO_OBJECTS) 
     check_before_launch(cfg)
     layout = find_layout(cfg)
     global_batch_size(cfg, layout.world_size)
-    work = functools.partial(_train, cfg, quiet, objects)
-    return work(layout) if layout.started else run_ranks(work, layout, cfg)
+    if objects.callbacks is not None or objects.logger is not None:
+        from solo.train.loop.user_callbacks import trainer_arguments
+
+        trainer_arguments(objects)  # raises for what is not Lightning's
+    if layout.started:
+        return _train(cfg, quiet, objects, layout)
+    folder, states = run_ranks(functools.partial(_train_copies, cfg, quiet, objects), layout, cfg)
+    if states:
+        from solo.train.loop.user_callbacks import load_states
+
+        load_states(objects, states)
+    return folder
 
 
 def check_before_launch(cfg: Config) -> None:
@@ -93,3 +112,13 @@ def _train(cfg: Config, quiet: bool, objects: UserObjects, layout: Layout) -> Pa
     output = contextlib.redirect_stdout(io.StringIO()) if quiet else contextlib.nullcontext()
     with output, explaining_out_of_memory():
         return train(cfg, layout, objects)
+
+
+def _train_copies(
+    cfg: Config, quiet: bool, objects: UserObjects, layout: Layout
+) -> tuple[Path, dict[int, Any]]:
+    """In a process that solo started. Also gives the state that its callbacks ended with."""
+    folder = _train(cfg, quiet, objects, layout)
+    from solo.train.loop.user_callbacks import states_of
+
+    return folder, states_of(objects)

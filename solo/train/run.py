@@ -18,7 +18,7 @@ from solo.train import resuming
 from solo.train.launch.layout import Layout
 from solo.train.loop.callbacks import RunCallback
 from solo.train.loop.compile import tuned
-from solo.train.loop.trainer import make_trainer, quiet_lightning
+from solo.train.loop.trainer import quiet_lightning
 from solo.train.objects import NO_OBJECTS, UserObjects
 from solo.train.output.console import say, warnings_once
 from solo.train.output.folder import StoredRun, claim, find_stored_run, unwritable
@@ -144,7 +144,7 @@ def _fit(
     failed = False
     try:
         with tuned(model, run.layout), quiet_lightning(), torch.random.fork_rng([]):
-            make_trainer(run, callback, callback.io).fit(model, datamodule)
+            callback.make_trainer().fit(model, datamodule)
         datamodule.close()
         if callback.progress:
             callback.progress.close()

@@ -70,7 +70,7 @@ def time_steps(cfg: Config, layout: Layout, dataset: Dataset, objects: UserObjec
         datamodule = run.task.datamodule(run.cfg)(run, dataset)
         stopwatch = _Stopwatch(run, datamodule)
         with contextlib.closing(datamodule), tuned(run.model, layout), quiet_lightning():
-            make_trainer(run, stopwatch, SafeCheckpointIO()).fit(run.model, datamodule)
+            make_trainer(run, [stopwatch], SafeCheckpointIO()).fit(run.model, datamodule)
     return stopwatch.timing()
 
 

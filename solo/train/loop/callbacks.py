@@ -1,5 +1,6 @@
 """What happens between steps: logging, validation, saving and stopping."""
 
+import functools
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -15,7 +16,8 @@ from solo.eval.steplog import effective_rank_is_due
 from solo.runs import METRICS
 from solo.train.loop.collapse import CollapseWatch
 from solo.train.loop.datamodule import DataModule
-from solo.train.loop.trainer import restore
+from solo.train.loop.trainer import make_trainer, restore
+from solo.train.loop.user_callbacks import CheckpointRouter, Row, UserHooks, trainer_arguments
 from solo.train.output.console import Progress, say
 from solo.train.output.loggers import Tracker
 from solo.train.output.manifest import Manifest
@@ -24,8 +26,6 @@ from solo.train.output.saving import LAST, SafeCheckpointIO
 from solo.train.preparation import Run
 
 STOP_WITHIN = 2.0  # seconds; ranks exchange the stop flag this often, or else at every step
-
-Row = dict[str, float]  # of metrics.csv
 
 
 @dataclass
@@ -67,7 +67,7 @@ class _Stopwatch:
         self.started = time.perf_counter()
 
     def seconds_per_step(self, step: int) -> float:
-        return (time.perf_counter() - self.started) / (step - self.step)
+        return (time.perf_counter() - self.started) / max(step - self.step, 1)
 
 
 class RunCallback(Callback):
@@ -91,12 +91,28 @@ class RunCallback(Callback):
         self.validates = bool(datamodule.dataset.val and run.cfg.check_val_every_n_epoch)
         self.collapse_watch = CollapseWatch(run.model.features_dim)
         self.step = run.model.step
+        self.first_step = self.step
+        self.last_step = run.length.total_steps  # unless a callback stops the run before
+        self.last_row: Row = {}
+        self.user = UserHooks(run.objects, resumed)
         self.next_exchange = self.step
         self.since_row = _Stopwatch(self.step)
         self.since_exchange = _Stopwatch(self.step)
         self.progress: Progress | None = None
         self.metrics: MetricsFile | None = None
         self.tracker: Tracker | None = None
+
+    def make_trainer(self) -> Trainer:
+        """The caller's callbacks come first, so that a checkpoint has their state of its step."""
+        cfg = self.run.cfg
+        arguments = trainer_arguments(self.run.objects)
+        if self.validates:  # EarlyStopping and ModelCheckpoint choose their hook by these
+            by_steps = cfg.val_check_interval
+            arguments["val_check_interval"] = by_steps
+            arguments["check_val_every_n_epoch"] = None if by_steps else cfg.check_val_every_n_epoch
+        callbacks = [self.user, *self.user.callbacks, self]
+        io = CheckpointRouter(self.io)
+        return make_trainer(self.run, callbacks, io, default_root_dir=self.folder, **arguments)
 
     def on_fit_start(self, trainer: Trainer, _: LightningModule) -> None:
         cfg = self.run.cfg
@@ -109,7 +125,9 @@ class RunCallback(Callback):
         elif cfg.knn_eval.enabled and self.validates:
             self._validate_untrained(trainer)
         if self.history.unvalidated:
-            self._finish_step(trainer, self.history.unvalidated, _Due(True, True, True), signum=0)
+            due = _Due(logging=True, validation=True, saving=True)
+            signum = self._validate_and_log(trainer, self.history.unvalidated, due, signum=0)
+            self._save_and_stop(trainer, due, signum)
         shown = distributed.rank() == 0 and cfg.enable_progress_bar
         self.progress = Progress(self.step, self.run.length.total_steps, shown)
         self.since_row.restart(self.step)
@@ -152,9 +170,35 @@ class RunCallback(Callback):
         metrics, signum = self._exchange(due)
         row = self._row(trainer, metrics) if due.logging else None
         paused = time.perf_counter()
-        self._finish_step(trainer, row, due, signum)
+        signum = self._validate_and_log(trainer, row, due, signum)
+        if self._callbacks_end_an_epoch:  # the checkpoint must have their state after that
+            self.user.after_epoch = functools.partial(self._save_and_stop, trainer, due, signum)
+        else:
+            self._save_and_stop(trainer, due, signum)
         self.since_exchange.restart(self.step)
         self.since_row.started += self.since_exchange.started - paused
+
+    def on_train_end(self, trainer: Trainer, _: LightningModule) -> None:
+        """If a callback has set `trainer.should_stop`, the run finishes at this step."""
+        if self._is_last_step:
+            return
+        log.warning(f"A callback ended the run at step {self.step} of {self.last_step}.")
+        self.last_step = self.step
+        due = self._due()
+        logged = self.last_row if self.last_row.get("step") == self.step else {}
+        complete = logged and ("val_loss" in logged or not due.validation)
+        signum = 0
+        if self.step > self.first_step and not complete:
+            metrics, signum = self._exchange(due)
+            if self.metrics:
+                self.metrics = MetricsFile(self.folder / METRICS, self.step - 1)
+            row = self._row(trainer, metrics) | logged
+            signum = self._validate_and_log(trainer, row, due, signum)
+        self._save_and_stop(trainer, due, signum)
+
+    @property
+    def _callbacks_end_an_epoch(self) -> bool:
+        return bool(self.user.callbacks) and self.step % self.run.length.steps_per_epoch == 0
 
     @property
     def _epoch(self) -> int:
@@ -162,7 +206,7 @@ class RunCallback(Callback):
 
     @property
     def _is_last_step(self) -> bool:
-        return self.step == self.run.length.total_steps
+        return self.step == self.last_step
 
     def _due(self) -> _Due:
         cfg = self.run.cfg
@@ -175,7 +219,7 @@ class RunCallback(Callback):
         validation = self.validates and every(interval)
         saving = every(cfg.checkpoint.frequency * per_epoch) or every(cfg.checkpoint.every_n_steps)
         return _Due(
-            logging=validation or every(cfg.log_every_n_steps),
+            logging=validation or every(cfg.log_every_n_steps) or self._callbacks_end_an_epoch,
             validation=validation,
             saving=self._is_last_step or (cfg.checkpoint.enabled and saving),
         )
@@ -213,13 +257,16 @@ class RunCallback(Callback):
         row["lr"] = self.run.model.rate
         if self.run.cfg.momentum:
             row["tau"] = self.run.model.tau_at(self.step - 1)
-        own = {name: float(value) for name, value in trainer.callback_metrics.items()}  # self.log
-        return own | row | metrics
+        return self.user.self_logged(trainer) | row | metrics
 
-    def _finish_step(self, trainer: Trainer, row: Row | None, due: _Due, signum: int) -> None:
+    def _validate_and_log(self, trainer: Trainer, row: Row | None, due: _Due, signum: int) -> int:
+        """Returns the signal that any rank has received by the end, or 0."""
         self.history.unvalidated = None
+        if row:
+            self.user.publish(trainer, row)
         if row and due.validation:
-            validated = None if signum else self.datamodule.validate(trainer, self._agreed_signal)
+            validate = functools.partial(self.datamodule.validate, trainer, self._agreed_signal)
+            validated = None if signum else self.user.validate(trainer, validate)
             if validated is None:  # the resumed run will validate, and write this row
                 self.history.unvalidated = row
                 row = None
@@ -230,6 +277,10 @@ class RunCallback(Callback):
             signum = signum or self._agreed_signal()
         if row:
             self._record(row)
+            self.user.send_to_loggers(trainer, row)
+        return signum
+
+    def _save_and_stop(self, trainer: Trainer, due: _Due, signum: int) -> None:
         if due.saving or signum:
             self._save(trainer, keep_copy=due.saving and self.run.cfg.checkpoint.keep_prev)
         if signum or self._is_last_step:
@@ -247,6 +298,7 @@ class RunCallback(Callback):
         trainer.save_checkpoint(self.folder / LAST, weights_only=False, storage_options=options)
 
     def _record(self, row: Row) -> None:
+        self.last_row = row
         self.history.latest |= row
         self.collapse_watch.look(row, self._is_last_step)
         if self.progress:

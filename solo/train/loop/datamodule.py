@@ -92,14 +92,19 @@ class DataModule:
         size = self.run.local_batch_size
         return min(size, self.run.cfg.optimizer.micro_batch_size or size)
 
-    def validate(self, trainer: Trainer, stop: Callable[[], int]) -> dict[str, float] | None:
-        """The metrics, or None if `stop` asked for that first. Every rank must call it."""
+    def validate(
+        self, trainer: Trainer, stop: Callable[[], int], validation_step: Step | None = None
+    ) -> dict[str, float] | None:
+        """The metrics, or None if `stop` asked for that first. Every rank must call it.
+
+        `validation_step` wraps the model's own.
+        """
         model = self.run.model
         cfg = self.run.cfg
         train = self.dataset.train
         val = self.dataset.val
         assert val is not None
-        passes: list[tuple[Source, Step]] = [(val, model.validation_step)]
+        passes: list[tuple[Source, Step]] = [(val, validation_step or model.validation_step)]
         if cfg.knn_eval.enabled:
             passes.append((train, model.bank_step))
             labelled = [int((source.labels != NO_LABEL).sum()) for source in (train, val)]

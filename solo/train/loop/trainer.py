@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.plugins import DoublePrecision, MixedPrecision, Precision
+from lightning.pytorch.plugins import CheckpointIO, DoublePrecision, MixedPrecision, Precision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
@@ -17,7 +17,6 @@ from torch import Tensor, nn
 
 from solo import distributed
 from solo.backbones.encoder import blocks
-from solo.train.output.saving import SafeCheckpointIO
 from solo.train.preparation import Run
 
 
@@ -102,7 +101,10 @@ def _whole(state: dict[str, Any]) -> dict[str, Any]:
     return apply_to_collection(state, Tensor, collect)
 
 
-def make_trainer(run: Run, callback: Callback, io: SafeCheckpointIO) -> Trainer:
+def make_trainer(
+    run: Run, callbacks: list[Callback], io: CheckpointIO, **arguments: Any
+) -> Trainer:
+    """`arguments` go to the Trainer. Without them it has no logger, checkpoints or progress bar."""
     cfg = run.cfg
     device = torch.device(run.layout.device)
     precision = Precision()
@@ -117,23 +119,24 @@ def make_trainer(run: Run, callback: Callback, io: SafeCheckpointIO) -> Trainer:
             find_unused_parameters=cfg.strategy == "ddp_find_unused_parameters_true",
             gradient_as_bucket_view=True,
         )
+    for name in ("logger", "enable_checkpointing", "enable_progress_bar"):
+        arguments.setdefault(name, False)
     trainer = Trainer(
         accelerator=device.type,
         devices=[device.index] if device.type == "cuda" else 1,
         strategy=strategy,
         plugins=[precision, io, _Started()],
-        callbacks=[callback],
+        callbacks=callbacks,
         max_steps=run.length.total_steps,
         max_epochs=-1,
         accumulate_grad_batches=cfg.accumulate_grad_batches,
         deterministic=cfg.deterministic or None,
         benchmark=not cfg.deterministic,
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
+        log_every_n_steps=cfg.log_every_n_steps,
         enable_model_summary=False,
         use_distributed_sampler=False,
         limit_val_batches=0,  # the callback validates, so that a stop or a resume can fall anywhere
+        **arguments,
     )
     # Signals are ours. Lightning would exit without saving, and to hear of SIGTERM it makes every
     # step wait for a broadcast.
@@ -153,6 +156,7 @@ def restore(trainer: Trainer, checkpoint: dict[str, Any], steps_per_epoch: int) 
         trainer.precision_plugin.load_state_dict(saved)
     loop = trainer.fit_loop
     loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
+    loop.epoch_loop._batches_that_stepped = step  # what loggers are told
     for counter in (loop.epoch_progress.current, loop.epoch_progress.total):
         epoch = step // steps_per_epoch
         vars(counter).update(ready=epoch, started=epoch, processed=epoch, completed=epoch)

@@ -1,0 +1,137 @@
+"""`callbacks=` and `logger=`. An epoch of `tiny` has four steps."""
+
+import csv
+from fractions import Fraction
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    LearningRateMonitor,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+    TQDMProgressBar,
+)
+from lightning.pytorch.loggers import CSVLogger
+
+import solo
+from tests.support import checkpoint, rows, tiny
+from tests.train.test_resume import signalled
+
+pytestmark = pytest.mark.slow
+
+
+class Diary(Callback):
+    def __init__(self):
+        self.events = []
+
+    def on_train_batch_end(self, trainer, *_):
+        self.events.append(trainer.global_step)
+
+    def on_validation_batch_end(self, trainer, model, *_):
+        assert trainer.validating and not model.training
+
+    def on_validation_end(self, trainer, _):
+        self.events.append(("validated", trainer.callback_metrics["val_loss"].item() > 0))
+
+    def on_train_epoch_end(self, trainer, _):
+        self.events.append(("epoch", trainer.current_epoch))
+
+    def state_dict(self):
+        return {"events": self.events}
+
+    def load_state_dict(self, state):
+        self.events = state["events"]
+
+
+EVENTS = [1, 2, 3, 4, ("validated", True), ("epoch", 0), 5, 6, ("validated", True), ("epoch", 1)]
+
+
+def logged(name, folder="logs"):
+    files = sorted(Path(folder).rglob("metrics.csv"))
+    table = [row for file in files for row in csv.DictReader(file.read_text().splitlines())]
+    return {int(row["step"]): float(row[name]) for row in table if row.get(name)}
+
+
+@pytest.mark.parametrize("stop", [pytest.param(2, marks=pytest.mark.matrix), 4])
+def test_callbacks_and_loggers_follow_a_resumed_run_and_change_nothing(images, stop):
+    config = tiny(images, run_dir="run")
+
+    def train(diary):
+        callbacks = [diary, LearningRateMonitor("step"), TQDMProgressBar()]
+        return solo.pretrain(config, callbacks=callbacks, logger=CSVLogger("logs"))
+
+    with signalled("training_step", stop - 1), pytest.raises(solo.Interrupted):
+        train(Diary())
+    diary = Diary()
+    run = train(diary)
+    # A signal puts the validation of its step off until the run resumes.
+    assert sorted(diary.events, key=str) == sorted(EVENTS, key=str)
+    plain = solo.pretrain(config, ["run_dir=plain"])
+    weights = [checkpoint(folder)["state_dict"] for folder in (run, plain)]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+    for name in ("train_loss", "val_acc1"):
+        assert logged(name) == {row["step"]: row[name] for row in rows(run) if name in row}
+    assert list(logged("lr-SGD/backbone")) == [0, 1, 2, 3, 4, 5]
+
+
+class Score(Callback):
+    def on_validation_epoch_end(self, trainer, model):
+        model.log("score", -float(trainer.global_step))
+
+
+def test_early_stopping_finishes_the_run_and_model_checkpoint_keeps_the_best(images):
+    best = ModelCheckpoint(monitor="score", mode="max")
+    callbacks = [Score(), EarlyStopping("score", mode="max", patience=1), best]
+    run = solo.pretrain(tiny(images, max_steps=40, log_every_n_steps=50), callbacks=callbacks)
+    assert [(row["step"], row["score"]) for row in rows(run)] == [(4, -4), (8, -8)]
+    assert checkpoint(run)["global_step"] == 8
+    assert "ended the run at step 8 of 40" in (run / "summary.json").read_text()
+    assert Path(best.best_model_path) == run / "checkpoints/epoch=0-step=4.ckpt"
+    solo.load_backbone(best.best_model_path)
+
+
+@pytest.mark.parametrize("log_every", [1, 50])
+def test_a_stop_in_mid_epoch_is_validated_and_saved(images, log_every):
+    class Stop(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.should_stop = trainer.global_step == 2
+
+    run = solo.pretrain(tiny(images, log_every_n_steps=log_every), callbacks=Stop())
+    assert [row["step"] for row in rows(run)] == ([1, 2] if log_every == 1 else [2])
+    assert "val_acc1" in rows(run)[-1] and checkpoint(run)["global_step"] == 2
+
+
+def test_a_state_that_needs_unpickling_leaves_the_run_readable(images, caplog):
+    class Odd(Callback):
+        def state_dict(self):
+            return {"share": Fraction(1, 3)}
+
+    run = solo.pretrain(tiny(images, max_steps=1), callbacks=[Odd(), Diary()])
+    assert list(checkpoint(run)["callbacks"]) == ["Diary"] and "Odd" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"callbacks": [Diary]}, "instances of Callback"),
+        ({"logger": "wandb"}, "instances of Logger"),
+        ({"callbacks": [StochasticWeightAveraging(0.1)]}, "your own Trainer"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_a_folder_is_made(images, given, message):
+    with pytest.raises(solo.ConfigError, match=message):
+        solo.pretrain(tiny(images, run_dir="run"), **given)
+    assert not Path("run").exists()
+
+
+@pytest.mark.matrix
+def test_on_two_processes(images):
+    diary = Diary()
+    best = ModelCheckpoint(monitor="val_loss")
+    run = solo.pretrain(tiny(images, devices=2), callbacks=[diary, best], logger=CSVLogger("logs"))
+    assert diary.events == EVENTS and Path(best.best_model_path).is_file()
+    assert logged("train_loss") == {row["step"]: row["train_loss"] for row in rows(run)}
+    assert len(list(Path("logs").rglob("metrics.csv"))) == 1
