@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo install lint test test-all test-gpu bench reference curves
+.PHONY: demo install lint test test-all test-gpu gpu-check bench reference curves
 
 demo: $(VENV)/.core
 	$(BIN)/solo pretrain --config quickstart
@@ -24,6 +24,10 @@ test-all: $(VENV)/.test
 
 test-gpu: $(VENV)/.test
 	$(BIN)/python -m pytest -m gpu -rs
+
+# Some parts alone: make gpu-check ARGS="tests dino"
+gpu-check: $(VENV)/.test
+	$(BIN)/python scripts/gpu_check.py $(ARGS)
 
 # As in: make bench ARGS="views --images PHOTOS --peer-python ENV/bin/python"
 bench: $(VENV)/.core

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from benchmarks import sections
+from benchmarks.images import synthetic
 
 from solo.machine import usable_cores
 
@@ -31,10 +32,8 @@ def main() -> None:
         args.scratch = Path(scratch)
         if not (args.images and args.small_images):
             print("Synthetic JPEGs stand in for real ones: give --images and --small-images.")
-        args.images = args.images or sections.synthetic(args.scratch / "large", 250, (500, 375))
-        args.small_images = args.small_images or sections.synthetic(
-            args.scratch / "small", 2048, (32, 32)
-        )
+        args.images = args.images or synthetic(args.scratch / "large", 250, (500, 375))
+        args.small_images = args.small_images or synthetic(args.scratch / "small", 2048, (32, 32))
         for name in args.sections or sections.ALL:
             print(f"\n{sections.ALL[name].__doc__}")
             sections.ALL[name](args)

@@ -1,17 +1,29 @@
-"""What only a GPU can show: `make test-gpu`."""
+"""What only a GPU can show: `make test-gpu`, or with the benchmarks `make gpu-check`."""
 
+import copy
+import gc
 import math
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
+from torch import nn
 
 import solo
+from solo import distributed
+from solo.backbones.families import adapter_for
 from solo.data.augment.views import Augmented
 from solo.data.dataset import open_dataset
 from solo.data.loader import Pipeline
 from solo.data.order import TrainOrder
+from solo.nn import sync_batchnorm
+from solo.nn.batchnorm import batch_norms
+from solo.nn.dropout import KeyedDrop, keyed
+from solo.nn.views import joined_views
 from solo.plan.resolve import resolve_for_loading
+from solo.train.loop import compile as compiling
+from solo.train.loop import cuda_graph
 from tests.support import (
     CASES,
     assert_same_run,
@@ -27,7 +39,27 @@ from tests.train.test_resume import stop_after
 
 pytestmark = pytest.mark.gpu
 cases = pytest.mark.parametrize("case", CASES, ids="-".join)
+compiles = pytest.mark.compiles
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 GPU = {"accelerator": "gpu", "devices": 1}
+
+
+@pytest.fixture(autouse=True)
+def _fresh_settings():
+    yield
+    torch.use_deterministic_algorithms(False)
+    torch.cuda.set_sync_debug_mode("default")
+    torch.compiler.reset()
+
+
+def assert_close_updates(ours, theirs, start, tolerance):
+    """Compare what two runs have learned, all weights together, relative to its size."""
+    names = [name for name, _ in start.named_parameters()]
+    before, a, b = (
+        torch.cat([state[name].flatten().double() for name in names])
+        for state in (start.state_dict(), *(checkpoint(r)["state_dict"] for r in (ours, theirs)))
+    )
+    assert (a - b).norm() < tolerance * (b - before).norm()
 
 
 @cases
@@ -39,7 +71,7 @@ def test_a_gpu_gives_the_cpus_result(images, case, executor):
 
 @cases
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@two_gpus
 def test_two_gpus_give_one_gpus_result(images, case, strategy):
     config = tiny(images, *case, knn_eval={"enabled": True}, **GPU)
     two = solo.pretrain(config, ["devices=2", f"strategy={strategy}", "run_dir=two"])
@@ -57,11 +89,8 @@ def test_mixed_precision_resumes_exactly(images, case, precision):
         optimizer={"name": "adamw", "lr": 0.01},
         **GPU,
     )
-    try:
-        stop_after(3, config)
-        assert_same_run(solo.pretrain(config), solo.pretrain(config, ["run_dir=whole"]), 0)
-    finally:
-        torch.use_deterministic_algorithms(False)
+    stop_after(3, config)
+    assert_same_run(solo.pretrain(config), solo.pretrain(config, ["run_dir=whole"]), 0)
     assert all(math.isfinite(row["train_loss"]) for row in rows("whole"))
 
 
@@ -104,16 +133,6 @@ def test_the_input_path_never_waits_and_gives_the_cpus_views(tmp_path, size):
     torch.testing.assert_close(batches, expected, check_device=False)
 
 
-def test_compiling(images):
-    config = tiny(images, "dino", "vit", precision="32-true", **GPU)
-    runs = (
-        solo.pretrain(config, [f"compile={how}", f"run_dir={how}"]) for how in ("true", "false")
-    )
-    torch.testing.assert_close(
-        *(checkpoint(run)["state_dict"] for run in runs), atol=1e-2, rtol=1e-2
-    )
-
-
 @pytest.mark.parametrize("name", ["small_cnn", "test_vit"])
 def test_the_tools_give_the_cpus_result(images, name):
     model, found = saved_backbone("m", name), {}
@@ -131,3 +150,182 @@ def test_a_precomputed_evaluation_and_its_report(images):
     run = solo.linear(config | GPU, ["run_dir=gpu"])
     assert_same_run(run, solo.linear(config, ["accelerator=cpu"]), 1e-7)
     assert 'id="map"' in (run / "report.html").read_text()
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=compiles)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("form", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_sync_batchnorm_matches_torchs_and_never_waits(monkeypatch, compiled, dtype, form):
+    """The other rank is a twin with the same images, so that one GPU is enough."""
+    monkeypatch.setattr(distributed, "world_size", lambda: 2)
+    monkeypatch.setattr(distributed, "gather", lambda rows: torch.cat([rows, rows]))
+    monkeypatch.setattr(distributed, "all_sum", lambda values: 2 * values)
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.BatchNorm2d(8)).cuda()
+    nn.init.normal_(plain[0].weight)
+    synced = copy.deepcopy(plain)
+    sync_batchnorm(synced)
+    views, weights = torch.randn(2, 2, 4, 8, 5, 5, device="cuda").to(dtype)
+
+    whole = views.float().clone().requires_grad_()
+    theirs = torch.stack([plain(torch.cat([view, view])) for view in whole]).unflatten(1, (2, 4))
+    (theirs * weights[:, None]).sum().div(2).backward()
+    theirs = theirs[:, 0]
+
+    if compiled:
+        synced.compile(fullgraph=True)
+    else:
+        torch.cuda.set_sync_debug_mode("error")
+    part = views.flatten(0, 1).clone(memory_format=form).requires_grad_()
+    with joined_views(batch_norms(synced), 2):
+        ours = synced(part)
+    (ours * weights.flatten(0, 1)).sum().backward()
+    torch.cuda.set_sync_debug_mode("default")
+
+    tolerance = 1e-4 if dtype == torch.float32 else 0.05
+    torch.testing.assert_close(
+        (ours, part.grad, synced[0].weight.grad, *synced.buffers()),
+        (theirs.flatten(0, 1), whole.grad.flatten(0, 1), plain[0].weight.grad, *plain.buffers()),
+        atol=tolerance,
+        rtol=tolerance,
+        check_dtype=False,
+    )
+
+
+@compiles
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_compiling_block_by_block(images, monkeypatch, caplog, checkpointing):
+    monkeypatch.setattr(compiling, "_WORTH_SPLITTING", 0)
+    changes = {"backbone": {"grad_checkpointing": checkpointing}, "data": {"executor": "workers"}}
+    config = tiny(images, "dino", "vit", precision="32-true", **changes, **GPU)
+    compiled = solo.pretrain(config, ["compile=true", "run_dir=compiled"])
+    assert "torch.compile" not in caplog.text
+    plain = solo.pretrain(config, ["compile=false"])
+    assert_close_updates(compiled, plain, build("dino", "vit"), 0.05)
+
+
+@pytest.mark.parametrize(
+    ("method", "backbone", "compiled"),
+    [
+        ("simclr", "cnn", False),
+        ("mocov2plus", "cnn", False),
+        ("dino", "vit", False),
+        pytest.param("byol", "cnn", True, marks=compiles),
+    ],
+)
+def test_a_cuda_graph_replays_the_step(images, monkeypatch, caplog, method, backbone, compiled):
+    replays = []
+    replay = cuda_graph.CudaGraph.replay
+    monkeypatch.setattr(cuda_graph.CudaGraph, "replay", lambda self: replays.append(replay(self)))
+    config = tiny(images, method, backbone, compile=compiled, data={"executor": "workers"}, **GPU)
+    replayed = solo.pretrain(config, ["performance.cuda_graph=true", "run_dir=replayed"])
+    assert "cuda_graph" not in caplog.text and len(replays) >= 5
+    assert_same_run(replayed, solo.pretrain(config), 1e-7)
+
+
+@compiles
+@pytest.mark.parametrize("size", [(20, 24), (200, 150)], ids=["resident", "streamed"])
+def test_compiled_augmentation_gives_the_plain_views(tmp_path, caplog, size):
+    folders = make_folders(tmp_path, size=size)
+    cfg = solo.load_config(tiny(folders, data={"executor": "device"}, precision="32-true"))
+    dataset = open_dataset(cfg)
+    cfg = resolve_for_loading(cfg, dataset.facts)
+
+    def batches(compiled):
+        pipeline = Pipeline.of(cfg, torch.device("cuda"), 0, compile=compiled)
+        order = TrainOrder(0, 130, 32, range(3))
+        found = pipeline.training(dataset.train, Augmented(cfg.augmentations, 0), order)
+        return torch.stack([view for batch in found for view in batch.views])
+
+    difference = (batches(compiled=True) - batches(compiled=False)).abs()
+    assert "torch.compile" not in caplog.text
+    # Rounding moves a few pixels across the threshold of solarisation.
+    assert (difference > 0.02).float().mean() < 1e-3
+
+
+@compiles
+def test_compiled_dropout_draws_the_plain_masks():
+    layer = KeyedDrop(0.3, "a", whole_samples=False)
+    x = torch.rand(8, 17, 24, device="cuda") + 1
+    with keyed([layer], torch.arange(8, device="cuda") * 2**40):
+        plain = layer(x)
+        compiled = torch.compile(layer, fullgraph=True)(x)
+    torch.testing.assert_close(compiled, plain)
+    assert 0.25 < (plain == 0).float().mean() < 0.35
+
+
+def test_fsdp_gathers_blocks_in_bf16_and_keeps_float32_gradients():
+    """On a group of one, so that one GPU is enough."""
+    plain, sharded = (build("mae", "vit").cuda() for _ in range(2))
+    indexes, views, targets = random_batch(plain.cfg)
+    batch = indexes.cuda(), [view.cuda() for view in views], targets.cuda()
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        blocks = adapter_for(sharded.backbone).blocks()
+        distributed.shard(sharded, blocks, ["training_step"], torch.device("cuda"), bf16=True)
+        seen = set()
+        blocks[0].mlp.fc1.register_forward_hook(lambda layer, *_: seen.add(layer.weight.dtype))
+        grads = []
+        for model in (plain, sharded):
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = model.training_step(batch)
+            loss.backward()
+            learning = [p for p in model.backbone.parameters() if p.grad is not None]
+            grads.append(torch.cat([distributed.whole(p.grad).flatten() for p in learning]))
+    finally:
+        dist.destroy_process_group()
+    assert seen == {torch.bfloat16} and grads[1].dtype == torch.float32
+    assert (grads[0] - grads[1]).norm() < 0.05 * grads[0].norm()
+
+
+@two_gpus
+@compiles
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_gpus_with_bf16_sync_batchnorm_and_compiling(images, strategy):
+    config = tiny(images, "byol", "vit", precision="bf16-mixed", max_steps=3, **GPU)
+    two = solo.pretrain(
+        config, ["devices=2", f"strategy={strategy}", "compile=true", "run_dir=two"]
+    )
+    assert_close_updates(two, solo.pretrain(config), build("byol", "vit"), 0.3)
+
+
+def test_a_save_in_a_thread_holds_its_own_step_while_the_gpu_goes_on(images):
+    saving = {"every_n_steps": 1, "keep_prev": True}
+    config = tiny(images, "byol", checkpoint=saving, deterministic=True, **GPU)
+    whole = solo.pretrain(config, ["run_dir=whole"])
+    stop_after(3, config, "run_dir=stopped")
+    passing = torch.load(whole / "step-3.ckpt", weights_only=True)
+    torch.testing.assert_close(
+        passing["state_dict"], checkpoint("stopped")["state_dict"], atol=0, rtol=0
+    )
+
+
+def test_a_multi_crop_vit_with_learned_positions_is_deterministic(images):
+    config = tiny(images, "dino", "vit", precision="bf16-mixed", deterministic=True, **GPU)
+    first, second = (solo.pretrain(config, [f"run_dir={name}"]) for name in "ab")
+    assert_same_run(first, second, 0)
+    start = build("dino", "vit").backbone.pos_embed
+    assert not torch.equal(checkpoint(first)["state_dict"]["backbone.pos_embed"], start)
+
+
+@pytest.mark.parametrize("name", ["resnet50", "vit_small"])
+def test_the_estimate_is_within_a_quarter_of_the_gpus_peak(images, name):
+    config = {
+        "method": "byol",
+        "backbone": {"name": name, "stem": "standard"},
+        "data": {"train_path": str(images / "train"), "num_workers": 0},
+        "augmentations": [{"crop_size": 224, "num_crops": 2}],
+        "optimizer": {"global_batch_size": 64},
+        "max_steps": 3,
+        "compile": False,
+        "deterministic": True,  # cuDNN's trials of algorithms would take whatever is free
+        "report": {"enabled": False},
+    }
+    estimate = solo.estimate(config | GPU)
+    assert estimate.on_gpu and estimate.step_seconds > 0
+    tensors = sum(size for part, size in estimate.device.items() if "allowance" not in part)
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    solo.pretrain(config | GPU)
+    assert tensors == pytest.approx(torch.cuda.max_memory_allocated() - before, rel=0.25)

@@ -2,6 +2,7 @@
 
 import resource
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ import torch
 import solo
 from benchmarks.race import StepTimer, Task, report, take_turns
 from solo import machine
+from solo.batch import Batch
+from solo.config import Config
 from solo.config.schema import ResolvedConfig, frozen
 from solo.data.augment.views import Augmented
 from solo.data.dataset import open_dataset
@@ -21,6 +24,7 @@ from solo.data.render import Renderer
 from solo.data.sources.base import ArraySource, Source
 from solo.data.sources.folders import Files
 from solo.methods import METHODS
+from solo.methods.per_step import compute_step_values
 from solo.nn import teacher
 from solo.train.launch.layout import find_layout
 from solo.train.loop.compile import tuned
@@ -74,27 +78,36 @@ def training(task: Task) -> None:
 
 
 def bare_loop(task: Task) -> None:
+    timer = StepTimer(task)
+    for _ in bare_steps(solo.load_config(task["config"])):
+        timer()
+
+
+def bare_steps(cfg: Config) -> Iterator[None]:
     """The same networks, loss, optimizer and teacher on one batch that is already in place."""
-    cfg, timer = solo.load_config(task["config"]), StepTimer(task)
-    plan = prepare_run(cfg, find_layout(cfg), open_dataset(cfg).facts)
-    device, half = torch.device(plan.layout.device), plan.cfg.precision
-    model = plan.model.to(device)
-    indexes, images, targets = next(solo.data.pretrain_batches(cfg))
-    batch = solo.methods.Batch(
-        indexes.to(device), [v.to(device) for v in images], targets.to(device)
-    )
-    dtype = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(half)
+    run = prepare_run(cfg, find_layout(cfg), open_dataset(cfg).facts)
+    device = torch.device(run.layout.device)
+    model = run.model.to(device)
+    indexes, views, targets = next(solo.data.pretrain_batches(cfg))
+    batch = Batch(indexes.to(device), [view.to(device) for view in views], targets.to(device))
+    dtype = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(run.cfg.precision)
     torch.backends.cudnn.benchmark = True
-    with tuned(model, plan.layout):
+    with tuned(model, run.layout):
         optimizer = model.configure_optimizers()
+        model.step_values = compute_step_values(model, like=batch.views[0])
         while True:
-            with torch.autocast(device.type, dtype, enabled=dtype is not None):
+            model._indexes = batch.indexes  # drop-path draws its masks by them
+            model._draws = 0
+            with torch.autocast(device.type, dtype, dtype is not None, cache_enabled=False):
                 loss = model.compute_loss(batch).loss
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-            teacher.follow(model._teachers, 0.99)
-            timer()
+            if model._teachers:
+                teacher.follow(model._teachers, 0.99)
+            for part in model._stateful:
+                part.finish_step()
+            yield
 
 
 def peak_memory(task: Task) -> None:

@@ -1,27 +1,22 @@
 """The benchmarks: what is run, and how it is printed."""
 
-import os
 import shutil
 import statistics
 import subprocess
 import sys
 import time
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
-
-import numpy as np
-from PIL import Image
 
 from benchmarks import ours
 from benchmarks.counts import counts
+from benchmarks.images import class_folders, some_files
 from benchmarks.race import Task, race
 from solo import load_config
 from solo.config.auto import PUBLISHED, fit_to_images
 from solo.config.experiment import stored
 from solo.config.schema import frozen
 from solo.data.dataset import open_dataset
-from solo.data.sources.locate import open_images
 from solo.machine import usable_cores
 from solo.train.launch.layout import find_layout
 from solo.train.preparation import prepare_run
@@ -29,35 +24,10 @@ from solo.train.preparation import prepare_run
 PEERS = ("solo-learn", "lightly")
 
 
-def synthetic(folder: Path, count: int, size: tuple[int, int]) -> str:
-    folder.mkdir()
-    random = np.random.default_rng(0)
-    for i in range(count):
-        smooth = Image.fromarray(random.integers(0, 256, (9, 9, 3), np.uint8)).resize(size)
-        pixels = (np.asarray(smooth) + random.normal(0, 10, (*size[::-1], 3))).clip(0, 255)
-        Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{i}.jpg", quality=92)
-    return str(folder)
-
-
-def _files(folder: str, count: int) -> list[str]:
-    source = open_images(folder, "--images")
-    return [source.name(i) for i in np.linspace(0, len(source) - 1, count).astype(int)]
-
-
-def _class_folders(root: Path, files: list[str], count: int) -> Path:
-    """`count` links to `files`, in ten classes."""
-    if not root.exists():
-        for label in range(10):
-            (root / str(label)).mkdir(parents=True)
-        for i in range(count):
-            os.symlink(files[i % len(files)], f"{root}/{i % 10}/{i}.jpg")
-    return root
-
-
 def views(args: Namespace) -> None:
     """Views on one core, in ms for each image (and how many times faster solo is)"""
-    large = {"files": _files(args.images, 250), "batch": 50}
-    small = {"files": _files(args.small_images, 2048), "batch": 256}
+    large = {"files": some_files(args.images, 250), "batch": 50}
+    small = {"files": some_files(args.small_images, 2048), "batch": 256}
     rows: dict[str, tuple[str, list[str], Task]] = {
         "BYOL 2×224 from JPEG": ("imagenet/byol", [], large),
         "DINO 2×224 + 6×96 from JPEG": ("imagenet/dino", ["augmentations.2.num_crops=6"], large),
@@ -87,8 +57,10 @@ def views(args: Namespace) -> None:
 
 def _training_rows(args: Namespace) -> dict[str, tuple[str, list[str], int, int]]:
     """Title -> (recipe, overrides, batch, timed steps)."""
-    small = _class_folders(args.scratch / "small-classes", _files(args.small_images, 2048), 50_000)
-    large = _class_folders(args.scratch / "large-classes", _files(args.images, 250), 50_000)
+    small = class_folders(
+        args.scratch / "small-classes", some_files(args.small_images, 2048), 50_000
+    )
+    large = class_folders(args.scratch / "large-classes", some_files(args.images, 250), 50_000)
     on_small, on_large = f"data.train_path={small}", f"data.train_path={large}"
     rows = {}
     for method in ("simclr", "byol", "dino"):
@@ -141,7 +113,7 @@ def training(args: Namespace) -> None:
 
 def memory(args: Namespace) -> None:
     """Peak memory of a SimCLR step: ViT-Tiny, 512 images, two 96 px views"""
-    folder = _class_folders(args.scratch / "few", _files(args.small_images, 512), 512)
+    folder = class_folders(args.scratch / "few", some_files(args.small_images, 512), 512)
     config: dict[str, Any] = {"backbone": {"name": "vit_tiny"}, "data": {"train_path": str(folder)}}
     config |= {"augmentations": [{"crop_size": 96, "num_crops": 2}], "max_steps": 1, "devices": 1}
     peaks: list[float] = []
@@ -183,9 +155,9 @@ def startup(args: Namespace) -> None:
 
 def scale(args: Namespace) -> None:
     """Ten times the images"""
-    files, commands, listing = _files(args.small_images, 2048), {}, []
+    files, commands, listing = some_files(args.small_images, 2048), {}, []
     for count in (50_000, 500_000):
-        folder = _class_folders(args.scratch / f"scale-{count}", files, count)
+        folder = class_folders(args.scratch / f"scale-{count}", files, count)
         overrides = ["backbone.name=small_cnn", "report.enabled=false", f"data.train_path={folder}"]
         first_step = ["max_steps=1", "auto_resume.enabled=false", f"run_dir={args.scratch}/run"]
         commands[f"{count:,} files"] = ["-m", "solo", "pretrain", *overrides, *first_step]
