@@ -1,8 +1,9 @@
-# What Balestriero and LeCun (2025) recommend, on a ViT-L/14. The batch and the head are our choice.
+# What Balestriero and LeCun (2025) recommend, on a ViT-L/14. Their ImageNet script is not
+# published: docs/methods.md says where each setting comes from.
 defaults: [_base]
 method: lejepa
-backbone: {name: vit_large, kwargs: {patch_size: 14}}
-method_kwargs: {proj_hidden_dim: 2048, proj_output_dim: 512, num_slices: 1024}
+backbone: {name: vit_large, kwargs: {patch_size: 14, drop_path_rate: 0.1}}
+method_kwargs: {embedding_size: 512, proj_hidden_dim: 2048, proj_output_dim: 512, num_slices: 1024}
 augmentations:
   - &large
     rrc: {crop_min_scale: 0.3}
@@ -14,5 +15,10 @@ augmentations:
     crop_size: 224
     num_crops: 2
   - {<<: *large, rrc: {crop_min_scale: 0.05, crop_max_scale: 0.3}, crop_size: 98, num_crops: 6}
-optimizer: {global_batch_size: 512, lr: 5e-4, lr_scaling: none, weight_decay: 0.05}
-scheduler: {min_lr: 5e-7}
+optimizer:
+  global_batch_size: 512
+  lr: 5e-4
+  lr_scaling: none
+  weight_decay: 0.05
+  exclude_bias_n_norm_wd: false
+scheduler: {warmup_start_lr: 5e-6, min_lr: 5e-7}

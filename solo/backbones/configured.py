@@ -44,6 +44,10 @@ def backbone_for(cfg: Config, spec: BackboneSpec, start: Stored | None = None) -
         start = start or read_configured(cfg)
         weights = _fitted(start.weights, net, len(start.spec.mean), len(spec.mean))
         load_weights(net, weights, cfg.backbone.weights)
+    elif cfg.backbone.zero_init_residual:
+        for block in net.modules():
+            if zero_init_last := getattr(block, "zero_init_last", None):  # timm's residual blocks
+                zero_init_last()
     if cfg.backbone.train_last_blocks:
         _freeze_all_but_last(net, cfg.backbone.train_last_blocks)
     return net

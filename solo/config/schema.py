@@ -74,6 +74,9 @@ class Backbone(Block, Generic[A]):
     # The first layers of a ResNet. `cifar` is a 3×3 convolution without max pooling, for small
     # images. `cifar_padded` is solo-learn's version of it.
     stem: Literal["standard", "cifar", "cifar_padded"] | A = AUTO_DEFAULT
+    # Start each residual branch of a fresh ResNet at zero, by the scale of its last BatchNorm.
+    # Networks without such blocks are not affected.
+    zero_init_residual: bool = False
     # Pretrained weights to start from: any [MODEL](weights.md).
     weights: PathText | None = None
     # Which network to take if `weights` holds a student and an EMA teacher. `paper` is the one that

@@ -29,13 +29,23 @@ class Centering(nn.Module):
 
     @torch.no_grad()
     def targets(
-        self, logits: Tensor, temperature: float | Tensor, valid: Tensor | None = None
+        self,
+        logits: Tensor,
+        temperature: float | Tensor,
+        valid: Tensor | None = None,
+        center_on: Tensor | None = None,
     ) -> Tensor:
-        """(N, K) -> (N, K). Rows for which (N,) `valid` is false have no bearing on the others."""
+        """(N, K) -> (N, K). Rows for which (N,) `valid` is false have no bearing on the others.
+
+        The running mean follows the (M, K) logits `center_on`, if they are given.
+        """
         if self.sinkhorn:
             return sinkhorn_across_ranks(logits / temperature, valid)
         targets = F.softmax((logits - self.center) / temperature, dim=-1)
-        self.update_center(logits, valid)
+        if center_on is None:
+            self.update_center(logits, valid)
+        else:
+            self.update_center(center_on)
         return targets
 
     @torch.no_grad()
@@ -77,7 +87,9 @@ class DINOLoss(Centering):
     ) -> None:
         super().__init__(num_prototypes, center_momentum, defer_center, sinkhorn)
         self.epoch = 0
-        self.warmup = warmup_teacher_temp, teacher_temp, warmup_teacher_temp_epochs
+        self.warmup_teacher_temp = warmup_teacher_temp
+        self.teacher_temp = teacher_temp
+        self.warmup_epochs = warmup_teacher_temp_epochs
         self.student_temp = student_temp
         self.num_large_crops = num_large_crops
 
@@ -90,9 +102,10 @@ class DINOLoss(Centering):
     ) -> Tensor:
         """Logits of one view after another: (V·B, K) and, for the large crops, (G·B, K)."""
         if teacher_temp is None:
-            start, end, epochs = self.warmup
-            share = schedules.linear(0, 1, self.epoch, max(epochs - 1, min(epochs, 1)))
-            teacher_temp = start + share * (end - start)
+            last_epoch = max(self.warmup_epochs - 1, min(self.warmup_epochs, 1))
+            teacher_temp = schedules.linear(
+                self.warmup_teacher_temp, self.teacher_temp, self.epoch, last_epoch
+            )
         large = self.num_large_crops
         targets = self.targets(teacher_output, teacher_temp).unflatten(0, (large, -1))
         log_p = F.log_softmax(student_output / self.student_temp, dim=-1)

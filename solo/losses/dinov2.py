@@ -1,3 +1,5 @@
+from typing import Literal
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,16 +10,30 @@ from solo.nn.precision import exact_matmul
 
 
 @full_precision
-def koleo_loss_func(z: Tensor, eps: float = 1e-8) -> Tensor:
+def koleo_loss_func(
+    z: Tensor,
+    eps: float = 1e-8,
+    group_size: int | None = None,
+    eps_on: Literal["square", "distance"] = "square",
+) -> Tensor:
     """Minus the log distance from each of the (B, D) rows, at unit length, to its nearest
-    neighbour in the global batch (Sablayrolles et al., 2019)."""
+    neighbour in the global batch (Sablayrolles et al., 2019).
+
+    With `group_size`, the neighbour comes from the row's own run of that many rows. Rows that are
+    left over join the last run.
+    """
     z = F.normalize(z, dim=1)
     everyone = distributed.gather(z)
     places = torch.arange(len(everyone), device=z.device)
-    itself = distributed.own_rows(places)[:, None] == places
-    nearest = exact_matmul(z.detach(), everyone.detach().T).masked_fill(itself, -2).argmax(1)
+    excluded = distributed.own_rows(places)[:, None] == places
+    if group_size:
+        groups = (places // group_size).clamp(max=max(len(places) // group_size - 1, 0))
+        excluded = excluded | (distributed.own_rows(groups)[:, None] != groups)
+    nearest = exact_matmul(z.detach(), everyone.detach().T).masked_fill(excluded, -2).argmax(1)
     # A product, since the gradient of an index is not repeatable on a GPU.
     neighbours = exact_matmul((nearest[:, None] == places).to(z.dtype), everyone)
+    if eps_on == "distance":
+        return -(F.pairwise_distance(z, neighbours, eps=eps) + eps).log().mean()
     return -0.5 * ((z - neighbours).square().sum(1) + eps).log().mean()
 
 

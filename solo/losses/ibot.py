@@ -27,9 +27,13 @@ class IBOTPatchLoss(Centering):
         weights: Tensor,
         images: int,
         teacher_temp: float | Tensor,
+        center_on: Tensor | None = None,
     ) -> Tensor:
         """The (N, K) logits of the hidden patches of this rank's `images`, and their (N,) weights:
-        1 over the number hidden in that image, or 0 for a row that only pads."""
-        targets = self.targets(teacher, teacher_temp, weights > 0)
+        1 over the number hidden in that image, or 0 for a row that only pads.
+
+        The centre follows the hidden patches, or else the (M, K) logits `center_on`.
+        """
+        targets = self.targets(teacher, teacher_temp, weights > 0, center_on)
         terms = (targets * F.log_softmax(student / self.student_temp, dim=-1)).sum(1)
         return -(terms * weights.to(terms.dtype)).sum() / images

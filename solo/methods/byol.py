@@ -23,6 +23,7 @@ class BYOL(BaseMomentumMethod):
         # it.
         proj_last_batchnorm: bool = True
         pred_hidden_dim: Size = 4096  # The hidden width of the prediction head.
+        last_bias: bool = True  # Give the last layer of each head a bias. The authors do not.
 
     defaults = {"augmentations": "asymmetric"}
     needs = Needs(views=2, teacher=True, rate=0.55, teacher_turnovers=150)
@@ -33,8 +34,11 @@ class BYOL(BaseMomentumMethod):
             cfg.proj_hidden_dim,
             cfg.proj_output_dim,
             last_norm="plain" if cfg.proj_last_batchnorm else None,
+            last_bias=cfg.last_bias,
         )
-        self.predictor = mlp(cfg.proj_output_dim, cfg.pred_hidden_dim, cfg.proj_output_dim)
+        self.predictor = mlp(
+            cfg.proj_output_dim, cfg.pred_hidden_dim, cfg.proj_output_dim, last_bias=cfg.last_bias
+        )
 
     def compute_loss(self, batch: Batch) -> Output:
         feats = self.encode(batch.views)

@@ -15,6 +15,8 @@ class IBOT(MaskedDINO):
     class Config(MaskedDINO.Config):
         # The teacher's temperature for patches, after its warmup.
         teacher_patch_temperature: Positive = 0.04
+        # Centre the patches' targets by the mean of all patches, and not only of the masked ones.
+        center_all_patches: bool = False
 
     defaults = {
         "backbone": {"name": "vit_small"},
@@ -25,6 +27,8 @@ class IBOT(MaskedDINO):
 
     def build(self, cfg: Config) -> None:
         self.build_heads(cfg, separate=False, sinkhorn=False)
+        self.center_all_patches = cfg.center_all_patches
+        self.clip_each_gradient(cfg.clip_grad)
 
     def compute_loss(self, batch: Batch) -> Output:
         cfg = self.options

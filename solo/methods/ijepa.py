@@ -1,6 +1,8 @@
 import math
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,10 +16,17 @@ from solo.losses import ijepa_loss_func
 from solo.methods.base import register
 from solo.methods.momentum import BaseMomentumMethod
 from solo.nn import masks
+from solo.nn.heads import normal_init
 from solo.nn.tokens import Tokens, take
 from solo.nn.vit import PatchPredictor
 
 _CONTEXT_LENGTHS = 8  # that a compiled run can meet; a recipe meets two or three
+
+
+class _Masks(NamedTuple):
+    context: Tensor  # (B, K) positions that the student sees
+    targets: Tensor  # (B, N, T) positions of the blocks to predict
+    padded: bool  # whether either may hold -1
 
 
 @register("ijepa")
@@ -29,6 +38,10 @@ class IJEPA(BaseMomentumMethod):
         predictor_dim: Size = 192  # The width of the predictor.
         predictor_depth: Repeats = 6  # The number of blocks in the predictor.
         predictor_num_heads: Repeats = 6  # The predictor's attention heads.
+        predictor_norm_eps: Positive = 1e-5  # The epsilon of the predictor's last LayerNorm.
+        # How the predictor and a fresh patch embedding start. `authors` is normal with a standard
+        # deviation of 0.02. `xavier` is Xavier's uniform for the predictor, and timm's embedding.
+        init: Literal["xavier", "authors"] = "xavier"
         num_targets: Repeats = 4  # The number of target blocks in an image.
         # The range of a target block's area, as fractions of the image.
         target_scale: list[Share] = field(default_factory=lambda: [0.15, 0.2])
@@ -36,6 +49,12 @@ class IJEPA(BaseMomentumMethod):
         target_aspect: list[Positive] = field(default_factory=lambda: [0.75, 1.5])
         # The range of the context block's area, as fractions of the image.
         context_scale: list[Share] = field(default_factory=lambda: [0.85, 1.0])
+        # `uniform` draws a block's area, aspect ratio and place independently. With `authors`,
+        # larger targets are taller, and no block reaches the last row or column of patches.
+        mask_sampler: Literal["uniform", "authors"] = "uniform"
+        # With `authors`, contexts are cut to the shortest among this many images, which is each
+        # GPU's batch in their code. With `uniform` it is the shortest of the global batch.
+        mask_group_size: Size = 128
 
     defaults = {
         "backbone": {
@@ -65,57 +84,68 @@ class IJEPA(BaseMomentumMethod):
             width=cfg.predictor_dim,
             depth=cfg.predictor_depth,
             heads=cfg.predictor_num_heads,
+            norm_eps=cfg.predictor_norm_eps,
         )
+        if cfg.init == "authors":
+            # Their models also scale each block's output down with depth, but their training
+            # script then draws all linear layers afresh.
+            normal_init(self.predictor)
+            if not self.cfg.backbone.weights:
+                normal_init(vit.patch_embed)
 
     def compute_loss(self, batch: Batch) -> Output:
         views = batch.global_views
         feats = []
         losses = []
-        for view, (context, targets) in zip(views, self.draw_masks(views), strict=True):
-            padded = self.static_shapes
-            [seen] = self.encode([view], masks=[context], tokens=True, padded=padded)
+        for view, drawn in zip(views, self.draw_masks(views), strict=True):
+            [seen] = self.encode([view], masks=[drawn.context], tokens=True, padded=drawn.padded)
             [whole] = self.encode([view], net=self.momentum_backbone, tokens=True)
-            losses.append(self.prediction_loss(view, seen, whole, context, targets))
+            losses.append(self.prediction_loss(view, seen, whole, drawn))
             feats.append(seen.pooled)
         loss = torch.stack(losses).mean()
         return Output(loss, feats, metrics={"prediction_loss": loss})
 
-    def prediction_loss(
-        self, view: Tensor, seen: Tokens, whole: Tokens, context: Tensor, targets: Tensor
-    ) -> Tensor:
+    def prediction_loss(self, view: Tensor, seen: Tokens, whole: Tokens, drawn: _Masks) -> Tensor:
         grid = vit_adapter_for(self.backbone).grid(view)
-        if not self.static_shapes:
-            predicted = self.predictor(seen, context, targets, grid)
-            return ijepa_loss_func(predicted, take(whole.patches, targets.flatten(1)))
-        valid = targets >= 0
-        targets = targets.clamp(min=0)
-        predicted = self.predictor(seen, context.clamp(min=0), targets, grid, context >= 0, valid)
+        if not drawn.padded:
+            predicted = self.predictor(seen, drawn.context, drawn.targets, grid)
+            return ijepa_loss_func(predicted, take(whole.patches, drawn.targets.flatten(1)))
+        valid = drawn.targets >= 0
+        context = drawn.context.clamp(min=0)
+        targets = drawn.targets.clamp(min=0)
+        predicted = self.predictor(seen, context, targets, grid, drawn.context >= 0, valid)
         return ijepa_loss_func(predicted, take(whole.patches, targets.flatten(1)), valid.flatten(1))
 
     @torch.compiler.disable  # it runs on the host
-    def draw_masks(self, views: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
-        """For each view, the (B, K) positions of its context and (B, N, T) of its targets.
-
-        Their lengths change from step to step. For the compiler they are padded to a few.
-        """
+    def draw_masks(self, views: list[Tensor]) -> list[_Masks]:
+        """The masks of each view. Their lengths change from step to step, so for the compiler they
+        are padded to a few."""
         cfg = self.options
-        places, total = self.places_in_batch(len(views[0]))
         side, _ = vit_adapter_for(self.backbone).grid(views[0])
         drawn = []
         for number, view in enumerate(views):
-            context, targets = masks.context_and_targets(
-                rng.key(self.cfg.seed, "masks", self.step, number),
-                total,
-                side,
-                cfg.num_targets,
-                cfg.target_scale,
-                cfg.target_aspect,
-                cfg.context_scale,
-            )
+            key = rng.key(self.cfg.seed, "masks", self.step, number)
+            context, targets = self._sample_masks(key, len(view), side)
             if self.static_shapes:
                 multiple = math.ceil(side**2 / _CONTEXT_LENGTHS)
                 context = masks.padded(context, math.ceil(context.shape[1] / multiple) * multiple)
                 largest = masks.largest_target(side, cfg.target_scale, cfg.target_aspect)
                 targets = masks.padded(targets, max(largest, targets.shape[2]))
-            drawn.append((masks.sent(context[places], view), masks.sent(targets[places], view)))
+            padded = self.static_shapes or bool((context < 0).any())
+            drawn.append(_Masks(masks.sent(context, view), masks.sent(targets, view), padded))
         return drawn
+
+    def _sample_masks(self, key: int, images: int, side: int) -> tuple[np.ndarray, np.ndarray]:
+        """The context and the targets of this rank's `images`."""
+        cfg = self.options
+        places, total = self.places_in_batch(images)
+        blocks = (cfg.num_targets, cfg.target_scale, cfg.target_aspect, cfg.context_scale)
+        if cfg.mask_sampler == "uniform":
+            context, targets = masks.context_and_targets(key, total, side, *blocks)
+            return context[places], targets[places]
+        groups = np.arange(total) // cfg.mask_group_size
+        needed = np.flatnonzero(np.isin(groups, groups[places]))  # this rank's groups, whole
+        visible, targets = masks.multiblock(key, needed, side, *blocks)
+        context = masks.cut_to_shortest(visible, groups[needed])
+        own = places - needed[0]
+        return context[own], targets[own]

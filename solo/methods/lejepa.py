@@ -3,7 +3,7 @@ from typing import Annotated
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from solo import rng
 from solo.batch import Batch, Output
@@ -13,6 +13,7 @@ from solo.losses import invariance_loss_func, sigreg_loss_func
 from solo.methods.base import BaseMethod, register
 from solo.methods.per_step import per_step
 from solo.nn import mlp
+from solo.nn.heads import normal_init
 from solo.nn.precision import widened_dtype
 
 
@@ -22,6 +23,8 @@ class LeJEPA(BaseMethod):
 
     @dataclass
     class Config:
+        # Start the projection head with a linear layer of this width, the authors' embedding.
+        embedding_size: Size | None = None
         proj_hidden_dim: Width = "auto"  # The hidden width of the projection head.
         proj_output_dim: Size = 64  # The output width of the projection head.
         lamb: Probability = 0.05  # SIGReg's share of the loss.
@@ -34,7 +37,12 @@ class LeJEPA(BaseMethod):
 
     def build(self, cfg: Config) -> None:
         hidden = self.width(cfg.proj_hidden_dim)
-        self.projector = mlp(self.features_dim, hidden, hidden, cfg.proj_output_dim)
+        inputs = cfg.embedding_size or self.features_dim
+        self.projector = mlp(inputs, hidden, hidden, cfg.proj_output_dim)
+        if cfg.embedding_size:
+            embedding = nn.Linear(self.features_dim, inputs, bias=False)  # BatchNorm follows
+            normal_init(embedding)
+            self.projector.insert(0, embedding)
 
     def compute_loss(self, batch: Batch) -> Output:
         cfg = self.options

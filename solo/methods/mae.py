@@ -6,7 +6,7 @@ from torch import Tensor
 
 from solo.backbones.families import vit_adapter_for
 from solo.batch import Batch, Output
-from solo.config.fields import Range, Repeats, Size
+from solo.config.fields import Positive, Range, Repeats, Size
 from solo.config.registry import Needs
 from solo.errors import ConfigError
 from solo.losses import mae_loss_func
@@ -24,6 +24,7 @@ class MAE(BaseMethod):
         decoder_embed_dim: Size = 512  # The width of the decoder.
         decoder_depth: Repeats = 8  # The number of blocks in the decoder.
         decoder_num_heads: Repeats = 16  # The decoder's attention heads.
+        decoder_norm_eps: Positive = 1e-5  # The epsilon of the decoder's last LayerNorm.
         # The fraction of the patches that is masked.
         mask_ratio: Annotated[float, Range(0, 0.99, open_low=True)] = 0.75
         norm_pix_loss: bool = True  # Normalise each target patch's pixels.
@@ -50,6 +51,7 @@ class MAE(BaseMethod):
             width=cfg.decoder_embed_dim,
             depth=cfg.decoder_depth,
             heads=cfg.decoder_num_heads,
+            norm_eps=cfg.decoder_norm_eps,
         )
 
     def reconstruct(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:

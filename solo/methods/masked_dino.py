@@ -16,6 +16,7 @@ from solo.errors import ConfigError
 from solo.losses import DINOLoss, IBOTPatchLoss
 from solo.methods.self_distillation import SelfDistillation
 from solo.nn import masks
+from solo.nn.precision import widened_dtype
 from solo.nn.tokens import Tokens
 
 
@@ -23,6 +24,14 @@ class _Masks(NamedTuple):
     hidden: list[Tensor]  # (B, L) booleans for each global view
     places: Tensor  # (N,) the hidden patches among those of all views, with some padding
     weights: Tensor  # (N,) in the loss; 0 for padding
+
+
+class Matched(NamedTuple):
+    """How well the student matches the teacher."""
+
+    student: list[Tokens]  # of the masked global views
+    class_loss: Tensor
+    patch_loss: Tensor
 
 
 class MaskedDINO(SelfDistillation):
@@ -35,6 +44,8 @@ class MaskedDINO(SelfDistillation):
         mask_probability: Probability = 0.5  # The probability that a view has masked patches.
         min_mask_ratio: Share = 0.1  # The smallest fraction of such a view that is masked.
         max_mask_ratio: Share = 0.5  # The largest fraction of such a view that is masked.
+
+    center_all_patches = False  # the patches' centre follows the visible patches too
 
     def build_heads(self, cfg: Any, separate: bool, sinkhorn: bool) -> None:
         if cfg.min_mask_ratio > cfg.max_mask_ratio:
@@ -66,12 +77,8 @@ class MaskedDINO(SelfDistillation):
             defer_center=True,
             sinkhorn=sinkhorn,
         )
-        self.clip_each_gradient(cfg.clip_grad)
 
-    def match_teacher(
-        self, batch: Batch, temperature: float, patch_temperature: float
-    ) -> tuple[list[Tokens], Tensor, Tensor]:
-        """(the student's masked global views, the class token's loss, the patches' loss)."""
+    def match_teacher(self, batch: Batch, temperature: float, patch_temperature: float) -> Matched:
         large = batch.global_views
         drawn = self._masks_on_device(large)
         student = self.encode(large, masks=drawn.hidden, tokens=True, mask_token=self.mask_token)
@@ -84,14 +91,22 @@ class MaskedDINO(SelfDistillation):
 
         student_head = getattr(self, "patch_head", self.head)
         teacher_head = getattr(self, "momentum_patch_head", self.momentum_head)
+        if self.center_all_patches:
+            all_logits = teacher_head(_all_patches(teacher))
+            teacher_logits = all_logits[drawn.places]
+            center_on = all_logits.mean(0, keepdim=True, dtype=widened_dtype(all_logits.dtype))
+        else:
+            teacher_logits = teacher_head(_all_patches(teacher)[drawn.places])
+            center_on = None
         patch_loss = self.patch_loss_func(
             student_head(_all_patches(student)[drawn.places]),
-            teacher_head(_all_patches(teacher)[drawn.places]),
+            teacher_logits,
             drawn.weights,
             len(large) * len(batch.indexes),
             patch_temperature,
+            center_on,
         )
-        return student, class_loss, patch_loss
+        return Matched(student, class_loss, patch_loss)
 
     @torch.compiler.disable  # it runs on the host
     def _masks_on_device(self, views: list[Tensor]) -> _Masks:

@@ -25,6 +25,9 @@ class MoCoV3(BaseMomentumMethod):
         temperature: Positive = 0.2  # The temperature of the softmax in the loss.
         # Freeze a ViT's patch embedding, which steadies its training.
         freeze_patch_embed: bool = True
+        # Update the teacher with the next step's EMA momentum. The authors do so, since they update
+        # it before the forward pass.
+        ema_before_forward: bool = False
 
     defaults = {"augmentations": "asymmetric"}
     needs = Needs(views=2, max_views=2, teacher=True, compares_samples=True, teacher_turnovers=60)
@@ -40,7 +43,7 @@ class MoCoV3(BaseMomentumMethod):
         if adapter_for(self.backbone).is_plain_vit:
             vit = vit_adapter_for(self.backbone)
             if not self.cfg.backbone.weights:
-                xavier_init(self.backbone)
+                xavier_init(self.backbone, split_qkv=True)
                 vit.use_fixed_positions()
             vit.patch_embed.requires_grad_(not cfg.freeze_patch_embed)
 
@@ -51,6 +54,9 @@ class MoCoV3(BaseMomentumMethod):
         k1, k2 = self.teacher_projections(batch.views)
         loss = mocov3_loss_func(q1, k2, t) + mocov3_loss_func(q2, k1, t)
         return Output(loss, feats, metrics={"contrastive_loss": loss})
+
+    def tau_at(self, step: int) -> float:
+        return super().tau_at(step + 1 if self.options.ema_before_forward else step)
 
     def project(self, feats: Tensor) -> dict[str, Tensor]:
         z = self.projector(feats)

@@ -27,8 +27,11 @@ class NNBYOL(BaseMomentumMethod):
             cfg.proj_hidden_dim,
             cfg.proj_output_dim,
             last_norm="plain" if cfg.proj_last_batchnorm else None,
+            last_bias=cfg.last_bias,
         )
-        self.predictor = mlp(cfg.proj_output_dim, cfg.pred_hidden_dim, cfg.proj_output_dim)
+        self.predictor = mlp(
+            cfg.proj_output_dim, cfg.pred_hidden_dim, cfg.proj_output_dim, last_bias=cfg.last_bias
+        )
         self.queue = Queue(cfg.queue_size, cfg.proj_output_dim)
 
     def compute_loss(self, batch: Batch) -> Output:

@@ -1,9 +1,9 @@
 """What DINO, iBOT and DINOv2 share: heads that end in prototypes, and a teacher's temperature."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from solo import schedules
 from solo.config.auto import SMALL_SIDE
@@ -28,6 +28,8 @@ class SelfDistillation(BaseMomentumMethod):
         warmup_teacher_temperature: Positive = 0.04  # The teacher's temperature at the start.
         # The length of that warmup in epochs. `auto` is 30, or at most 30% of the run.
         warmup_teacher_temperature_epochs: NonNegative | Auto = "auto"
+        # Whether the teacher's temperature rises at every step or once an epoch.
+        teacher_temperature_interval: Literal["step", "epoch"] = "step"
         # The epochs for which the prototypes stay frozen. `auto` is 1, or at most 1% of the run.
         freeze_last_layer: NonNegative | Auto = "auto"
         center_momentum: Probability = 0.9  # The EMA momentum of the teacher's centre.
@@ -54,14 +56,22 @@ class SelfDistillation(BaseMomentumMethod):
         self.add_module(name, head)
         self.add_module(f"momentum_{name}", self.add_teacher(head))
         epochs, share = schedules.span(cfg.freeze_last_layer, auto=(1, 0.01))
-        self.freeze(head.last_layer, epochs, share)
+        self.freeze_prototypes(head.last_layer, epochs, share)
+
+    def freeze_prototypes(self, prototypes: nn.Module, epochs: float, share: float) -> None:
+        self.freeze(prototypes, epochs, share)
 
     @per_step
     def temperature_warmup(self) -> float:
         """How far the warmup of the teacher's temperature has come, from 0 to 1."""
         length = self.options.warmup_teacher_temperature_epochs
         epochs, share = schedules.span(length, auto=(30, 0.3))
-        return schedules.linear(0.0, 1.0, self.step, self.steps_in(epochs, share))
+        by_epoch = self.options.teacher_temperature_interval == "epoch"
+        interval = self.length.steps_per_epoch if by_epoch else 1
+        intervals = self.steps_in(epochs, share) / interval
+        if self.cfg.scheduler.warmup_includes_peak and intervals > 1:
+            intervals -= 1
+        return schedules.linear(0.0, 1.0, self.step // interval, intervals)
 
     def teacher_temperature(self, end: float) -> Any:
         """A tensor inside a step, and a float outside."""

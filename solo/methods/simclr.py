@@ -19,6 +19,12 @@ class SimCLR(BaseMethod):
         proj_hidden_dim: Size = 2048  # The hidden width of the projection head.
         proj_output_dim: Size = 256  # The output width of the projection head.
         proj_batchnorm: bool = True  # Use BatchNorm in the projection head.
+        # End the projection head with BatchNorm, which learns a scale and no shift.
+        proj_last_batchnorm: bool = False
+        # Compute BatchNorm's statistics over all views together, and not over each by itself.
+        joint_batchnorm: bool = False
+        # A factor on the loss, which is the mean over the views. The authors sum their two.
+        scale_loss: Positive = 1.0
         temperature: Positive = 0.2  # The temperature of the softmax in the loss.
 
     needs = Needs(views=2, compares_samples=True)
@@ -29,11 +35,16 @@ class SimCLR(BaseMethod):
             cfg.proj_hidden_dim,
             cfg.proj_output_dim,
             batch_norm=cfg.proj_batchnorm,
+            last_norm="scale" if cfg.proj_last_batchnorm else None,
         )
+        self.joint_batchnorm = cfg.joint_batchnorm
         self.temperature = cfg.temperature
 
     def compute_loss(self, batch: Batch) -> Output:
         feats = self.encode(batch.views)
-        z = torch.cat(per_view(self.projector, feats))
+        if self.joint_batchnorm:
+            z = self.projector(torch.cat(feats))
+        else:
+            z = torch.cat(per_view(self.projector, feats))
         loss = simclr_loss_func(z, batch.indexes.repeat(len(feats)), self.temperature)
-        return Output(loss, feats, metrics={"nce_loss": loss})
+        return Output(self.options.scale_loss * loss, feats, metrics={"nce_loss": loss})

@@ -13,21 +13,35 @@ def mlp(
     *widths: int,
     batch_norm: bool = True,
     activation: Callable[[], nn.Module] = nn.ReLU,
-    last_norm: Literal["plain", "affine"] | None = None,
+    last_norm: Literal["plain", "scale", "affine"] | None = None,
+    last_bias: bool = True,
 ) -> nn.Sequential:
     """Linear layers through `widths`, with BatchNorm and an activation between them.
 
-    `last_norm` ends it with a BatchNorm too, without or with a learned scale and shift.
+    `last_norm` ends it with a BatchNorm too, which learns nothing (`plain`), a scale (`scale`), or
+    a scale and a shift (`affine`). The last linear layer then has no bias.
     """
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(widths[:-1]):
         # BatchNorm cancels a bias, and Adam or LARS would then step on its rounding noise.
         layers.append(nn.Linear(inputs, outputs, bias=not batch_norm))
         layers += [nn.BatchNorm1d(outputs), activation()] if batch_norm else [activation()]
-    layers.append(nn.Linear(widths[-2], widths[-1], bias=not last_norm))
+    layers.append(nn.Linear(widths[-2], widths[-1], bias=last_bias and not last_norm))
     if last_norm:
-        layers.append(nn.BatchNorm1d(widths[-1], affine=last_norm == "affine"))
+        norm = nn.BatchNorm1d(widths[-1], affine=last_norm != "plain")
+        if last_norm == "scale":
+            norm.bias.requires_grad_(False)
+        layers.append(norm)
     return nn.Sequential(*layers)
+
+
+def normal_init(net: nn.Module, std: float = 0.02) -> None:
+    """Normal weights and zero biases in every linear and convolutional layer, as in BERT."""
+    for layer in net.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            nn.init.normal_(layer.weight, std=std)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
 
 
 class Prototypes(nn.Module):
@@ -58,11 +72,7 @@ class DINOHead(nn.Module):
         super().__init__()
         hidden = [hidden_dim] * (num_layers - 1)
         self.mlp = mlp(in_dim, *hidden, bottleneck_dim, batch_norm=use_bn, activation=nn.GELU)
-        for layer in self.mlp:
-            if isinstance(layer, nn.Linear):
-                nn.init.normal_(layer.weight, std=0.02)
-                if layer.bias is not None:
-                    nn.init.zeros_(layer.bias)
+        normal_init(self.mlp)
         self.last_layer = Prototypes(bottleneck_dim, num_prototypes, norm_last_layer)
 
     def forward(self, feats: Tensor) -> Tensor:

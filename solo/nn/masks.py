@@ -16,6 +16,8 @@ from solo.nn.transfer import to_device
 
 _BLOCKS = 16  # rectangles in a blockwise mask; random patches make up for what they leave
 _SHAPES = 16  # `listed` gives at most this many lengths, so that compiled heads can be reused
+_MIN_CONTEXT = 10  # patches, which a context of `multiblock` must exceed; fewer on a small grid
+_ATTEMPTS = 20  # to place a context, before it may overlap one more target
 
 
 def random_patches(noise: Tensor, ratio: float) -> tuple[Tensor, Tensor]:
@@ -31,12 +33,14 @@ def _extent(area: np.ndarray, aspect: np.ndarray, most: int) -> tuple[np.ndarray
     return np.rint(height).clip(1, most), np.rint(width).clip(1, most)
 
 
-def _rectangles(height: np.ndarray, width: np.ndarray, places: np.ndarray, side: int) -> np.ndarray:
-    """(..., L) booleans, placed by (..., 2) random numbers."""
+def _rectangles(
+    height: np.ndarray, width: np.ndarray, places: np.ndarray, side: int, within: int | None = None
+) -> np.ndarray:
+    """(..., L) booleans, placed by (..., 2) random numbers, `within` so many rows and columns."""
     lines = np.arange(side)
     inside = []
     for axis, extent in enumerate((height, width)):
-        start = np.floor(places[..., axis] * (side - extent + 1))
+        start = np.floor(places[..., axis] * ((within or side) - extent + 1))
         inside.append((lines >= start[..., None]) & (lines < (start + extent)[..., None]))
     return (inside[0][..., :, None] & inside[1][..., None, :]).reshape(*places.shape[:-1], -1)
 
@@ -97,6 +101,56 @@ def context_and_targets(
     return rank.argsort(1, kind="stable")[:, :length], wanted
 
 
+def multiblock(
+    key: int,
+    places: np.ndarray,
+    side: int,
+    targets: int,
+    target_scale: list[float],
+    target_aspect: list[float],
+    context_scale: list[float],
+) -> tuple[np.ndarray, np.ndarray]:
+    """I-JEPA's masks as its authors draw them, for the images at `places` in the global batch:
+    (N, L) booleans for the context, and (N, targets, T) positions to predict.
+
+    One random number sets both the area and the aspect ratio of the batch's targets, and no block
+    reaches the last row or column.
+    """
+    size = side**2
+    most = max(side - 1, 1)
+    for_targets, for_context = rng.uniform(np.array([key]), 2)[0].astype(np.float64)
+    area = np.floor(size * np.interp(for_targets, [0, 1], target_scale))
+    target_extent = _extent(area, np.interp(for_targets, [0, 1], target_aspect), most)
+    area = np.floor(size * np.interp(for_context, [0, 1], context_scale))
+    context_extent = _extent(area, np.ones(()), most)
+
+    keys = rng.split(rng.key(key, "places"), places)
+    corners = rng.uniform(keys, 2 * targets).reshape(len(keys), targets, 2)
+    hidden = _rectangles(*target_extent, corners, side, within=most)
+    context = np.zeros((len(keys), size), bool)
+    too_few = min(_MIN_CONTEXT, size // 16)
+    pending = np.arange(len(keys))
+    for attempt in range(_ATTEMPTS * targets + 1):
+        avoided = targets - attempt // _ATTEMPTS  # where nothing fits, one target less each time
+        corner = rng.uniform(rng.split(rng.key(key, attempt), places[pending]), 2)
+        block = _rectangles(*context_extent, corner, side, within=most)
+        context[pending] = block & ~hidden[pending, :avoided].any(1)
+        pending = pending[context[pending].sum(1) <= too_few]
+        if not len(pending):
+            break
+    return context, np.nonzero(hidden)[2].reshape(len(keys), targets, -1)
+
+
+def cut_to_shortest(visible: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """The (N, K) positions of (N, L) booleans. Each row keeps as many of its first positions as
+    the shortest row with the same number in `groups` has, and is padded with -1."""
+    shortest = np.full(groups.max() + 1, visible.shape[1])
+    np.minimum.at(shortest, groups, visible.sum(1))
+    lengths = shortest[groups]
+    positions = (~visible).argsort(1, kind="stable")[:, : lengths.max()]
+    return np.where(np.arange(lengths.max()) < lengths[:, None], positions, -1)
+
+
 def padded(positions: np.ndarray, length: int) -> np.ndarray:
     """(..., K) positions, followed by -1 up to `length`."""
     padding = [(0, 0)] * (positions.ndim - 1) + [(0, length - positions.shape[-1])]
@@ -104,7 +158,7 @@ def padded(positions: np.ndarray, length: int) -> np.ndarray:
 
 
 def largest_target(side: int, scale: list[float], aspect: list[float]) -> int:
-    """The most patches that a target block of `context_and_targets` has."""
+    """The most patches that a target block of I-JEPA has."""
     heights, widths = _extent(
         np.array(side**2 * scale[1]), np.linspace(aspect[0], aspect[1], 257), side
     )

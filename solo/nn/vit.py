@@ -9,10 +9,13 @@ from solo.nn.tokens import Grid, Tokens, padding_bias
 
 
 @torch.no_grad()
-def xavier_init(net: nn.Module) -> None:
-    for layer in net.modules():
+def xavier_init(net: nn.Module, split_qkv: bool = False) -> None:
+    """With `split_qkv`, an attention's queries, keys and values count as three layers."""
+    for name, layer in net.named_modules():
         if isinstance(layer, nn.Linear | nn.Conv2d):
-            nn.init.xavier_uniform_(layer.weight.view(len(layer.weight), -1))
+            weight = layer.weight.view(len(layer.weight), -1)
+            for part in weight.chunk(3 if split_qkv and name.endswith("qkv") else 1):
+                nn.init.xavier_uniform_(part)
             if layer.bias is not None:
                 layer.bias.zero_()
 
@@ -20,12 +23,14 @@ def xavier_init(net: nn.Module) -> None:
 class _Completer(nn.Module):
     """A narrow transformer over the visible tokens, and a mask token for each hidden patch."""
 
-    def __init__(self, inputs: int, outputs: int, width: int, depth: int, heads: int) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, width: int, depth: int, heads: int, norm_eps: float = 1e-5
+    ) -> None:
         super().__init__()
         self.embed = nn.Linear(inputs, width)
         self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
         self.blocks = nn.Sequential(*(Block(width, heads, qkv_bias=True) for _ in range(depth)))
-        self.norm = nn.LayerNorm(width)
+        self.norm = nn.LayerNorm(width, norm_eps)
         self.predict = nn.Linear(width, outputs)
         xavier_init(self)
 

@@ -19,15 +19,20 @@ def noise(like, *name):
     return 2 * values.double() - 1
 
 
-def curve(method):
-    model = build(method, optimizer={"lr": 0.5}).double()
+def set_weights_to_noise(model):
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
             if tensor.is_floating_point() and tensor.ndim > 1:
                 tensor.copy_(noise(tensor, name) * tensor.shape[-1] ** -0.5)
             elif tensor.is_floating_point():
                 tensor.copy_(name.endswith(("weight", "var")) + 0.1 * noise(tensor, name))
-    optimizer, losses = model.prepare(8, 2), []
+
+
+def curve(method):
+    model = build(method, optimizer={"lr": 0.5}).double()
+    set_weights_to_noise(model)
+    optimizer = model.prepare(8, 2)
+    losses = []
     sizes = [view.crop_size for view in model.cfg.augmentations for _ in range(view.count)]
     for step in range(8):
         indexes = torch.arange(32) + 32 * (step % 2)

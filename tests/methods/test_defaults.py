@@ -48,7 +48,7 @@ def test_published_recipes_state_what_they_need(method):
 
 
 @pytest.mark.parametrize(
-    ("method", "spread"), [("mae", (2 / 48) ** 0.5), ("mocov3", (2 / 48) ** 0.5), ("ijepa", 0.02)]
+    ("method", "spread"), [("mae", (2 / 48) ** 0.5), ("mocov3", (2 / 24) ** 0.5), ("ijepa", 0.02)]
 )
 def test_transformers_start_as_their_authors_do(method, spread):
     """From Xavier's weights, a short I-JEPA run ends worse than it began."""
