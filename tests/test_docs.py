@@ -84,6 +84,7 @@ def test_the_tutorial():
     "page",
     [
         "docs/evaluation.md",
+        "docs/linear.md",
         "docs/sweeps.md",
         "docs/weights.md",
         pytest.param("README.md", marks=pytest.mark.matrix),

@@ -5,7 +5,7 @@ optimizer:
   name: sgd
   global_batch_size: 256
   lr: 0.1
-  lr_grid: [0.01, 0.03, 0.1, 0.3, 1, 3]
+  lr_grid: [0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3]
   weight_decay: 0
 scheduler: {name: step, lr_decay_steps: [60, 80]}
 max_epochs: 100

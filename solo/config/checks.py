@@ -72,9 +72,10 @@ def _is_unique(items: Sequence[object]) -> bool:
 
 def _check_task(cfg: Config) -> None:
     own_keys = TASKS[task_name(cfg.method)].keys
+    defaults: Config = Config()
     for name, entry in TASKS.items():
         for key in entry.keys:
-            if key not in own_keys and getattr(cfg, key):
+            if key not in own_keys and getattr(cfg, key) != getattr(defaults, key):
                 raise ConfigError(f"{key} is for `solo {name}`, with pretrained_feature_extractor.")
     task_for(cfg.method).check_config(cfg)
 

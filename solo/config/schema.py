@@ -23,6 +23,7 @@ from solo.config.blocks.optimizer import LARSOptions as LARSOptions
 from solo.config.blocks.optimizer import Optimizer as Optimizer
 from solo.config.blocks.optimizer import Scheduler as Scheduler
 from solo.config.blocks.optimizer import SGDOptions as SGDOptions
+from solo.config.blocks.probe import Probe
 from solo.config.blocks.views import Blur as Blur
 from solo.config.blocks.views import Chance as Chance
 from solo.config.blocks.views import ColorJitter as ColorJitter
@@ -212,6 +213,8 @@ class Config(Block, Generic[A]):
 
     # The method that trained a solo-learn checkpoint, if its `args.json` is missing.
     pretrain_method: str | None = None
+    # In `solo linear`: the [protocol](linear.md#protocols), which is what the classifier reads.
+    probe: Probe = field(default_factory=Probe)
     # In `solo linear`: fine-tune the backbone together with the classifier.
     finetune: bool = False
     # In `solo linear`: extract the features once, without augmentation, and train on those.

@@ -31,7 +31,15 @@ TASKS = {
     "linear": TaskEntry(
         "solo.train.tasks.linear:LinearEvaluation",
         "train a linear classifier on a backbone, or fine-tune it",
-        keys=("finetune", "precompute", "label_smoothing", "mixup", "cutmix", "auto_augment"),
+        keys=(
+            "finetune",
+            "precompute",
+            "label_smoothing",
+            "mixup",
+            "cutmix",
+            "auto_augment",
+            "probe",
+        ),
         trains_classifier=True,
     ),
 }

@@ -252,10 +252,13 @@ class BaseMethod(Stepping):
         for encoder in self._encoders:
             if encoder.net is net:
                 return encoder
-        micro_batch_size = self.cfg.optimizer.micro_batch_size
-        self._encoders.append(Encoder(net, micro_batch_size, self.cfg.backbone.grad_checkpointing))
+        self._encoders.append(self._new_encoder(net))
         self._encoders[-1].pools_statistics = self.joint_batchnorm
         return self._encoders[-1]
+
+    def _new_encoder(self, net: nn.Module) -> Encoder:
+        micro_batch_size = self.cfg.optimizer.micro_batch_size
+        return Encoder(net, micro_batch_size, self.cfg.backbone.grad_checkpointing)
 
     def uniform(self, images: Tensor, count: int) -> Tensor:
         """(B, count) fresh random numbers in [0, 1) that follow the step's samples to any rank."""

@@ -9,20 +9,45 @@ from timm.data import Mixup
 from torch import Tensor, nn
 
 from solo import distributed, rng
+from solo.backbones.encoder import Encoder
+from solo.backbones.families import adapter_for
+from solo.backbones.families.base import probing
 from solo.batch import NO_LABEL, Batch, Output
 from solo.config.auto import Length
+from solo.config.blocks.probe import Probe as Protocol
 from solo.config.load import ConfigSource
 from solo.config.registry import Needs
 from solo.errors import ConfigError
 from solo.eval.classes import ClassTally, ProbeGrid
-from solo.eval.probe import Probe, tally
+from solo.eval.probe import tally
+from solo.eval.protocols import new_norm, new_probe, probe_inputs
 from solo.methods.base import BaseMethod
+from solo.nn.precision import no_cast_cache, widened
+
+
+class _ProbeEncoder(Encoder):
+    """Gives what a protocol's classifier reads, in place of the backbone's own features."""
+
+    protocol: Protocol
+
+    def _outputs(
+        self,
+        images: Tensor,
+        mask: Tensor | None,
+        tokens: bool,
+        mask_token: Tensor | None,
+        padded: bool,
+    ) -> Sequence[Tensor]:
+        if tokens or mask is not None:
+            return super()._outputs(images, mask, tokens, mask_token, padded)
+        return [probe_inputs(self.adapter, images, self.protocol)]
 
 
 class LinearModel(BaseMethod):
     """A linear classifier on a frozen backbone in eval mode, unless `finetune` is set.
 
-    With `optimizer.lr_grid` there is one for each learning rate, and the best stands for all.
+    The `probe` block says what it reads. With `optimizer.lr_grid` there is one for each learning rate,
+    and the best stands for all.
 
     `LinearModel(cfg)`, or as in solo-learn `LinearModel(backbone, cfg, loss_func, mixup_func)`.
     """
@@ -60,10 +85,19 @@ class LinearModel(BaseMethod):
             self.add_frozen(self.backbone)
         elif not self.cfg.backbone.train_last_blocks:
             self.backbone.requires_grad_().train()
+        if self.cfg.probe.attentive or self.cfg.probe.features != "pooled":
+            image = torch.zeros(1, len(self.spec.mean), self.spec.input_size, self.spec.input_size)
+            with probing(self.backbone):
+                inputs = probe_inputs(adapter_for(self.backbone), image, self.cfg.probe)
+            self.features_dim = inputs.shape[-1]
+        self.probe_norm = new_norm(self.features_dim, self.cfg.probe)
 
     def _probe(self, classes: int) -> nn.Module:
         count = len(self._rates()) or 1
-        self.probes: list[nn.Module] = [Probe(self.features_dim, classes) for _ in range(count)]
+        self.probes: list[nn.Module] = []
+        for _ in range(count):
+            with rng.seeded(self.cfg.seed, "probe"):  # each starts as it would alone
+                self.probes.append(new_probe(self.features_dim, classes, self.cfg.probe))
         self.tally = ClassTally(count, classes)
         return ProbeGrid(self.probes) if count > 1 else self.probes[0]
 
@@ -78,6 +112,28 @@ class LinearModel(BaseMethod):
     def encode(self, views: Sequence[Tensor], *args: Any, **kwargs: Any) -> list[Any]:
         """(B, D) views are features already, from `precompute`."""
         return list(views) if views[0].dim() == 2 else super().encode(views, *args, **kwargs)
+
+    def _new_encoder(self, net: nn.Module) -> Encoder:
+        if net is not self.backbone:
+            return super()._new_encoder(net)
+        chunk_size = self.cfg.optimizer.micro_batch_size
+        encoder = _ProbeEncoder(net, chunk_size, self.cfg.backbone.grad_checkpointing)
+        encoder.protocol = self.cfg.probe
+        return encoder
+
+    def _normalised(self, inputs: Tensor) -> Tensor:
+        return self.probe_norm(widened(inputs)) if self.cfg.probe.batch_norm else inputs
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        """`feats`, and the `logits` of the best classifier."""
+        assert self.classifier
+        with no_cast_cache():
+            [inputs] = self.encode([images])
+            logits = self.classifier(self._normalised(inputs.detach()))
+            return {"feats": _vectors(inputs), "logits": logits}
+
+    def bank_step(self, batch: Batch) -> None:
+        self.validation.add_to_bank(_vectors(self.encode(batch.views)[0]), batch.targets)
 
     def training_step(self, batch: Batch | Sequence[Any], batch_idx: int = 0) -> Tensor:
         """Takes `(images, targets)` too."""
@@ -95,14 +151,14 @@ class LinearModel(BaseMethod):
             views = [images for images, _ in mixed]
             targets = [soft_labels for _, soft_labels in mixed]
         feats = self.encode(views)
-        joined = torch.cat(feats)
+        joined = self._normalised(torch.cat(feats))
         wanted = torch.cat(targets)
         best = getattr(self.classifier, "best", 0)
         each = [probe(joined) for probe in self.probes]
         losses = [self._loss(logits, wanted) for logits in each]
         sums = None if self.mixup_func else tally(each[best].detach(), wanted)
         self._pending = torch.stack(losses).sum(), sums
-        return Output(losses[best], feats)
+        return Output(losses[best], [_vectors(inputs) for inputs in feats])
 
     def _loss(self, logits: Tensor, wanted: Tensor) -> Tensor:
         if self.loss_func:
@@ -136,11 +192,17 @@ class LinearModel(BaseMethod):
         return vars(self).pop("_pending")
 
     def _validate(self, feats: Tensor, targets: Tensor) -> None:
-        self.validation.add(feats, None, targets)
-        self.tally.add([probe(feats) for probe in self.probes], targets)
+        self.validation.add(_vectors(feats), None, targets)
+        inputs = self._normalised(feats)
+        self.tally.add([probe(inputs) for probe in self.probes], targets)
 
     def _validated_metrics(self, like: Tensor) -> dict[str, float]:
         best, metrics = self.tally.metrics(self._rates(), like)
         if isinstance(self.classifier, ProbeGrid):
             self.classifier.best = best
         return metrics | super()._validated_metrics(like)
+
+
+def _vectors(inputs: Tensor) -> Tensor:
+    """One vector for each image, for kNN and the logs: an attentive probe's tokens are averaged."""
+    return inputs.mean(1) if inputs.dim() == 3 else inputs

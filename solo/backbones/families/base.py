@@ -82,6 +82,19 @@ class Adapter(ABC):
     def grid(self, images: Tensor) -> Grid:
         """The (height, width) of the grid of patches for images of this size."""
 
+    def has_class_token(self) -> bool:
+        """Whether the first of the prefix tokens is a class token."""
+        return getattr(self.net, "cls_token", None) is not None
+
+    def last_blocks(self, images: Tensor, count: int) -> list[Tokens]:
+        """The tokens after each of the last `count` blocks, through the network's final norm."""
+        if count > 1:
+            raise ConfigError(
+                f"probe.last_blocks must be 1 for a {type(self.net).__name__}: solo reads earlier "
+                "blocks only of timm's vision transformers."
+            )
+        return [self.tokens(images)]
+
     # Structure.
 
     def blocks(self) -> list[nn.Module]:

@@ -122,6 +122,22 @@ class TimmViT(TimmNetwork, ViTAdapter):
     def grid(self, images: Tensor) -> Grid:
         return self.patch_embed.dynamic_feat_size((images.shape[-2], images.shape[-1]))
 
+    def last_blocks(self, images: Tensor, count: int) -> list[Tokens]:
+        depth = len(self.net.blocks)
+        if count > depth:
+            raise ConfigError(f"probe.last_blocks is {count}, but the backbone has {depth} blocks.")
+        outputs = self.net.forward_intermediates(
+            images,
+            count,
+            return_prefix_tokens=True,
+            norm=True,
+            output_fmt="NLC",
+            intermediates_only=True,
+        )
+        if self.num_prefix_tokens():
+            outputs = [torch.cat([prefix, patches], dim=1) for patches, prefix in outputs]
+        return [self.split(x, self.pool(x)) for x in outputs]
+
     def visible_tokens(self, images: Tensor, keep: Tensor, valid: Tensor | None = None) -> Tokens:
         x = self.transform(self.patch_embed(images), keep, valid)
         return self.split(x, self.pool(x) if valid is None else self._pool_valid(x, valid))

@@ -80,6 +80,7 @@ class LinearEvaluation(Task):
                 raise ConfigError(f"precompute sees each image once, so it cannot go with {key}.")
         if cfg.precompute and cfg.strategy == "fsdp":
             raise ConfigError("precompute cannot go with strategy=fsdp.")
+        _check_protocol(cfg)
 
     def auto_adam_rate(self, cfg: Config, usual: float) -> float:
         return 5e-4 if cfg.finetune else 1e-2
@@ -123,10 +124,33 @@ class LinearEvaluation(Task):
             for name, (hits, images) in zip(dataset.train.classes, details, strict=False)
             if images
         ]
+        entries: dict[str, Any] = {"classes": list(dataset.train.classes)}
         if not classes:
-            return {}, lines
+            return entries, lines
         files.write_csv(folder / "per_class.csv", [("class", "images", "acc1"), *classes])
         hardest = sorted(classes, key=lambda row: row[2])[:_CLASSES_SHOWN]
         names = ", ".join(f"{files.printable(name)} {share:.1f}%" for name, _, share in hardest)
         lines.append(f"Hardest classes: {names}. All are in per_class.csv.")
-        return {"per_class_acc1": {name: accuracy for name, _, accuracy in classes}}, lines
+        entries["per_class_acc1"] = {name: accuracy for name, _, accuracy in classes}
+        return entries, lines
+
+
+def _check_protocol(cfg: Config) -> None:
+    probe = cfg.probe
+    if probe.attentive and (probe.features != "pooled" or probe.last_blocks > 1):
+        raise ConfigError(
+            "probe.attentive reads the last block's patch tokens, so it needs "
+            "probe.features=pooled and probe.last_blocks=1."
+        )
+    if probe.attentive and (probe.batch_norm or cfg.precompute):
+        key = "precompute" if cfg.precompute else "probe.batch_norm"
+        raise ConfigError(
+            f"{key} needs one vector for each image, so it cannot go with probe.attentive."
+        )
+    if probe.last_blocks > 1 and probe.features == "pooled":
+        raise ConfigError(
+            "probe.last_blocks needs probe.features=class_token, class_token_and_mean_patch or "
+            "mean_patch. For the backbone's own features, set probe.last_blocks=1."
+        )
+    if probe.batch_norm and cfg.optimizer.global_batch_size == 1:
+        raise ConfigError("probe.batch_norm needs an optimizer.global_batch_size of 2 or more.")

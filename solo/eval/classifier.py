@@ -1,0 +1,96 @@
+"""A finished run of `solo linear` as one network, from images to logits."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from solo import checkpoints, files, rng, runs
+from solo.backbones.families import adapter_for
+from solo.backbones.importers.state_dict import under
+from solo.backbones.spec import BackboneSpec
+from solo.backbones.store import load_backbone
+from solo.config import load_config
+from solo.config.blocks.probe import Probe as Protocol
+from solo.config.convert import convert
+from solo.config.schema import LINEAR
+from solo.data.dataset import open_dataset
+from solo.errors import DataError, SoloError
+from solo.eval.protocols import new_norm, new_probe, probe_inputs
+
+__all__ = ["Classifier", "is_classifier", "load_classifier"]
+
+
+class Classifier(nn.Module):
+    """Maps normalised images (N, C, H, W) to logits (N, K), in the order of `classes`."""
+
+    def __init__(
+        self, backbone: nn.Module, width: int, classes: list[str], protocol: Protocol
+    ) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.norm = new_norm(width, protocol)
+        self.probe = new_probe(width, len(classes), protocol)
+        self.classes = classes
+        self.protocol = protocol
+        self.spec: BackboneSpec = vars(backbone)["spec"]
+
+    def forward(self, images: Tensor) -> Tensor:
+        inputs = probe_inputs(adapter_for(self.backbone), images, self.protocol)
+        return self.probe(self.norm(inputs))
+
+
+def is_classifier(run: files.Place) -> bool:
+    """Whether `run` is the folder of a finished `solo linear`."""
+    folder = Path(run).expanduser()
+    if not runs.is_finished(folder):
+        return False
+    return files.read_object(folder / "backbone" / "config.json").get("method") == LINEAR
+
+
+def load_classifier(run: files.Place, **options: Any) -> Classifier:
+    """The backbone of a finished `solo linear` with its best classifier, in float32 and eval mode.
+
+    `options` are those of `load_backbone`.
+    """
+    folder = Path(run).expanduser()
+    if not is_classifier(folder):
+        raise DataError(f"{run} is not the folder of a finished run of `solo linear`.")
+    last = folder / "last.ckpt"
+    if not last.is_file():
+        raise DataError(f"{last} is missing, and the run's classifier is stored only there.")
+    checkpoint = checkpoints.read_checkpoint(last)
+    protocol = convert(checkpoint["hyper_parameters"]["cfg"].get("probe", {}), Protocol, "probe")
+    probe = under(checkpoint["state_dict"], "classifier.")
+    if "_extra_state" in probe:  # a grid of learning rates, and the number of the best
+        probe = under(probe, f"{int(probe['_extra_state'])}.")
+    count, width = probe["1.weight" if protocol.attentive else "weight"].shape
+
+    backbone = load_backbone(folder, **options)
+    with rng.seeded("load"):
+        classifier = Classifier(backbone, width, _class_names(folder, count), protocol)
+    classifier.probe.load_state_dict(probe)
+    classifier.norm.load_state_dict(under(checkpoint["state_dict"], "probe_norm."))
+    return classifier.to(torch.float32).eval()
+
+
+def _class_names(folder: Path, count: int) -> list[str]:
+    """One for each logit. A logit that `data.num_classes` adds is named by its number."""
+    summary = runs.read_summary(folder)
+    names = summary.get("classes")
+    if names is None:  # release 0.1.0 stored only the classes that had validation images
+        names = list(summary.get("per_class_acc1", ()))
+        if len(names) != count:
+            names = _classes_of_training_images(folder)
+    return [*names, *map(str, range(len(names), count))]
+
+
+def _classes_of_training_images(folder: Path) -> list[str]:
+    try:
+        return list(open_dataset(load_config(folder / runs.CONFIG)).train.classes)
+    except SoloError as error:
+        raise DataError(
+            f"{folder} did not store the names of all its classes, and its training images, which "
+            f"have them, cannot be listed: {error}"
+        ) from error
