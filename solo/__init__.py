@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from solo.config import load_config
     from solo.reports import report
     from solo.sweeps import sweep
-    from solo.tools import check, embed, export, knn, pack, search
+    from solo.tools import check, embed, export, knn, load_weights, pack, search
     from solo.train import estimate, linear, pretrain, verify
 
 __version__ = "0.1.0"
@@ -30,6 +30,7 @@ __all__ = [
     "linear",
     "load_backbone",
     "load_config",
+    "load_weights",
     "pack",
     "pretrain",
     "report",
@@ -48,7 +49,7 @@ _HOMES = {
     "verify": "train",
     "report": "reports",
     "sweep": "sweeps",
-    **dict.fromkeys(("check", "embed", "export", "knn", "pack", "search"), "tools"),
+    **dict.fromkeys(("check", "embed", "export", "knn", "load_weights", "pack", "search"), "tools"),
 }
 _PACKAGES = {"backbones", "config", "data", "distributed", "eval", "losses", "methods", "nn"}
 

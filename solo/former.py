@@ -6,6 +6,7 @@ Programs reach them under their old names, through the table in `solo.moved`.
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from PIL import Image
 from torch import Tensor, nn
 
 from solo import distributed
@@ -57,6 +58,12 @@ def check_labels(cfg: Config, dataset: Dataset) -> None:
 
 def inputs_of(cfg: Config, dataset: Dataset) -> dict[str, str]:
     return {"data.train_path": dataset.train.fingerprint()} | read_weights(cfg).fingerprints()
+
+
+def trust_our_limit(max_pixels: int) -> None:
+    """Raise Pillow's limit on an image's pixels, for the whole process."""
+    if Image.MAX_IMAGE_PIXELS and max_pixels > 2 * Image.MAX_IMAGE_PIXELS:
+        Image.MAX_IMAGE_PIXELS = max_pixels
 
 
 def grid_side(vit: nn.Module, images: Tensor) -> int:

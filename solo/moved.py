@@ -44,6 +44,7 @@ MOVED = {
     "solo.data.draws": "solo.data.augment.draws",
     "solo.data.folders": "solo.data.sources.folders",
     "solo.data.formats": "solo.data.decode.formats",
+    "solo.data.formats:trust_our_limit": "solo.former:trust_our_limit",
     "solo.data.kernels": "solo.data.augment.kernels",
     "solo.data.lists": "solo.data.sources.lists",
     "solo.data.loader:RESIDENT_BYTES": "solo.data.resident:RESIDENT_BYTES",
@@ -104,6 +105,28 @@ MOVED = {
     "solo.train.trainer": "solo.train.loop.trainer",
 }
 
+SOLO_LEARN_BACKBONES = (
+    *("resnet18", "resnet50", "wide_resnet28w2", "wide_resnet28w8"),
+    *(
+        f"{kind}_{size}"
+        for kind in ("vit", "swin", "convnext")
+        for size in ("tiny", "small", "base", "large")
+    ),
+    *(f"poolformer_{size}" for size in ("s12", "s24", "s36", "m36", "m48")),
+)
+# Where solo-learn has what its users import.
+MOVED |= {
+    **{f"solo.backbones:{name}": f"solo.from_solo_learn:{name}" for name in SOLO_LEARN_BACKBONES},
+    "solo.methods.base:BaseMomentumMethod": "solo.methods.momentum:BaseMomentumMethod",
+    "solo.methods.dino:DINOHead": "solo.nn.heads:DINOHead",
+    "solo.utils": "solo.from_solo_learn",
+    "solo.utils.knn": "solo.from_solo_learn",
+    "solo.utils.lars": "solo.optim.lars",
+    "solo.utils.misc": "solo.from_solo_learn",
+    "solo.utils.misc:get_rank": "solo.distributed:rank",
+    "solo.utils.momentum": "solo.from_solo_learn",
+}
+
 
 def _resolve(place: str) -> Any:
     module, _, name = place.partition(":")
@@ -150,7 +173,7 @@ class _Importer:
             return None
         spec = PathFinder.find_spec(name, path, target)
         if spec is None:
-            return ModuleSpec(name, self)  # type: ignore[arg-type]
+            return ModuleSpec(name, self, is_package=name in self.packages)  # type: ignore[arg-type]
         if isinstance(spec.loader, SourceFileLoader):
             spec.loader = _FileWithOldNames(name, spec.loader.path)
         return spec

@@ -7,34 +7,52 @@ from torch import nn
 from solo.backbones.build import at_size, build_backbone, check_name
 from solo.backbones.families import adapter_for
 from solo.backbones.families.timm_network import is_resnet
-from solo.backbones.spec import BackboneSpec, Hints, Stored, Weights, crop_share
+from solo.backbones.own import OwnNetwork, own_network
+from solo.backbones.spec import BackboneSpec, Hints, OwnSpec, Stored, Weights, crop_share
 from solo.backbones.store import load_weights, read_model, read_released
 from solo.config import Config
 from solo.config.auto import SMALL_SIDE
+from solo.config.blocks.views import as_shape
 from solo.config.fields import AUTO
 from solo.config.schema import Backbone, ResolvedConfig
 from solo.errors import ConfigError, log
 
 
-def spec_for(cfg: ResolvedConfig, start: Stored | None) -> BackboneSpec:
-    """From a config whose views and normalisation are resolved, and its starting weights."""
+def spec_for(
+    cfg: ResolvedConfig, start: Stored | None, own: OwnNetwork | None = None
+) -> BackboneSpec:
+    """From a config whose views and normalisation are resolved, and its starting weights.
+
+    `own` is the caller's network, in place of the one that the config names.
+    """
     asked: Backbone = cfg.backbone
+    data = cfg.data
     size = cfg.augmentations[0].crop_size
+    own = own or own_network(asked.name)
     if start is None or not asked.weights:
-        check_name(asked.name)
+        if own is None:
+            check_name(asked.name)
         stem = asked.stem
         if stem == AUTO:
-            stem = "cifar" if size <= SMALL_SIDE and is_resnet(asked.name) else "standard"
-        kwargs = dict(asked.kwargs)
-        share = crop_share(size)
-        return BackboneSpec(asked.name, kwargs, stem, size, share, cfg.data.mean, cfg.data.std)
-
-    if asked.stem not in (AUTO, start.spec.stem):
+            is_small = min(as_shape(size)) <= SMALL_SIDE
+            stem = "cifar" if is_small and is_resnet(asked.name) else "standard"
+        spec = BackboneSpec(asked.name, dict(asked.kwargs), stem, 0, crop_share(size), [], [])
+        spec = spec.with_size(size)
+    elif asked.stem not in (AUTO, start.spec.stem):
         raise ConfigError(
             f"backbone.stem is {asked.stem}, but {asked.weights} holds {start.spec.stem}. Set "
             "backbone.stem=auto: the weights say what they are."
         )
-    return replace(at_size(start.spec, size), mean=cfg.data.mean, std=cfg.data.std)
+    else:
+        spec = at_size(start.spec, size)
+    spec = replace(
+        spec,
+        mean=data.mean,
+        std=data.std,
+        value_range=list(data.value_range) if data.value_range else None,
+        nodata=data.nodata,
+    )
+    return own.attached_to(spec) if own else spec
 
 
 def backbone_for(cfg: Config, spec: BackboneSpec, start: Stored | None = None) -> nn.Module:
@@ -44,7 +62,7 @@ def backbone_for(cfg: Config, spec: BackboneSpec, start: Stored | None = None) -
         start = start or read_configured(cfg)
         weights = _fitted(start.weights, net, len(start.spec.mean), len(spec.mean))
         load_weights(net, weights, cfg.backbone.weights)
-    elif cfg.backbone.zero_init_residual:
+    elif cfg.backbone.zero_init_residual and not isinstance(spec, OwnSpec):
         for block in net.modules():
             if zero_init_last := getattr(block, "zero_init_last", None):  # timm's residual blocks
                 zero_init_last()
@@ -53,12 +71,12 @@ def backbone_for(cfg: Config, spec: BackboneSpec, start: Stored | None = None) -
     return net
 
 
-def read_configured(cfg: Config) -> Stored:
-    """The model that `backbone.weights` names."""
+def read_configured(cfg: Config, module: nn.Module | None = None) -> Stored:
+    """The model that `backbone.weights` names. `module` is the caller's network for it."""
     asked = cfg.backbone
     assert asked.weights
     name = None if asked.name == AUTO else asked.name
-    hints = Hints(cfg.pretrain_method, name, asked.kwargs)
+    hints = Hints(cfg.pretrain_method, name, asked.kwargs, module=module)
     if asked.network == "paper":
         return read_released(asked.weights, hints)
     return read_model(asked.weights, replace(hints, network=asked.network))

@@ -1,16 +1,19 @@
 """All that it takes to rebuild a backbone and to feed it."""
 
+import re
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, NamedTuple, Self
 
 from torch import Tensor, nn
 
+from solo.config.blocks.views import Shape, as_shape, as_size
 from solo.config.convert import plain
 
 Weights = dict[str, Tensor]
 Network = Literal["student", "teacher"]
 
+OWN_PREFIX = "own/"  # before the name of a network that the user passed in
 MASK_TOKEN = "mask_token"  # its name in a checkpoint; it is no part of the backbone
 
 
@@ -23,14 +26,25 @@ class BackboneSpec:
     crop_pct: float  # evaluation takes the central square with this share of the shorter side
     mean: list[float]  # of pixels from 0 to 1
     std: list[float]
-    # These two came with version 2 of the stored formats.
+    # These came with version 2 of the stored formats.
     input_width: int | None = None  # None for a square input
     value_range: list[float] | None = None  # the stored values that become 0 and 1, if not usual
+    nodata: float | Literal["detect"] | None = None  # as `data.nodata`
+    eight_bit: bool = True  # it learned from 8-bit images, so deeper ones need a value range
 
     @property
     def input_shape(self) -> tuple[int, int]:
         """(height, width)"""
         return self.input_size, self.input_width or self.input_size
+
+    @property
+    def size(self) -> int | Shape:
+        """As `crop_size` spells it: one number for a square."""
+        return as_size(self.input_shape)
+
+    def with_size(self, size: int | Shape) -> Self:
+        height, width = as_shape(size)
+        return replace(self, input_size=height, input_width=None if width == height else width)
 
     def to_dict(self) -> dict[str, Any]:
         """The plain values that checkpoints and exports store."""
@@ -63,8 +77,33 @@ class Hints:
     name: str | None = None
     kwargs: dict[str, Any] = field(default_factory=dict)
     network: Network | None = None
+    module: nn.Module | None = None  # the user's own network, which takes the weights
+
+    @classmethod
+    def of(
+        cls,
+        method: str | None,
+        backbone: str | nn.Module | None,
+        kwargs: dict[str, Any],
+        network: Network | None,
+    ) -> Self:
+        """From the arguments of `load_backbone`."""
+        if backbone is None or isinstance(backbone, str):
+            return cls(method, backbone, kwargs, network)
+        return cls(method, None, kwargs, network, backbone)
 
 
-def crop_share(input_size: int) -> float:
-    """Photographs are evaluated on their central 87.5%, and small images whole."""
-    return 1.0 if input_size <= 96 else 0.875
+def names_a_function(name: str) -> bool:
+    """Whether `backbone.name` is MODULE:FUNCTION, where MODULE may be the path of a .py file."""
+    return not name.startswith(OWN_PREFIX) and bool(re.fullmatch(r"(.+\.py|[\w.]+):\w+", name))
+
+
+def is_own(name: str) -> bool:
+    """Whether only the user's code can build the network of this name."""
+    return name.startswith(OWN_PREFIX) or names_a_function(name)
+
+
+def crop_share(input_size: int | Shape) -> float:
+    """Photographs are evaluated on their central 87.5%, and small or oblong images whole."""
+    height, width = as_shape(input_size)
+    return 1.0 if height <= 96 or height != width else 0.875

@@ -13,16 +13,37 @@ from torch import nn
 from solo import checkpoints, files, rng
 from solo.backbones import hub, importers
 from solo.backbones.build import build_backbone
+from solo.backbones.families import adapter_for
 from solo.backbones.families.timm_network import ALIASES
 from solo.backbones.importers import solo_learn, weight_files
 from solo.backbones.importers.state_dict import under
-from solo.backbones.spec import MASK_TOKEN, BackboneSpec, Hints, Network, Stored, Weights
+from solo.backbones.own import own_network
+from solo.backbones.spec import (
+    MASK_TOKEN,
+    BackboneSpec,
+    Hints,
+    Network,
+    Stored,
+    Weights,
+    names_a_function,
+)
 from solo.config.convert import convert
 from solo.errors import ConfigError, DataError
 
-FORMAT_VERSION = 2  # version 1 lacks `input_width` and `value_range`
+FORMAT_VERSION = 2  # version 1 lacks the spec's fields from `input_width` on
 EXPORTED = "solo"  # in an export's config.json, the key of our own description
+HEAD_TENSORS = "head_tensors"  # in that description, those that are no part of the backbone
 _ORIGIN = ("method", "network", "released")
+_INPUT = (
+    "input_size",
+    "input_width",
+    "crop_pct",
+    "mean",
+    "std",
+    "value_range",
+    "nodata",
+    "eight_bit",
+)
 _NO_HINTS = Hints()
 _MASK_TOKEN_FILE = "mask_token.safetensors"  # apart, so that the weights load strictly anywhere
 _HAD_MASK_TOKENS = ("ibot", "dinov2")  # in 0.1.0, which kept them in checkpoints only
@@ -38,13 +59,18 @@ def describe(stored: Stored) -> dict[str, Any]:
 def save_backbone(folder: Path, stored: Stored, config: dict[str, Any] | None = None) -> None:
     with files.writing(folder):
         folder.mkdir(exist_ok=True)
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in stored.weights.items()}
+    tensors = {name: _alone(tensor) for name, tensor in stored.weights.items()}
     with files.atomic_write(folder / "model.safetensors") as file:
         file.write(safetensors.torch.save(tensors))
     if stored.mask_token is not None and config is None:
         with files.atomic_write(folder / _MASK_TOKEN_FILE) as file:
             file.write(safetensors.torch.save({MASK_TOKEN: stored.mask_token.detach().cpu()}))
     files.write_json(folder / "config.json", config or describe(stored))
+
+
+def _alone(tensor: torch.Tensor) -> torch.Tensor:
+    """safetensors refuses tensors that share memory, as tied weights do."""
+    return tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
 
 
 def _locate(model: Model, network: Network | None) -> Path:
@@ -71,18 +97,27 @@ def _locate(model: Model, network: Network | None) -> Path:
 
 def _spec(values: Any, path: Path) -> BackboneSpec:
     try:
-        return convert(values, BackboneSpec, "backbone")
+        spec: BackboneSpec = convert(values, BackboneSpec, "backbone")
+        # Version 1 does not say what it learned from, so its input is never rescaled unasked.
+        return spec if "eight_bit" in values else replace(spec, eight_bit=False)
     except ConfigError as error:
         raise DataError(f"{path} does not describe a backbone: {error}") from error
 
 
 def read_model(model: Model, hints: Hints = _NO_HINTS) -> Stored:
+    own = own_network(hints.name if hints.module is None else hints.module)
+    if own:
+        hints = replace(hints, name=own.name)
     path = _locate(model, hints.network)
     stored = _read_folder(path, hints) if path.is_dir() else _read_file(path, hints)
     _check_finite(stored.weights, model)
     if hints.network and hints.network != (stored.network or "student"):
         raise DataError(f"{model} holds no {hints.network}'s weights.")
-    spec, held = stored.spec, stored.spec.architecture
+    spec = stored.spec
+    held = spec.architecture
+    if own:
+        kwargs = spec.kwargs if names_a_function(held) else {}
+        return stored._replace(spec=own.attached_to(replace(spec, kwargs=kwargs | hints.kwargs)))
     if hints.name and ALIASES.get(hints.name, hints.name) != ALIASES.get(held, held):
         raise ConfigError(
             f"backbone.name is {hints.name}, but {model} holds {held}. Set backbone.name=auto, "
@@ -118,7 +153,14 @@ def _read_folder(folder: Path, hints: Hints) -> Stored:
     files.check_version(values, folder / "config.json", FORMAT_VERSION)
     del values["format_version"]
     origin = [values.pop(key, None) for key in _ORIGIN]
-    weights = checkpoints.read_tensors(folder / "model.safetensors")
+    head = values.pop(HEAD_TENSORS, [])
+    if "model_type" in config:  # exported for transformers, under its names for the tensors
+        imported = importers.import_folder(folder, config, hints)
+        fed = {key: getattr(_spec(values, folder), key) for key in _INPUT}
+        spec = replace(imported.spec, **fed)
+        return Stored(spec, imported.weights, *origin)._replace(mask_token=imported.mask_token)
+    tensors = checkpoints.read_tensors(folder / "model.safetensors")
+    weights = {name: tensor for name, tensor in tensors.items() if name not in head}
     stored = Stored(_spec(values, folder), weights, *origin)
     return stored._replace(mask_token=_mask_token_of(folder, stored.method))
 
@@ -139,13 +181,16 @@ def _read_file(path: Path, hints: Hints) -> Stored:
     if not (isinstance(checkpoint, dict) and "format_version" in checkpoint):
         return importers.import_checkpoint(path, checkpoint, hints)
     files.check_version(checkpoint, path, checkpoints.FORMAT_VERSION)
-    spec, state = _spec(checkpoint.get("backbone_spec"), path), checkpoint["state_dict"]
-    student, teacher = (under(state, p) for p in ("backbone.", "momentum_backbone."))
+    spec = _spec(checkpoint.get("backbone_spec"), path)
+    state = checkpoint["state_dict"]
+    student = under(state, "backbone.")
+    teacher = under(state, "momentum_backbone.")
     method = checkpoint.get("hyper_parameters", {}).get("cfg", {}).get("method")
     mask_token = state.get(MASK_TOKEN)
     if not teacher:
         return Stored(spec, student, method, mask_token=mask_token)
-    network, released = hints.network or "student", checkpoint.get("released", "student")
+    network = hints.network or "student"
+    released = checkpoint.get("released", "student")
     weights = teacher if network == "teacher" else student
     return Stored(spec, weights, method, network, released, mask_token)
 
@@ -172,6 +217,7 @@ def network_of(stored: Stored, origin: Model) -> nn.Module:
         net = build_backbone(stored.spec)
     load_weights(net, stored.weights, origin)
     vars(net)["spec"] = stored.spec
+    adapter_for(net).return_features()
     return net.to(torch.float32).eval()
 
 
@@ -180,7 +226,7 @@ def load_backbone(
     method: str | None = None,
     *,
     network: Network | None = None,
-    backbone: str | None = None,
+    backbone: str | nn.Module | None = None,
     **kwargs: Any,
 ) -> nn.Module:
     """The backbone of a run, a checkpoint, an export or a hub name, in float32 and eval mode.
@@ -191,7 +237,8 @@ def load_backbone(
     Args:
         method: what trained a checkpoint of solo-learn's that has lost its args.json.
         network: `student` or `teacher`, where both are stored.
-        backbone: the architecture, for weights that do not show it.
+        backbone: the architecture, for weights that do not show it. For a network of your own,
+            MODULE:FUNCTION or a module, of which a copy takes the weights.
         kwargs: arguments of the architecture, over any that are stored.
     """
-    return network_of(read_model(model, Hints(method, backbone, kwargs, network)), model)
+    return network_of(read_model(model, Hints.of(method, backbone, kwargs, network)), model)

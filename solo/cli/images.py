@@ -2,13 +2,38 @@
 
 import argparse
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from solo.config import load_config
 from solo.errors import ConfigError
 
-IMAGES = "a folder, a list, an archive or a pattern"
+IMAGES = "a folder, a table, an archive, an array or a pattern"
+
+_READ_OPTIONS = {
+    "root": ("DIR", "the folder in which a table's relative paths start"),
+    "path_column": ("NAME", "a table's column of paths or ids"),
+    "label_column": ("NAME", "a table's column of labels; for several, repeat it or use commas"),
+    "label_type": ("TYPE", "classes, multilabel or numbers (auto)"),
+    "group_column": ("NAME", "a table's column of patients, videos or other groups"),
+    "split": ("NAME", "which split of a collection that holds several, or all"),
+    "val_split": ("NAME", "which split of the validation images (val, or else test)"),
+}
+
+
+def add_read_options(parser: argparse.ArgumentParser) -> None:
+    """The flags of every command that takes IMAGES."""
+    group = parser.add_argument_group("reading the images")
+    for name, (metavar, explanation) in _READ_OPTIONS.items():
+        action = "append" if name == "label_column" else "store"
+        flag = f"--{name.replace('_', '-')}"
+        group.add_argument(flag, metavar=metavar, action=action, help=explanation)
+
+
+def read_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Those flags that were given, as keyword arguments."""
+    return {name: value for name in _READ_OPTIONS if (value := getattr(args, name, None))}
 
 
 def add_commands(commands: Any) -> None:
@@ -21,6 +46,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--config", "-c", metavar="C", help="also draw a sheet of its views")
     parser.add_argument("--out", type=Path, default="views.png", help="the sheet (views.png)")
     parser.add_argument("--json", action="store_true", help="print all findings as JSON")
+    add_read_options(parser)
     parser.set_defaults(run=_check)
 
     parser = commands.add_parser("pack", help="write shards for fast reading")
@@ -29,6 +55,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--size", type=int, help="shrink the shorter side to this many pixels")
     parser.add_argument("--shard-size", type=int, default=2000, help="images in a shard (2000)")
     parser.add_argument("--workers", type=int, help="shards written at a time (one for each core)")
+    add_read_options(parser)
     parser.set_defaults(run=_pack)
 
 
@@ -40,13 +67,12 @@ def _check(args: argparse.Namespace) -> None:
     cfg = load_config(args.config, args.overrides) if args.config else None
     from solo.tools import checking
 
-    report = checking.check(args.images, args.val)
+    report = checking.check(args.images, args.val, **read_options(args))
     if cfg:
-        data, split = cfg.data, Path(args.images, "train")
-        data.train_path = (
-            str(split) if len(report["splits"]) > 1 and split.is_dir() else args.images
-        )
-        data.dataset, data.val_path = "custom", None
+        cfg.data = replace(cfg.data, **read_options(args))
+        cfg.data.dataset = "custom"
+        cfg.data.train_path = args.images
+        cfg.data.val_path = None
         checking.draw_views(cfg, args.out)
     print(json.dumps(report, indent=2) if args.json else checking.as_text(report))
     if cfg and not args.json:
@@ -56,5 +82,7 @@ def _check(args: argparse.Namespace) -> None:
 def _pack(args: argparse.Namespace) -> None:
     from solo.tools import pack
 
-    folder = pack(args.images, args.out, args.size, args.shard_size, args.workers)
+    folder = pack(
+        args.images, args.out, args.size, args.shard_size, args.workers, **read_options(args)
+    )
     print(f"Packed into {folder}. Give that folder as data.train_path.")

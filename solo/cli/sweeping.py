@@ -24,6 +24,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("runs", metavar="RUN", nargs="+", help="a run's or a sweep's folder")
     parser.add_argument("--out", metavar="FILE", help="default: report.html, in the run if one")
     add_imports(parser)
+    parser.add_argument("--backbone", metavar="MODULE:FUNCTION", help="for a network of your own")
     parser.set_defaults(run=_report)
 
 
@@ -47,4 +48,4 @@ def _report(args: argparse.Namespace) -> None:
     import_extensions(args)
     from solo.reports import report
 
-    print(f"Report: {report(args.runs, args.out)}")
+    print(f"Report: {report(args.runs, args.out, backbone=args.backbone)}")

@@ -3,12 +3,11 @@
 import argparse
 import os
 import shlex
-import shutil
-import sys
-from pathlib import Path
 from typing import Any
 
+from solo.cli.next_steps import next_steps
 from solo.config import Config
+from solo.config.overrides import multirun_points
 from solo.config.tasks import PRETRAIN, TASKS
 from solo.errors import ConfigError
 from solo.train import api, verify
@@ -22,6 +21,8 @@ def add_commands(commands: Any) -> None:
         parser.add_argument("--dry-run", action="store_true", help=explanation)
         explanation = "print the memory and the time that the run would take, and write nothing"
         parser.add_argument("--estimate", action="store_true", help=explanation)
+        explanation = "train each combination of values, as in seed=1,2, one after another"
+        parser.add_argument("--multirun", "-m", action="store_true", help=explanation)
         parser.set_defaults(run=_train, task=task)
     parser = _command(commands, "verify", "check that one device and several give the same result")
     parser.add_argument("--steps", type=int, default=3, help="how many to compare (3)")
@@ -50,7 +51,19 @@ def _source(args: argparse.Namespace) -> str | None:
 
 
 def _train(args: argparse.Namespace) -> None:
-    cfg = api.config_for(args.task, _source(args), args.overrides)
+    points = multirun_points(args.overrides) if args.multirun else [args.overrides]
+    configs = [api.config_for(args.task, _source(args), overrides) for overrides in points]
+    if len(configs) > 1 and len({cfg.run_dir for cfg in configs} - {None}) == 1:
+        raise ConfigError(
+            "With --multirun, each run needs a folder: set checkpoint.dir, not run_dir."
+        )
+    for number, (cfg, overrides) in enumerate(zip(configs, points, strict=True), 1):
+        if args.multirun and _is_first_process():
+            print(f"Run {number} of {len(configs)}: {shlex.join(overrides)}")
+        _train_one(cfg, args)
+
+
+def _train_one(cfg: Config, args: argparse.Namespace) -> None:
     if args.estimate:
         estimate = estimate_config(cfg)
         if _is_first_process():
@@ -63,40 +76,12 @@ def _train(args: argparse.Namespace) -> None:
         return
     folder = api.launch(cfg)
     if args.task == PRETRAIN and _is_first_process():
-        print(_next_steps(cfg, folder))
+        print(next_steps(cfg, folder))
 
 
 def _is_first_process() -> bool:
     """A launcher runs the command once for each rank or node."""
     return all(os.environ.get(name, "0") == "0" for name in ("RANK", "SLURM_PROCID", "NODE_RANK"))
-
-
-def _next_steps(cfg: Config, folder: Path) -> str:
-    beside = Path(sys.executable).with_name("solo")
-    program = "solo" if shutil.which("solo") == str(beside) else _short(beside)
-    program = shlex.quote(program) if beside.exists() else f"{shlex.quote(sys.executable)} -m solo"
-    data = cfg.data
-    tips = {}
-    evaluate = ["linear", f"pretrained_feature_extractor={_short(folder)}"]
-    if data.dataset == "sample":
-        tips["Evaluate it"] = [*evaluate, "--config", "linear/quickstart"]
-        tips["Try another method"] = ["pretrain", "--config", "quickstart", "method=byol"]
-        tips["Train on your own images"] = ["pretrain", "method=dino", "data.train_path=FOLDER"]
-    elif data.val_path or data.val_fraction or data.dataset != "custom":
-        keys = ("dataset", "train_path", "val_path", "val_fraction")
-        tips["Evaluate it"] = evaluate + [
-            f"data.{k}={getattr(data, k)}" for k in keys if getattr(data, k)
-        ]
-    if data.train_path and isinstance(data.train_path, str) and data.dataset == "custom":
-        tips["Embed images"] = ["embed", _short(folder), data.train_path, "--out", "features.npz"]
-    tips["Export it"] = ["export", _short(folder), "--format", "onnx", "--out", "backbone.onnx"]
-    lines = [f"  {label}:\n    {program} {shlex.join(words)}" for label, words in tips.items()]
-    load = f"  Use it in Python:\n    backbone = solo.load_backbone({_short(folder)!r})"
-    return "\n".join(["", "Next:", *lines, load])
-
-
-def _short(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def _verify(args: argparse.Namespace) -> int:

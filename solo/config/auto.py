@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from solo.config.blocks.optimizer import optimizer_family
+from solo.config.blocks.views import Shape, as_shape, as_size
 from solo.config.checks import check, global_batch_size
 from solo.config.fields import AUTO
 from solo.config.registry import Declaration, declaration
@@ -17,6 +18,7 @@ from solo.errors import ConfigError
 LARGE_SIDE = 224
 SMALLEST_VIEW = 16
 SMALL_SIDE = 64  # up to here, images get the CIFAR stem and milder crops
+LONG_ASPECT = 1.5  # an image is long if it is more than this much wider or taller than its view
 REFERENCE_BATCH = 256
 CONTINUED_RATE = 0.1  # of the learning rate for fresh weights
 WIDE = 384  # features of a ViT-Small
@@ -38,6 +40,12 @@ class Facts:
     std: list[float]
     num_classes: int
     num_images: int = 0
+    aspects: tuple[float, ...] = ()  # width over height, of the images that were measured
+    deep: bool = False  # whether some have over 8 bits
+    gaps: bool = False  # whether some have pixels that are nodata
+    value_range: list[float] | None = None  # in which deep images look like 8-bit photographs
+    only_knn: bool = False  # an unlabelled pool, which kNN on a labelled set validates
+    own_views: list[View] | None = None  # those that the caller's `transform` makes
 
 
 PUBLISHED = {
@@ -54,7 +62,7 @@ UNSEEN = Facts(375, IMAGENET_MEAN, IMAGENET_STD, 0)
 def fit_to_images(
     cfg: Config,
     facts: Facts,
-    input_size: int | None = None,
+    input_size: int | Shape | None = None,
     patch: int | None = None,
     method: type[Declaration] | None = None,
 ) -> Config:
@@ -64,13 +72,18 @@ def fit_to_images(
     """
     cfg = copy.deepcopy(cfg)
     _fit_data(cfg.data, facts)
+    if facts.own_views:
+        cfg.augmentations = copy.deepcopy(facts.own_views)
+        cfg.view_schedule = []
     asked_size = _asked_size(cfg) or input_size
-    _fit_patches(cfg, asked_size or facts.side)
+    _fit_patches(cfg, min(as_shape(asked_size or facts.side)))
     patch = patch or patch_size(cfg.backbone.name, cfg.backbone.kwargs)
-    side = asked_size or rounded(min(max(facts.side, SMALLEST_VIEW), LARGE_SIDE), patch)
+    size = asked_size or rounded(min(max(facts.side, SMALLEST_VIEW), LARGE_SIDE), patch)
     for view in cfg.augmentations:
-        _fit_view(view, side, patch)
+        _fit_view(view, as_shape(size), patch)
+        _fit_fallback(view, facts)
     check(cfg, (method or declaration(cfg.method)).needs)
+    cfg.knn_eval.enabled |= facts.only_knn
     return cfg
 
 
@@ -84,26 +97,43 @@ def _fit_data(data: Data, facts: Facts) -> None:
         data.mean = list(facts.mean)
     if data.std == AUTO:
         data.std = list(facts.std)
+    if data.value_range == AUTO:
+        data.value_range = None  # the measured mean and std take care of the scale
+    if data.nodata == AUTO:
+        data.nodata = "detect" if facts.deep or facts.gaps else None
     if data.no_labels:
         data.num_classes = 0
     elif data.num_classes is None:
         data.num_classes = facts.num_classes
 
 
-def _asked_size(cfg: Config) -> int | None:
+def _asked_size(cfg: Config) -> int | Shape | None:
     """The size of the global views, if the config states it."""
     for view in cfg.augmentations:
         if view.relative_size == 1 and view.crop_size != AUTO:
-            return int(view.crop_size)
+            return view.crop_size
     built_for = cfg.backbone.kwargs.get("img_size")
+    if isinstance(built_for, list) and [type(side) for side in built_for] == [int, int]:
+        return built_for[0], built_for[1]
     return built_for if isinstance(built_for, int) else None
 
 
-def _fit_view(view: View, side: int, patch: int | None) -> None:
-    """`side` is the size of the global views."""
+def _fit_fallback(view: View, facts: Facts) -> None:
+    if view.rrc.fallback == AUTO and view.crop_size != AUTO:
+        height, width = as_shape(view.crop_size)
+        ratios = [aspect * height / width for aspect in facts.aspects]
+        is_long = any(round(max(ratio, 1 / ratio), 2) > LONG_ASPECT for ratio in ratios)
+        view.rrc.fallback = "random" if is_long else "center"
+
+
+def _fit_view(view: View, shape: Shape, patch: int | None) -> None:
+    """`shape` is that of the global views."""
+    side = math.sqrt(math.prod(shape))
     if view.crop_size == AUTO:
-        smaller = view.relative_size < 1
-        view.crop_size = rounded(side * view.relative_size, patch or 8) if smaller else side
+        if view.relative_size < 1:
+            height, width = (rounded(length * view.relative_size, patch or 8) for length in shape)
+            shape = (height, width)
+        view.crop_size = as_size(shape)
     if view.num_crops == AUTO:
         view.num_crops = 2 if side <= SMALL_SIDE else view.count
     if view.rrc.crop_min_scale == AUTO:
@@ -126,8 +156,12 @@ def patch_size(name: str, kwargs: dict[str, Any]) -> int | None:
     size = kwargs.get("patch_size")
     if isinstance(size, int) and size > 0:
         return size
-    named = re.search(r"patch(\d+)", name)
-    return int(named[1]) if named else 16 if name.startswith("vit_") else None
+    named = re.search(r"(?:patch|^torchvision/vit_._)(\d+)", name)
+    if named:
+        return int(named[1])
+    if name.startswith("transformers/Dinov2"):
+        return 14
+    return 16 if name.startswith(("vit_", "transformers/ViT", "transformers/DINOv3")) else None
 
 
 def rounded(size: float, multiple: int | None) -> int:
@@ -136,7 +170,7 @@ def rounded(size: float, multiple: int | None) -> int:
 
 
 def default_executor(cfg: Config, on_gpu: bool) -> Literal["device", "workers"]:
-    in_pillow = any(view.rand_augment for view in cfg.augmentations)
+    in_pillow = any(view.rand_augment or view.transform for view in cfg.augmentations)
     return "device" if on_gpu and not in_pillow else "workers"
 
 
@@ -161,9 +195,17 @@ def run_length(cfg: Config, num_images: int, ranks: int) -> Length:
             f"There are {num_images} training images, fewer than one batch of {batch}. Set "
             f"optimizer.global_batch_size to {num_images} or less, or add images."
         )
-    per_epoch = num_images // batch
+    per_epoch = limited(num_images // batch, cfg.limit_train_batches)
     epochs = cfg.max_epochs or DEFAULT_EPOCHS
     return Length(batch, per_epoch, cfg.max_steps or per_epoch * epochs)
+
+
+def limited(count: int, limit: float | None, unit: int = 1) -> int:
+    """`count` under a `limit_*_batches`, which is a number of `unit`s or a fraction."""
+    if limit is None:
+        return count
+    wanted = limit * count if isinstance(limit, float) and limit <= 1 else limit * unit
+    return min(max(int(wanted), 1), count)
 
 
 def rate_factor(cfg: Config, batch: int) -> float:

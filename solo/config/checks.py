@@ -48,11 +48,15 @@ def _check_data(cfg: Config, needs: Needs) -> None:
                 f"data.{key} needs a number for each of the {channels} data.channels, not {value}.",
                 f"data.{key}",
             )
+    window = cfg.data.value_range
+    if isinstance(window, tuple) and window[0] >= window[1]:
+        raise ConfigError(f"data.value_range must be [low, high], not {list(window)}.")
     if cfg.data.val_fraction and (cfg.data.val_path or cfg.data.dataset != "custom"):
         raise ConfigError(
             "data.val_fraction splits off a validation set, but there is one already. Remove it."
         )
-    if cfg.data.no_labels and (needs.labels or cfg.knn_eval.enabled):
+    has_labelled_set = cfg.data.val_path and cfg.data.dataset == "custom"
+    if cfg.data.no_labels and (needs.labels or (cfg.knn_eval.enabled and not has_labelled_set)):
         user = f"method {cfg.method}" if needs.labels else "knn_eval.enabled"
         raise ConfigError(f"{user} needs labels, but data.no_labels is true.")
 
@@ -84,6 +88,10 @@ def _check_views(cfg: Config, needs: Needs) -> None:
     for i, view in enumerate(cfg.augmentations):
         crop = view.rrc
         blur = view.gaussian_blur
+        if view.rotate90.prob and isinstance(view.crop_size, tuple):
+            raise ConfigError(
+                f"augmentations.{i}.rotate90 needs a square crop_size. Use the two flips instead."
+            )
         _check_order(
             f"augmentations.{i}.rrc",
             crop_min_scale=crop.crop_min_scale,
@@ -103,6 +111,8 @@ def _check_views(cfg: Config, needs: Needs) -> None:
         raise ConfigError(
             f"augmentations: {cfg.method} takes {needs.max_views} views, not {total}."
         )
+    if cfg.data.executor == "device" and any(view.transform for view in cfg.augmentations):
+        raise ConfigError("transform= runs in the workers: set data.executor to auto or workers.")
     if cfg.data.executor == "device" and any(view.rand_augment for view in cfg.augmentations):
         raise ConfigError("RandAugment runs in the workers: set data.executor to auto or workers.")
 

@@ -17,7 +17,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, Tag
 from pydantic_core import ErrorDetails
 from typing_extensions import TypedDict
 
-from solo.config.fields import PATH, Options, Range
+from solo.config.fields import PATH, Number, Options, Range
 from solo.config.hints import alternatives, block_in, describe, keys_of, type_at
 from solo.config.schema import Config
 from solo.errors import ConfigError, did_you_mean
@@ -65,6 +65,8 @@ def _rules(kind: Any) -> Any:
         return _block_rules(kind)
     if kind in (int, float):
         return Annotated[kind, BeforeValidator(_number)]
+    if kind is Number:
+        return Annotated[pydantic.StrictInt | float, BeforeValidator(_number)]
     if kind is bool:
         return Annotated[pydantic.StrictBool, BeforeValidator(_flag)]
     if kind is str:

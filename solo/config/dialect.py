@@ -11,7 +11,8 @@ from solo.config.convert import leaves
 from solo.config.fields import AUTO
 from solo.config.files import Tree
 from solo.config.merge import block, merge
-from solo.config.schema import LINEAR, Config
+from solo.config.schema import Config
+from solo.config.tasks import PRETRAIN, task_name
 from solo.errors import ConfigError, log
 
 GUIDE = "docs/from-solo-learn.md"
@@ -106,6 +107,8 @@ def translate(tree: Tree, has_teacher: bool) -> Tree:
     defaults = merge(_DEFAULTS, {"method_kwargs": _METHOD_DEFAULTS.get(method, {})})
     # It has no defaults for an optimizer by name, so these hold whichever one the file names.
     defaults["optimizer"]["name"] = block(tree, "optimizer").get("name", "adamw")
+    if defaults["optimizer"]["name"] == "lars":
+        defaults["optimizer"]["kwargs"] = {"trust_classifier": True}
     defaults["augmentations"] = _views(tree, method)
     if has_teacher:
         defaults["momentum"] = {"base_tau": 0.99}
@@ -166,7 +169,7 @@ def _views(tree: Tree, method: str) -> list[Tree]:
     size = sizes.get(str(data.get("dataset")), linear.get("crop_size", AUTO))
     size = block(block(tree, "backbone"), "kwargs").get("img_size", size)
     view = {"horizontal_flip": {"prob": 0.5}, "crop_size": size}
-    large = 1 if method == LINEAR else data.get("num_large_crops", 2)
+    large = 1 if task_name(method) != PRETRAIN else data.get("num_large_crops", 2)
     small = view | {"crop_size": AUTO, "relative_size": 0.43}
     return [view | {"num_crops": large}, small | {"num_crops": data.get("num_small_crops", 0)}]
 
@@ -188,5 +191,8 @@ def complete(cfg: Config) -> None:
             data.mean = list(facts.mean if facts else IMAGENET_MEAN)
         if data.std == AUTO:
             data.std = list(facts.std if facts else IMAGENET_STD)
+    for view in cfg.augmentations:
+        if view.rrc.fallback == AUTO:
+            view.rrc.fallback = "center"
     cfg.scheduler.min_lr *= cfg.accumulate_grad_batches
     cfg.scheduler.warmup_start_lr *= cfg.accumulate_grad_batches

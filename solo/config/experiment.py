@@ -41,9 +41,27 @@ INCIDENTAL = (
     "enable_progress_bar",
 )
 # What a run is called, and how it is measured. A stopped run resumes when these change.
-DESCRIPTIVE = ("name", "knn_eval")
+DESCRIPTIVE = (
+    "name",
+    "knn_eval",
+    "data.fit",
+    "data.val_split",
+    "data.root",
+    "data.path_column",
+    "limit_val_batches",
+)
 # Where its inputs lie. They are compared by what they hold, so they may move.
 LOCATIONS = ("data.train_path", "data.val_path", "backbone.weights", "method_kwargs.teacher")
+
+
+# A new key's default usually means what happened before the key existed. These correct a wrong
+# result instead, so runs that were stored without them keep the value given here.
+_BEFORE_THE_KEY = {
+    "value_range": None,
+    "nodata": None,
+    "fallback": "center",
+    "trust_classifier": True,
+}
 
 
 class _Dumper(yaml.SafeDumper):
@@ -155,7 +173,18 @@ def _with_newer_keys(saved: dict[str, Any], cfg: Config) -> dict[str, Any]:
     _fill(stored_tree, defaults, now)
     for view in stored_tree.get("augmentations") or []:
         _fill(view, plain(View()), now["augmentations"][0])
-    return dict(leaves(stored_tree))
+    filled = dict(leaves(stored_tree))
+    for key in filled.keys() - saved.keys():
+        if has_a_new_default(key):
+            filled[key] = _BEFORE_THE_KEY[key.rpartition(".")[2]]
+    return filled
+
+
+def has_a_new_default(key: str) -> bool:
+    """Whether `key`, or the list that it is an item of, is one of `_BEFORE_THE_KEY`."""
+    return not key.startswith("method_kwargs.") and not _BEFORE_THE_KEY.keys().isdisjoint(
+        key.split(".")
+    )
 
 
 def _field_defaults(options: type) -> Tree:

@@ -47,6 +47,10 @@ class Range:
         return low if self.high is None else f"{low} and at most {self.high:,}"
 
 
+class Number(float):
+    """In an annotation: an int or a float, which stays what it is."""
+
+
 Count = Annotated[int, Range(0)]
 PositiveInt = Annotated[int, Range(1)]
 NonNegative = Annotated[float, Range(0)]
@@ -59,6 +63,8 @@ Width = Size | Auto  # of a head's layer; `BaseMethod.width` gives `auto` its va
 Repeats = Annotated[int, Range(1, MAX_REPEATS)]  # a number of layers or iterations
 SmallCount = Annotated[int, Range(0, MAX_REPEATS)]
 Side = Annotated[int, Range(1, MAX_SIDE)]  # of an image, in pixels
+# As in Lightning: an int is a count, and a float is a fraction, so that 1 is not 1.0.
+Limit = Annotated[Number, Range(0, open_low=True)]
 PathText = Annotated[str, PATH]  # `~` and environment variables are expanded; a URL is refused
 
 

@@ -7,11 +7,12 @@ import types
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from solo.config.fields import PATH, Auto
+from solo.config.fields import PATH, Auto, Number
 
 _WORDS = {
     int: "a whole number",
     float: "a number",
+    Number: "a number",
     bool: "true or false",
     str: "text",
     type(None): "null",

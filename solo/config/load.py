@@ -8,7 +8,7 @@ from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
-from solo.config import command, dialect, files, merge
+from solo.config import command, dialect, files, merge, trainer_keys
 from solo.config.checks import check
 from solo.config.convert import convert, leaves, plain
 from solo.config.fields import AUTO, Options
@@ -87,12 +87,14 @@ def _load(
 
     from_solo_learn = dialect.is_theirs(tree)
     if not from_solo_learn:
+        trainer_keys.translate(tree)
         _check_early(tree, parsed)
 
     imports = run_imports(convert(resolved(tree, "imports") or [], list[str], "imports"))
     method = method or declaration(resolved(tree, "method") or Config().method)
     if from_solo_learn:
         defaults = dialect.translate(tree, method.needs.teacher)
+        trainer_keys.translate(tree)
     else:
         defaults = merge.merge(_DEFAULTS, method.defaults)
     tree = merge.under_defaults(tree, defaults)

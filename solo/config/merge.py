@@ -63,11 +63,9 @@ def _normalised(layer: Tree) -> Tree:
     for key, unset in (("max_steps", None), ("max_epochs", None), ("devices", "auto")):
         if layer.get(key) == -1:
             layer[key] = unset
-    for key in ("num_sanity_val_steps", "enable_model_summary", "limit_val_batches"):
-        if layer.get(key) == 0:  # Trainer keys that switch something off
-            del layer[key]
-            if key == "limit_val_batches":
-                layer["check_val_every_n_epoch"] = 0
+    if layer.get("limit_val_batches") == 0:
+        del layer["limit_val_batches"]
+        layer["check_val_every_n_epoch"] = 0
     if isinstance(block(layer, "optimizer").get("lr"), list):
         layer["optimizer"]["lr_grid"] = layer["optimizer"].pop("lr")
     weights = layer.pop("pretrained_feature_extractor", None)

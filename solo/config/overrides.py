@@ -1,5 +1,7 @@
 """`KEY=VALUE` from the command line."""
 
+import itertools
+import math
 import os
 import re
 from dataclasses import dataclass
@@ -10,9 +12,11 @@ import yaml
 from solo.config.files import MAX_DEPTH, Tree, parse
 from solo.errors import ConfigError
 
+_MOST_POINTS = 10_000
 _KEY = re.compile(r"\w+(\.\w+)*")
 _TEXT_KEYS = re.compile(
-    r"name|.*(_path|_dir|\.dir|\.weights|_extractor|\.teacher)|wandb\.(project|entity|group)"
+    r"name|backbone\.name|.*(_path|_dir|\.dir|\.weights|_extractor|\.teacher)|wandb\.(project|entity|group)"
+    r"|data\.(root|\w+_column|split|val_split)"
 )
 
 
@@ -33,12 +37,44 @@ def parse_override(text: str) -> Override:
     return Override(key, None if remove else _value(key, value), remove)
 
 
+def multirun_points(texts: list[str]) -> list[list[str]]:
+    """Hydra's sweeps: each combination of `KEY=A,B`, `KEY=choice(A,B)` and `KEY=range(1,4)`."""
+    axes = []
+    for text in texts:
+        key, equals, value = text.partition("=")
+        axes.append([f"{key}={choice}" for choice in _choices(key, value)] if equals else [text])
+    if math.prod(map(len, axes)) > _MOST_POINTS:
+        raise ConfigError(f"--multirun would train more than {_MOST_POINTS:,} runs.")
+    return [list(point) for point in itertools.product(*axes)]
+
+
+def _choices(key: str, text: str) -> list[str]:
+    if span := re.fullmatch(r"range\((-?\d+),\s*(-?\d+)(?:,\s*(-?[1-9]\d*))?\)", text):
+        numbers = range(*(int(number) for number in span.groups() if number))
+        return [str(number) for number in numbers[: _MOST_POINTS + 1]] or [text]
+    if choice := re.fullmatch(r"choice\((.*)\)", text):
+        text = choice[1]
+    elif re.fullmatch(r"(range|glob|interval|sort|shuffle|tag)\(.*\)", text):
+        raise ConfigError(f"{key}: list the values of {text} with commas, or use `solo sweep`.")
+    choices = [""]
+    depth = 0
+    for token in re.findall(r"""'[^']*'|"[^"]*"|.""", text, re.DOTALL):
+        depth += (token in "[{") - (token in "]}")
+        if token == "," and not depth:
+            choices.append("")
+        else:
+            choices[-1] += token
+    return [choice.strip() for choice in choices]
+
+
 def _value(key: str, text: str) -> Any:
     if _TEXT_KEYS.fullmatch(key):  # a path or a name means what it says, whatever it holds
         if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
             return text[1:-1]
         in_brackets = text.startswith("[") and text.endswith("]")
-        is_list = key.endswith("_path") and in_brackets and not os.path.exists(text)
+        is_list = (
+            key.endswith(("_path", "label_column")) and in_brackets and not os.path.exists(text)
+        )
         if not is_list:
             return None if text in ("", "null") else text
     try:

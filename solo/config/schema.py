@@ -35,6 +35,7 @@ from solo.config.fields import (
     MAX_SIZE,
     Auto,
     Count,
+    Limit,
     NonNegative,
     Options,
     PathText,
@@ -67,8 +68,9 @@ Strategy = Literal[
 
 @dataclass(slots=True)
 class Backbone(Block, Generic[A]):
-    # The architecture: any timm name, a solo-learn name (`vit_small`, `swin_tiny`, ...) or
-    # `small_cnn`. `auto` is the architecture of `weights`, or `resnet18` without them.
+    # The [architecture](models.md): any timm name, a solo-learn name (`vit_small`, `swin_tiny`,
+    # ...), `small_cnn`, `torchvision/NAME`, `transformers/CLASS`, or `MODULE:FUNCTION` for your
+    # own. `auto` is the architecture of `weights`, or `resnet18` without them.
     name: str = AUTO
     # Arguments for the network's constructor, such as `{drop_path_rate: 0.1}` for stochastic depth.
     kwargs: Options = field(default_factory=Options)
@@ -89,7 +91,7 @@ class Backbone(Block, Generic[A]):
     # Train only this many blocks at the end of the backbone, and freeze everything before them.
     train_last_blocks: PositiveInt | None = None
     # Gradient (activation) checkpointing: recompute activations in the backward pass, to
-    # [save memory](distributed.md#when-memory-is-short).
+    # [save memory](memory.md).
     grad_checkpointing: bool = False
     # [Token dropout](fast.md#token-dropout): the fraction of each view's patches that a ViT does
     # not see in training. An EMA teacher and evaluation see all of them.
@@ -200,6 +202,10 @@ class Config(Block, Generic[A]):
     max_epochs: PositiveInt | None = None
     # The length of the run, and so of every schedule, in optimizer steps. It replaces `max_epochs`.
     max_steps: PositiveInt | None = None
+    # End each epoch after this many optimizer steps (a whole number), or after this fraction of it.
+    limit_train_batches: Limit | None = None
+    # Validate on this many global batches of a fixed sample, or on this fraction of the images.
+    limit_val_batches: Limit | None = None
     # Gradient accumulation: the global batch is split into this many forward and backward passes.
     accumulate_grad_batches: Size = 1
     # Gradient clipping: the largest norm or value. The online linear probe is not clipped.

@@ -12,11 +12,15 @@ from solo.config import Config
 from solo.config.auto import PUBLISHED, UNSEEN, Facts
 from solo.config.fields import AUTO
 from solo.data.decode.decoder import Decoder
-from solo.data.sources import builtin
+from solo.data.sources import builtin, holdout, identity
 from solo.data.sources.base import Source, Subset, share_of_each_class
-from solo.data.sources.locate import holds_splits, open_images
+from solo.data.sources.folders import Files
+from solo.data.sources.labels import explain_targets
+from solo.data.sources.locate import holds_splits, open_collection, open_images
+from solo.data.sources.options import ReadOptions
+from solo.data.sources.splits import ALL, TEST, TRAIN, VAL, choose_split, find_split, split_names
 from solo.data.sources.torch_datasets import TorchImages
-from solo.data.statistics import survey
+from solo.data.statistics import measure_images
 from solo.errors import ConfigError, DataError, log
 from solo.files import may_match
 
@@ -28,11 +32,20 @@ class Dataset:
     train: Source
     val: Source | None
     facts: Facts
+    # The kNN bank, where `train` is an unlabelled pool. If it is `val`, each image is left out of
+    # its own neighbours.
+    bank: Source | None = None
+    # Where they differ: the parts into which release 0.1.0 cut `data.val_fraction`, row by row.
+    split_by_rows: tuple[Source, Source] | None = None
 
 
 def decoder_for(cfg: Config) -> Decoder:
+    data = cfg.data
     return Decoder(
-        None if cfg.data.channels == AUTO else int(cfg.data.channels), cfg.data.max_pixels
+        channels=None if data.channels == AUTO else int(data.channels),
+        max_pixels=data.max_pixels,
+        value_range=None if data.value_range == AUTO else data.value_range,
+        nodata="detect" if data.nodata == AUTO else data.nodata,
     )
 
 
@@ -65,42 +78,70 @@ def _sources(cfg: Config, given: Given, labelled_only: bool) -> tuple[Source, So
     if builtin.is_download(data):
         downloaded = builtin.from_torchvision(data, train=True, unlabelled=not labelled_only)
         return downloaded, builtin.from_torchvision(data, train=False, unlabelled=False)
-    train = _users(given[0], data.train_path, "data.train_path")
-    val = _users(given[1], data.val_path, "data.val_path")
-    if train is None:
+    options = ReadOptions.of(data)
+    train: Source
+    val = None
+    if given[0] is not None:
+        train = TorchImages(given[0])
+    elif data.train_path:
+        train, val = _splits(
+            open_collection(data.train_path, "data.train_path", False, options), cfg
+        )
+    else:
         raise ConfigError(
             "data.train_path is not set. Give a folder of images, or try data.dataset=sample."
         )
-    if holds_splits(train) and not data.no_labels:
-        raise ConfigError(
-            f"data.train_path holds {', '.join(train.classes)}, which look like splits. "
-            "Point data.train_path at train/ and data.val_path at val/, or set data.no_labels=true "
-            "to train on all of them."
-        )
+    if given[1] is not None:
+        val = TorchImages(given[1])
+    elif data.val_path:
+        val = open_images(data.val_path, "data.val_path", False, options.validating(), (VAL, TEST))
     return train, val
 
 
-def _users(dataset: Any, paths: str | list[str] | None, key: str) -> Source | None:
-    if dataset is not None:
-        return TorchImages(dataset)
-    return open_images(paths, key) if paths else None
+def _splits(collection: Source, cfg: Config) -> tuple[Source, Source | None]:
+    """The split to train on and, if no other is given, the one to validate on."""
+    data = cfg.data
+    key = "data.train_path"
+    # For a folder, data.no_labels has always meant all of its images.
+    usual = ALL if data.no_labels and isinstance(collection, Files) else TRAIN
+    train = choose_split(collection, data.split, [usual], key)
+    if train is collection or not holds_splits(collection):
+        return train, None
+    if not data.split:
+        log.warning(
+            f"{key} holds the splits {', '.join(split_names(collection))}, and only "
+            f"{find_split(collection, TRAIN)} is trained on. data.split picks another, or `all`."
+        )
+    wanted = data.val_split or VAL
+    is_other = find_split(collection, wanted) not in (
+        None,
+        find_split(collection, data.split or ""),
+    )
+    if data.val_path or data.val_fraction or not (data.val_split or is_other):
+        return train, None
+    return train, choose_split(collection, wanted, [], key, "val_split")
 
 
 def _open(cfg: Config, given: Given = (None, None), labelled_only: bool = False) -> Dataset:
     data = cfg.data
     train, val = _sources(cfg, given, labelled_only)
+    if train.targets and not data.no_labels:
+        log.warning(explain_targets(train, "data.train_path"))
     if data.no_labels or len(train.classes) < 2:
         train.drop_labels()
+    if val and val.labelled and data.dataset == "custom":
+        identity.warn_of_overlap(train, val, "data.train_path", "data.val_path")
+    split_by_rows = None
     if data.val_fraction:
-        train, val = _split(train, data.val_fraction)
-    if labelled_only and train.labelled and (train.labels == NO_LABEL).any():
-        train = Subset(train, np.flatnonzero(train.labels != NO_LABEL))
-    if data.fraction:
-        train = Subset(train, share_of_each_class(train, data.fraction, "fraction"))
-    if val and not (train.labelled and val.labelled):
-        log.warning("Validation is off, because it needs labels on both sets of images.")
+        train, val, split_by_rows = _held_out(train, cfg, labelled_only)
+    train = _used(train, cfg, labelled_only)
+    bank = None
+    if val and len(val.classes) > 1 and not train.labelled and not labelled_only:
+        bank, val = _bank_and_queries(val)
+    elif val and not (train.labelled and val.labelled):
+        log.warning("Validation is off, because it needs validation images in two classes or more.")
         val = None
-    if val:
+    elif val:
         match_classes(val, train, "data.val_path", "data.train_path")
     if data.num_classes and train.labelled and data.num_classes < len(train.classes):
         raise ConfigError(
@@ -108,22 +149,47 @@ def _open(cfg: Config, given: Given = (None, None), labelled_only: bool = False)
             "Leave the key out: it is found from the data."
         )
     facts = PUBLISHED.get(data.dataset) if data.channels in (AUTO, 3) else None
-    facts = facts or survey(train, decoder_for(cfg))
-    return Dataset(
-        train, val, replace(facts, num_classes=len(train.classes), num_images=len(train))
+    facts = replace(
+        facts or measure_images(train, decoder_for(cfg)),
+        num_classes=len(train.classes),
+        num_images=len(train),
+        only_knn=bank is not None,
     )
+    return Dataset(train, val, facts, bank, split_by_rows)
 
 
-def _split(whole: Source, share: float) -> tuple[Source, Source | None]:
-    """Hold out `share` of each class that has two images or more. The rest stays for training."""
-    held = share_of_each_class(whole, share, "validation")
-    labels = whole.labels[held]
-    spare = np.bincount(whole.labels + 1)[labels + 1] > np.bincount(labels + 1)[labels + 1]
-    held = held[(labels != NO_LABEL) & spare]
+def _used(train: Source, cfg: Config, labelled_only: bool) -> Source:
+    if labelled_only and train.labelled and (train.labels == NO_LABEL).any():
+        train = Subset(train, np.flatnonzero(train.labels != NO_LABEL))
+    if cfg.data.fraction:
+        train = Subset(train, share_of_each_class(train, cfg.data.fraction, "fraction"))
+    return train
+
+
+def _held_out(
+    whole: Source, cfg: Config, labelled_only: bool
+) -> tuple[Source, Source | None, tuple[Source, Source] | None]:
+    """The training images, the validation images, and `Dataset.split_by_rows`."""
+    held = holdout.held_units(whole, cfg.data.val_fraction)
     if not len(held):
-        log.warning("data.val_fraction is ignored, because validation needs labelled images.")
-        return whole, None
-    return Subset(whole, np.setdiff1d(np.arange(len(whole)), held)), Subset(whole, held)
+        log.warning(
+            "data.val_fraction is ignored, because validation needs a class with two different "
+            "images or groups."
+        )
+        return whole, None, None
+    rows = holdout.held_rows(whole, cfg.data.val_fraction)
+    if np.array_equal(rows, held):
+        return *holdout.parted(whole, held), None
+    train, val = holdout.parted(whole, rows)
+    return *holdout.parted(whole, held), (_used(train, cfg, labelled_only), val)
+
+
+def _bank_and_queries(labelled: Source) -> tuple[Source, Source]:
+    """An image must find neither itself, nor a copy, nor a member of its group in the bank."""
+    if np.array_equal(identity.units(labelled), np.arange(len(labelled))):
+        return labelled, labelled
+    held = holdout.held_units(labelled, 0.5)
+    return holdout.parted(labelled, held) if len(held) else (labelled, labelled)
 
 
 def match_classes(val: Source, train: Source, val_key: str, train_key: str) -> None:
@@ -133,7 +199,8 @@ def match_classes(val: Source, train: Source, val_key: str, train_key: str) -> N
             f"{val_key} has classes that {train_key} lacks: {', '.join(unknown[:5])}. "
             "Classes are matched by name."
         )
-    val.labels, val.classes = val.labels_in(train.classes), train.classes
+    val.labels = val.labels_in(train.classes)
+    val.classes = train.classes
 
 
 def is_at_hand(cfg: Config) -> bool:

@@ -1,8 +1,10 @@
 """Finished batches on the device, from either executor."""
 
 import contextlib
+import math
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,14 +20,19 @@ from solo.data import resident
 from solo.data.augment import draws
 from solo.data.augment.executor import DeviceAugmentation
 from solo.data.augment.normalise import Normaliser
-from solo.data.augment.views import Augmented, Centred, ViewSet
+from solo.data.augment.transforms import own_transforms
+from solo.data.augment.views import Augmented, Centred, Tiled, ViewSet
 from solo.data.dataset import decoder_for
 from solo.data.decode.decoder import Decoder
 from solo.data.order import Job, eval_jobs
+from solo.data.partners import Partners
 from solo.data.render import RawBatch, Renderer
 from solo.data.skipping import Skipped
 from solo.data.sources.base import Source
+from solo.data.tiles import TileRenderer
+from solo.data.transformed import TransformRenderer
 from solo.data.workers import raw_batches
+from solo.errors import log
 from solo.machine import cores_for_rank
 
 _CPU = torch.device("cpu")
@@ -52,6 +59,8 @@ class Pipeline:
     skipped: Skipped = field(default_factory=dict)  # the unreadable images that this rank has met
     compile: bool = False  # the `device` executor's augmentation, with torch.compile
     local_ranks: int = 1  # on this node, whose workers share its /dev/shm
+    group_views: float = 0.0  # as `data.group_views`
+    transform: Any = None  # the caller's own, which then makes training's views
     _kept: dict[tuple[Source, Centred, int], resident.KeptBatches] = field(
         default_factory=dict, init=False, repr=False
     )
@@ -66,6 +75,7 @@ class Pipeline:
         *,
         compile: bool = False,
         local_ranks: int = 1,
+        transform: Any = None,
     ) -> "Pipeline":
         return cls(
             mean=cfg.data.mean,
@@ -78,10 +88,17 @@ class Pipeline:
             dtype=torch.float64 if cfg.precision == "64-true" else torch.float32,
             compile=compile,
             local_ranks=local_ranks,
+            group_views=cfg.data.group_views,
+            transform=transform,
         )
 
     def training(self, source: Source, view_set: Augmented, jobs: Iterable[Job]) -> Batches:
-        if self.executor == "device":
+        if len(source.companions) >= len(view_set.shapes):
+            log.warning(
+                f"The dataset gives {1 + len(source.companions)} images for each sample, but only "
+                f"the first {len(view_set.shapes)} are used, since there are no more views."
+            )
+        if self.executor == "device" and not source.companions:
             if source not in self._resident:  # each stage of `view_schedule` comes here
                 images = resident.load_training_images(source, self.decoder)
                 self._resident[source] = None if images is None else images.to(self.device)
@@ -111,8 +128,8 @@ class Pipeline:
             return
         jobs = _evaluation_jobs(source, batch_size)
         room = resident.RESIDENT_EVALUATION_BYTES - sum(k.nbytes for k in self._kept.values())
-        least = sum(len(job.indexes) for job in jobs) * view_set.size**2 * len(self.mean)
-        if least > room:
+        least = sum(len(job.indexes) for job in jobs) * math.prod(view_set.shapes[0])
+        if least * len(self.mean) > room:
             yield from self.streamed(source, view_set, jobs)
             return
         kept = resident.KeptBatches(room)
@@ -136,7 +153,7 @@ class Pipeline:
                     views = augment(raw.views, self.send(raw.rows.to(self.dtype)))
                 else:
                     views = _normalised(raw, normalise)
-                geometry = self._geometry(raw.rows) if isinstance(view_set, Augmented) else None
+                geometry = self._geometry(raw.rows) if raw.rows.ndim == 3 else None
                 yield Batch(raw.indexes, views, raw.targets, geometry)
 
     def send(self, tensor: Tensor) -> Tensor:
@@ -149,7 +166,7 @@ class Pipeline:
     ) -> Generator[RawBatch, None, None]:
         """Raw batches whose indexes, views and targets are on the device."""
         raws = raw_batches(
-            Renderer(source, view_set, self.decoder, crop_only),
+            self._renderer(source, view_set, crop_only),
             jobs,
             self.workers,
             self.start_method,
@@ -165,16 +182,34 @@ class Pipeline:
                     targets=self.send(raw.targets),
                 )
 
+    def _renderer(self, source: Source, view_set: ViewSet, crop_only: bool) -> Renderer:
+        if isinstance(view_set, Tiled):
+            return TileRenderer(source, view_set, self.decoder, crop_only)
+        if not isinstance(view_set, Augmented):
+            return Renderer(source, view_set, self.decoder, crop_only)
+        partners = Partners(source, view_set.seed, self.group_views)
+        if self.transform is None:
+            return Renderer(source, view_set, self.decoder, crop_only, partners)
+        transforms = own_transforms(self.transform)
+        return TransformRenderer(source, view_set, self.decoder, False, partners, transforms)
+
     def _from_resident(
         self, images: Tensor, source: Source, view_set: Augmented, jobs: Iterable[Job]
     ) -> Batches:
         labels = torch.from_numpy(source.labels).long().to(self.device)
         augment = DeviceAugmentation(view_set, self._normaliser(), crops=True, compile=self.compile)
+        partners = Partners(source, view_set.seed, self.group_views)
         for job in jobs:
             sizes = np.tile(images.shape[1:3], (len(job.indexes), 1))
             rows = torch.from_numpy(view_set.rows(job, sizes))
             indexes = self.send(torch.from_numpy(job.indexes))
-            views = augment([images[indexes]] * len(rows), self.send(rows.to(self.dtype)))
+            pixels = [images[indexes]] * len(rows)
+            for origin in partners.origins(job, len(rows))[1:]:
+                others = images[self.send(torch.from_numpy(origin.indexes))]
+                for number in origin.views:
+                    pixels[number] = others
+                    rows[number, :, draws.IMAGE_NUMBER] = torch.from_numpy(origin.image_numbers)
+            views = augment(pixels, self.send(rows.to(self.dtype)))
             yield Batch(indexes, views, labels[indexes], self._geometry(rows))
 
     def _geometry(self, rows: Tensor) -> Geometry:
@@ -213,7 +248,7 @@ class Pipeline:
 
 
 def _normalised(raw: RawBatch, normalise: Normaliser) -> list[Tensor]:
-    """V × (B, C, S, S), channels last."""
+    """V × (B, C, H, W), channels last."""
     return [normalise(view).permute(0, 3, 1, 2) for view in raw.views]
 
 

@@ -27,12 +27,13 @@ class TrainOrder:
     parts: int = 1
     rank: int = 0
     ranks: int = 1
+    steps_per_epoch: int | None = None  # by default, as many as there are whole batches
 
     def __iter__(self) -> Iterator[Job]:
         batch = self.global_batch_size
         shuffled_for = None
         for step in self.steps:
-            epoch, position = divmod(step, self.size // batch)
+            epoch, position = divmod(step, self.steps_per_epoch or self.size // batch)
             if epoch != shuffled_for:
                 order = rng.permutation(rng.key(self.seed, "order", epoch), self.size)
                 shuffled_for = epoch

@@ -15,16 +15,17 @@ from solo.data import skipping
 from solo.data.augment import draws, kernels
 from solo.data.augment.views import Augmented, Centred, ViewSet
 from solo.data.decode.decoder import Decoder, Picture, UnreadableImage
+from solo.data.decode.values import full_scale
 from solo.data.order import Job
+from solo.data.partners import Origin, Partners
 from solo.data.sources.base import Source
-from solo.data.statistics import full_scale
 
 _THREADED_ABOVE = 128 * 128  # pixels; a smaller image is done before a thread could take it
 
 
 class RawBatch(NamedTuple):
     indexes: Tensor
-    views: list[Tensor]  # V × (B, S, S, C) from 0 to 255: uint8, or float32 for deeper images
+    views: list[Tensor]  # V × (B, H, W, C) from 0 to 255: uint8, or float32 for deeper images
     targets: Tensor
     rows: Tensor  # (V, B, columns)
     skipped: skipping.Skipped
@@ -38,6 +39,7 @@ class Renderer:
     view_set: ViewSet
     decoder: Decoder
     crop_only: bool
+    partners: Partners | None = None  # None: all views of a sample are of its own image
 
     @property
     def channels(self) -> int:
@@ -46,7 +48,13 @@ class Renderer:
     @property
     def bytes_per_image(self) -> int:
         """Of all views of an 8-bit image."""
-        return self.channels * sum(size * size for size in self.view_set.sizes)
+        return self.channels * sum(height * width for height, width in self.view_set.shapes)
+
+    def origins(self, job: Job) -> list[Origin]:
+        count = len(self.view_set.shapes)
+        if self.partners:
+            return self.partners.origins(job, count)
+        return [Origin.own(self.source, job, range(count))]
 
     def compile_kernels(self) -> None:
         """Compile, or load from numba's cache, the kernel for images like the first."""
@@ -60,7 +68,15 @@ class Renderer:
             kernels.render(np.zeros((1, 1, 1), dtype), 1, row, self.crop_only, out, 1.0)
 
     def render(self, job: Job) -> RawBatch:
-        batch = _Rendering(self, job)
+        origins = self.origins(job)
+        parts = [self._render_from(origin, job) for origin in origins]
+        batch = parts[0] if len(parts) == 1 else _interleaved(parts, origins)
+        if isinstance(self.view_set, Augmented):
+            self.view_set.rand_augment(job, [view.numpy() for view in batch.views])
+        return batch
+
+    def _render_from(self, origin: Origin, job: Job) -> RawBatch:
+        batch = _Rendering(self, job, origin)
         positions = range(len(job.indexes))
         # Without workers, the network's threads are idle now, and decoding and the kernels release
         # the GIL.
@@ -75,28 +91,40 @@ class Renderer:
         return batch.finished()
 
 
-class _Rendering:
-    """One batch while it is being made."""
+def _interleaved(parts: list[RawBatch], origins: list[Origin]) -> RawBatch:
+    """One batch with the views of all parts in their order, and the first part's targets."""
+    order = np.argsort([number for origin in origins for number in origin.views]).tolist()
+    views = [view for part in parts for view in part.views]
+    return parts[0]._replace(
+        views=[views[place] for place in order],
+        rows=torch.cat([part.rows for part in parts])[order],
+        skipped={name: reason for part in parts for name, reason in part.skipped.items()},
+    )
 
-    def __init__(self, renderer: Renderer, job: Job) -> None:
-        self.source = renderer.source
+
+class _Rendering:
+    """The views of a batch that come from one origin, while they are being made."""
+
+    def __init__(self, renderer: Renderer, job: Job, origin: Origin) -> None:
+        assert isinstance(renderer.view_set, Augmented | Centred)
+        self.origin = origin
+        self.source = origin.source
         self.view_set = renderer.view_set
         self.decoder = renderer.decoder
         self.crop_only = renderer.crop_only
         self.channels = renderer.channels
         self.job = job
         self.skipped = skipping.Skipped()
-        self.targets = self.source.labels[job.indexes].astype(np.int64)
-        self.pictures = [self._open(index) for index in job.indexes.tolist()]
+        self.targets = self.source.labels[origin.indexes].astype(np.int64)
+        self.pictures = [self._open(index) for index in origin.indexes.tolist()]
         sizes = [(p.height, p.width) if p else (1, 1) for p in self.pictures]
         self.sizes = np.array(sizes, np.int64).reshape(-1, 2)
-        self.rows = self.view_set.rows(job, self.sizes)
+        self.rows = self.view_set.rows(job, self.sizes, origin.views)
         # An image may be decoded smaller, as long as each crop keeps as many pixels as its view.
-        crop_sides = self.rows[:, :, draws.HEIGHT : draws.WIDTH + 1].min(axis=2)
-        view_sides = np.array(self.view_set.sizes)[:, None]
-        self.largest_reductions = (crop_sides / view_sides).min(axis=0).tolist()
-        shapes = [(len(sizes), size, size, self.channels) for size in self.view_set.sizes]
-        self.views = [_empty_batch(shape) for shape in shapes]
+        shapes = [self.view_set.shapes[number] for number in origin.views]
+        reductions = self.rows[:, :, draws.HEIGHT : draws.WIDTH + 1] / np.array(shapes)[:, None]
+        self.largest_reductions = reductions.min(axis=(0, 2)).tolist()
+        self.views = [_empty_batch((len(sizes), *shape, self.channels)) for shape in shapes]
         self.arrays = [view.numpy() for view in self.views]
         self.float_views: dict[int, list[np.ndarray]] = {}  # of the images with over 8 bits
 
@@ -119,7 +147,7 @@ class _Rendering:
         if isinstance(self.view_set, Centred):
             self.targets[position] = NO_LABEL
             return np.zeros((1, 1, self.channels), np.uint8), 1
-        index = int(self.job.indexes[position])
+        index = int(self.origin.indexes[position])
         others = skipping.stand_ins(index, len(self.source), self.view_set.seed, self.job.epoch)
         for other in others:
             if decoded := self._decode(self._open(other), 1):
@@ -133,7 +161,8 @@ class _Rendering:
         if reduction == 1 and pixels.shape[:2] != tuple(self.sizes[position].tolist()):
             # The size was a guess, so the parameters are drawn again for the true one.
             alone = Job(self.job.epoch, self.job.indexes[position : position + 1])
-            self.rows[:, position] = self.view_set.rows(alone, np.array([pixels.shape[:2]]))[:, 0]
+            size = np.array([pixels.shape[:2]])
+            self.rows[:, position] = self.view_set.rows(alone, size, self.origin.views)[:, 0]
         outputs = [array[position] for array in self.arrays]
         gain = 255 / full_scale(pixels)
         if pixels.dtype != np.uint8:
@@ -149,8 +178,7 @@ class _Rendering:
         for position, outputs in self.float_views.items():
             for view, output in zip(views, outputs, strict=True):
                 view[position] = torch.from_numpy(output)
-        if isinstance(self.view_set, Augmented):
-            self.view_set.rand_augment(self.job, [view.numpy() for view in views])
+        self.rows[:, :, draws.IMAGE_NUMBER] = self.origin.image_numbers
         return RawBatch(
             indexes=torch.from_numpy(self.job.indexes),
             views=views,

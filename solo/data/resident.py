@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from solo import progress
+from solo.config.blocks.views import Shape, as_shape
 from solo.data.decode.decoder import Decoder, UnreadableImage
 from solo.data.render import RawBatch
 from solo.data.sources.base import Source
@@ -28,11 +29,13 @@ def resident_training_bytes(source: Source, decoder: Decoder) -> int:
     return total if is_small and first.dtype == np.uint8 else 0
 
 
-def resident_evaluation_bytes(counts: list[int], size: int, channels: int, ranks: int = 1) -> int:
+def resident_evaluation_bytes(
+    counts: list[int], size: int | Shape, channels: int, ranks: int = 1
+) -> int:
     """What validation keeps on each device, for sets of 8-bit images with these lengths."""
     kept = 0
     for count in counts:
-        share = math.ceil(count / ranks) * size * size * channels
+        share = math.ceil(count / ranks) * math.prod(as_shape(size)) * channels
         if kept + share <= RESIDENT_EVALUATION_BYTES:
             kept += share
     return kept

@@ -139,6 +139,15 @@ def merge(parts: list[Neighbours], k: int) -> Neighbours:
     return Neighbours(scores[:, :k], keys.gather(1, by_score[:, :k]))
 
 
+def without_self(found: Neighbours, labels: Tensor) -> Neighbours:
+    """For queries that are in the bank: each is the nearest of the neighbours with its label."""
+    is_own = found.keys == labels[:, None]
+    is_own[:, -1] = True  # among many equal features, it may not have been found
+    kept = torch.arange(is_own.shape[1] - 1, device=labels.device).expand(len(labels), -1)
+    kept = kept + (kept >= is_own.int().argmax(1, keepdim=True))
+    return Neighbours(found.scores.gather(1, kept), found.keys.gather(1, kept))
+
+
 def neighbours(queries: Tensor, bank: Tensor, k: int, distance: str) -> tuple[Tensor, Tensor]:
     """Each query's k nearest rows of `bank`: (cosine or minus the distance, position)."""
     positions = torch.arange(len(bank), device=bank.device)

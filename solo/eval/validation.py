@@ -58,6 +58,7 @@ class Validation:
         self.tally = probe.RunningTally()
         self.bank = FeatureBank()
         self.queries = FeatureBank()
+        self.leaves_one_out = False  # the queries are their own bank
 
     def reserve(self, train_images: int, val_images: int, batch_size: int) -> None:
         """Say how many images all ranks will see together, so that each allocates its share in
@@ -75,6 +76,8 @@ class Validation:
             self.tally.add(probe.tally(logits.detach(), targets))
         if self.knn.enabled:
             self.queries.add(feats, targets)
+        if self.leaves_one_out:
+            self.bank.add(feats, targets)
 
     def metrics(self, like: Tensor) -> dict[str, float]:
         """Every rank must call this, even one that saw no image. It uses up what was added.
@@ -99,7 +102,7 @@ class Validation:
         if not bank_rows or not query_rows:
             return {}
         ranks = distributed.world_size()
-        k = min(self.knn.k, bank_rows)
+        k = min(self.knn.k + self.leaves_one_out, bank_rows)
         distance = self.knn.distance_func
         shape = search.BlockShape.of(query_rows, bank_rows)
         hits = torch.zeros(2, dtype=torch.int64, device=like.device)
@@ -108,6 +111,8 @@ class Validation:
             scores = distributed.gather(own.scores).chunk(ranks)
             voters = distributed.gather(own.keys).chunk(ranks)
             found = search.merge(list(map(search.Neighbours, scores, voters)), k)
+            if self.leaves_one_out:
+                found = search.without_self(found, labels)
             weights = search.vote_weights(found.scores, self.knn.temperature, distance)
             hits += search.voted_hits(weights, found.keys, labels)
         top1, top5 = hits.tolist()

@@ -14,10 +14,11 @@ from lightning.pytorch import Callback
 from torch import Tensor, nn
 
 from solo import checkpoints, distributed, rng
-from solo.backbones.build import feature_width
+from solo.backbones.build import at_size, feature_width, freeze_unused
 from solo.backbones.configured import backbone_for
 from solo.backbones.encoder import Encoder
 from solo.backbones.families import is_vit, vit_adapter_for
+from solo.backbones.spec import OWN_PREFIX, OwnSpec
 from solo.batch import NO_LABEL, Batch, Output
 from solo.config.convert import convert
 from solo.config.dialect import GUIDE
@@ -38,7 +39,7 @@ from solo.nn import sync_batchnorm
 from solo.nn.dropout import key_dropout
 from solo.nn.masks import random_patches
 from solo.nn.precision import no_cast_cache
-from solo.nn.tokens import Tokens
+from solo.nn.tokens import Grid, Tokens
 from solo.plan import Plan, StartingWeights
 from solo.plan.stages import view_stages
 
@@ -122,8 +123,10 @@ class BaseMethod(Stepping):
         self._draws = 0
         self._batch_checked = False
         self._token_dropout_is_idle = bool(self.cfg.backbone.token_dropout)
-        # These two are for OwnTrainerCallback.
+        # These four are for OwnTrainerCallback.
+        self.trained_size = self.spec.size  # a user's own loader may give another than the config
         self.last_features: tuple[Tensor, Tensor] | None = None  # of the first view, and labels
+        self.last_probe_loss: Tensor | float = 0.0
         self.unpadded_rows: int | None = None  # of the next validation batch
 
     @classmethod
@@ -139,6 +142,9 @@ class BaseMethod(Stepping):
         if not local or "cfg" in kwargs:
             return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
         checkpoint = checkpoints.read_checkpoint(Path(checkpoint_path))
+        stored_cfg = checkpoint.get("hyper_parameters", {}).get("cfg")
+        if isinstance(stored_cfg, dict):
+            kwargs["cfg"] = _without_code(stored_cfg)
         with supplying(StartingWeights.in_checkpoint(checkpoint)):
             return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
@@ -158,6 +164,7 @@ class BaseMethod(Stepping):
         key_dropout(self.backbone)
         sizes = {view.crop_size for view in self.cfg.augmentations}
         self.features_dim = feature_width(self.backbone, self.spec, sizes)
+        freeze_unused(self.backbone, self.spec)
         self.view_stages = view_stages(self.cfg, self.backbone, self.spec)
 
     def _probe(self, classes: int) -> nn.Module:
@@ -174,6 +181,11 @@ class BaseMethod(Stepping):
             log.warning("momentum is ignored, because %s has no EMA teacher.", self.cfg.method)
         if bool(self.cfg.momentum) != bool(self._teachers):
             self._follow(self.plan.with_ema_teacher(bool(self._teachers), type(self)))
+
+    @property
+    def starts_fresh(self) -> bool:
+        """Whether the backbone is untrained, so that a method may initialise it in its own way."""
+        return not self.cfg.backbone.weights and not isinstance(self.spec, OwnSpec)
 
     def build(self, cfg: Any) -> None:
         """Create the heads and teachers. `cfg` is this method's `Config`."""
@@ -235,6 +247,11 @@ class BaseMethod(Stepping):
             keys = self._keys("encode", self._encode_keys(), self._draws, len(views))
             self._draws += len(views)
         return encoder(views, keys, self._indexes, masks, tokens, mask_token, padded)
+
+    @torch.compiler.disable  # the first call for a size may run the network
+    def grid(self, view: Tensor, net: nn.Module | None = None) -> Grid:
+        """The (rows, columns) of a view's patches, in the backbone or in `net`."""
+        return self._encoder_for(self.backbone if net is None else net).adapter.grid(view)
 
     def _kept_patches(self, views: Views) -> Views | None:
         """Token dropout: in a training step, the (B, K) positions that each view keeps."""
@@ -353,6 +370,7 @@ class BaseMethod(Stepping):
             )
         if not self.managed and len(result.output.feats):
             self.last_features = (result.output.feats[0].detach(), batch.targets)
+            self.last_probe_loss = (result.loss - result.output.loss).detach()
 
     def _with_probe(self, output: Output, batch: Batch) -> tuple[Tensor, Tensor | None]:
         if self.classifier is None:
@@ -400,7 +418,7 @@ class BaseMethod(Stepping):
         return metrics
 
     def configure_callbacks(self) -> list[Callback]:
-        return [] if self.managed else [OwnTrainerCallback()]
+        return [] if self.managed else [OwnTrainerCallback(BaseMethod.training_step)]
 
     def setup(self, stage: str) -> None:
         """Adds our callback where a subclass's `configure_callbacks` has left it out."""
@@ -408,7 +426,7 @@ class BaseMethod(Stepping):
         if trainer is None or self.managed:
             return
         if not any(isinstance(callback, OwnTrainerCallback) for callback in trainer.callbacks):
-            trainer.callbacks.insert(0, OwnTrainerCallback())
+            trainer.callbacks.insert(0, OwnTrainerCallback(BaseMethod.training_step))
             trainer.callbacks[0].setup(trainer, self, stage)
 
     @property
@@ -420,8 +438,16 @@ class BaseMethod(Stepping):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["format_version"] = checkpoints.FORMAT_VERSION
         checkpoint["released"] = "teacher" if self.needs.keeps_teacher else "student"
-        checkpoint["backbone_spec"] = self.spec.to_dict()
+        checkpoint["backbone_spec"] = at_size(self.spec, self.trained_size).to_dict()
         if self._teacher_spec:
             checkpoint["teacher_spec"] = self._teacher_spec.to_dict()
-        # Without `imports`: loading a checkpoint must never run code that it names.
-        checkpoint["hyper_parameters"] = {"cfg": stored(self.cfg) | {"imports": []}}
+        checkpoint["hyper_parameters"] = {"cfg": _without_code(stored(self.cfg))}
+
+
+def _without_code(cfg: dict[str, Any]) -> dict[str, Any]:
+    """Loading a checkpoint must never run code that it names."""
+    backbone = dict(cfg.get("backbone") or {})
+    name = str(backbone.get("name"))
+    if ":" in name and not name.startswith(OWN_PREFIX):
+        backbone["name"] = OWN_PREFIX + name
+    return cfg | {"imports": [], "backbone": backbone}

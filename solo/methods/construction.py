@@ -49,7 +49,7 @@ def plan_and_weights(
     if supplied and supplied.plan and source == supplied.plan.cfg:
         return supplied.plan, supplied.weights
     cfg = _config_for(method, source)
-    weights = supplied.weights if supplied else StartingWeights.read(cfg, method.needs)
+    weights = supplied.weights if supplied else StartingWeights.read(cfg, method.needs, backbone)
     plan = resolve(cfg, assumed_facts(cfg), weights.backbone, method=method, backbone=backbone)
     return plan, weights
 

@@ -8,6 +8,7 @@ from solo.backbones.build import feature_width, patch_width
 from solo.backbones.store import network_of
 from solo.batch import Batch, Output
 from solo.config.auto import patch_size, rounded
+from solo.config.blocks.views import Shape, as_shape
 from solo.config.fields import Auto, NonNegative, PathText, Side
 from solo.config.registry import Needs
 from solo.errors import ConfigError
@@ -40,16 +41,20 @@ class Distill(BaseMethod):
         theirs = vars(self.teacher)["spec"]
         if len(ours.mean) != len(theirs.mean) and len(ours.mean) != 1:
             raise ConfigError(f"data.channels must be {len(theirs.mean)} for {cfg.teacher}.")
-        enlarged = rounded(2.5 * ours.input_size, patch_size(theirs.architecture, theirs.kwargs))
-        asked = cfg.teacher_size
-        self.teacher_size = min(enlarged, theirs.input_size) if asked == "auto" else asked
+        patch = patch_size(theirs.architecture, theirs.kwargs)
+        height = cfg.teacher_size
+        if height == "auto":
+            height = min(rounded(2.5 * ours.input_size, patch), theirs.input_size)
+        self.teacher_size: int | Shape = height
+        if ours.input_width:
+            self.teacher_size = height, rounded(height * ours.input_width / ours.input_size, patch)
         width = feature_width(
             self.teacher, theirs, {self.teacher_size}, "method_kwargs.teacher_size"
         )
         self.projector = nn.Linear(self.features_dim, width)
         if cfg.patch_loss_weight:
             self.patch_projector = nn.Linear(
-                patch_width(self.backbone, len(ours.mean), ours.input_size),
+                patch_width(self.backbone, len(ours.mean), ours.size),
                 patch_width(self.teacher, len(theirs.mean), self.teacher_size),
             )
         mean, std = torch.tensor([ours.mean, ours.std])[..., None, None]
@@ -59,7 +64,7 @@ class Distill(BaseMethod):
 
     def for_teacher(self, view: Tensor) -> Tensor:
         """The same pixels, at the teacher's size and in its normalisation."""
-        if view.shape[-1] != self.teacher_size:
+        if view.shape[-2:] != as_shape(self.teacher_size):
             view = F.interpolate(view, self.teacher_size, mode="bicubic", antialias=True)
         return view * self.get_buffer("gain") + self.get_buffer("offset")
 
@@ -76,8 +81,9 @@ class Distill(BaseMethod):
         teacher = self.encode(shown, net=self.teacher, tokens=True)
         ours = _joined(student)
         theirs = _joined(teacher)
+        grids = self.grid(views[0]), self.grid(shown[0], self.teacher)
         whole = distill_loss_func(self.projector(ours.pooled), theirs.pooled)
-        patch = distill_loss_func(self.patch_projector(ours.patches), theirs.patches)
+        patch = distill_loss_func(self.patch_projector(ours.patches), theirs.patches, grids)
         feats = [view.pooled for view in student]
         return Output(whole + weight * patch, feats, {"global_loss": whole, "patch_loss": patch})
 

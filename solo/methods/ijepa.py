@@ -17,7 +17,7 @@ from solo.methods.base import register
 from solo.methods.momentum import BaseMomentumMethod
 from solo.nn import masks
 from solo.nn.heads import normal_init
-from solo.nn.tokens import Tokens, take
+from solo.nn.tokens import Grid, Tokens, take
 from solo.nn.vit import PatchPredictor
 
 _CONTEXT_LENGTHS = 8  # that a compiled run can meet; a recipe meets two or three
@@ -76,7 +76,7 @@ class IJEPA(BaseMomentumMethod):
             if len(span) != 2 or span[0] > span[1]:
                 raise ConfigError(f"method_kwargs.{key} must be [low, high], not {span}.")
         vit = vit_adapter_for(self.backbone)
-        if not self.cfg.backbone.weights:
+        if self.starts_fresh:
             vit.use_fixed_positions()
         self.predictor = PatchPredictor(
             inputs=vit.width,
@@ -90,7 +90,7 @@ class IJEPA(BaseMomentumMethod):
             # Their models also scale each block's output down with depth, but their training
             # script then draws all linear layers afresh.
             normal_init(self.predictor)
-            if not self.cfg.backbone.weights:
+            if self.starts_fresh:
                 normal_init(vit.patch_embed)
 
     def compute_loss(self, batch: Batch) -> Output:
@@ -121,31 +121,31 @@ class IJEPA(BaseMomentumMethod):
         """The masks of each view. Their lengths change from step to step, so for the compiler they
         are padded to a few."""
         cfg = self.options
-        side, _ = vit_adapter_for(self.backbone).grid(views[0])
+        grid = vit_adapter_for(self.backbone).grid(views[0])
         drawn = []
         for number, view in enumerate(views):
             key = rng.key(self.cfg.seed, "masks", self.step, number)
-            context, targets = self._sample_masks(key, len(view), side)
+            context, targets = self._sample_masks(key, len(view), grid)
             if self.static_shapes:
-                multiple = math.ceil(side**2 / _CONTEXT_LENGTHS)
+                multiple = math.ceil(math.prod(grid) / _CONTEXT_LENGTHS)
                 context = masks.padded(context, math.ceil(context.shape[1] / multiple) * multiple)
-                largest = masks.largest_target(side, cfg.target_scale, cfg.target_aspect)
+                largest = masks.largest_target(grid, cfg.target_scale, cfg.target_aspect)
                 targets = masks.padded(targets, max(largest, targets.shape[2]))
             padded = self.static_shapes or bool((context < 0).any())
             drawn.append(_Masks(masks.sent(context, view), masks.sent(targets, view), padded))
         return drawn
 
-    def _sample_masks(self, key: int, images: int, side: int) -> tuple[np.ndarray, np.ndarray]:
+    def _sample_masks(self, key: int, images: int, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
         """The context and the targets of this rank's `images`."""
         cfg = self.options
         places, total = self.places_in_batch(images)
         blocks = (cfg.num_targets, cfg.target_scale, cfg.target_aspect, cfg.context_scale)
         if cfg.mask_sampler == "uniform":
-            context, targets = masks.context_and_targets(key, total, side, *blocks)
+            context, targets = masks.context_and_targets(key, total, grid, *blocks)
             return context[places], targets[places]
         groups = np.arange(total) // cfg.mask_group_size
         needed = np.flatnonzero(np.isin(groups, groups[places]))  # this rank's groups, whole
-        visible, targets = masks.multiblock(key, needed, side, *blocks)
+        visible, targets = masks.multiblock(key, needed, grid, *blocks)
         context = masks.cut_to_shortest(visible, groups[needed])
         own = places - needed[0]
         return context[own], targets[own]

@@ -9,6 +9,7 @@ from timm.data import Mixup
 from torch import Tensor, nn
 
 from solo import distributed, rng
+from solo.backbones.build import freeze_unused
 from solo.backbones.encoder import Encoder
 from solo.backbones.families import adapter_for
 from solo.backbones.families.base import probing
@@ -46,8 +47,8 @@ class _ProbeEncoder(Encoder):
 class LinearModel(BaseMethod):
     """A linear classifier on a frozen backbone in eval mode, unless `finetune` is set.
 
-    The `probe` block says what it reads. With `optimizer.lr_grid` there is one for each learning rate,
-    and the best stands for all.
+    The `probe` block says what it reads. With `optimizer.lr_grid` there is one for each learning
+    rate, and the best stands for all.
 
     `LinearModel(cfg)`, or as in solo-learn `LinearModel(backbone, cfg, loss_func, mixup_func)`.
     """
@@ -85,8 +86,9 @@ class LinearModel(BaseMethod):
             self.add_frozen(self.backbone)
         elif not self.cfg.backbone.train_last_blocks:
             self.backbone.requires_grad_().train()
+            freeze_unused(self.backbone, self.spec)
         if self.cfg.probe.attentive or self.cfg.probe.features != "pooled":
-            image = torch.zeros(1, len(self.spec.mean), self.spec.input_size, self.spec.input_size)
+            image = torch.zeros(1, len(self.spec.mean), *self.spec.input_shape)
             with probing(self.backbone):
                 inputs = probe_inputs(adapter_for(self.backbone), image, self.cfg.probe)
             self.features_dim = inputs.shape[-1]

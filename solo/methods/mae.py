@@ -41,7 +41,7 @@ class MAE(BaseMethod):
         vit = vit_adapter_for(self.backbone)
         if cfg.decoder_embed_dim % cfg.decoder_num_heads:
             raise ConfigError("method_kwargs.decoder_num_heads must divide decoder_embed_dim.")
-        if not self.cfg.backbone.weights:
+        if self.starts_fresh:
             xavier_init(self.backbone)
             vit.use_fixed_positions()
         self.patch_size = vit.patch_size

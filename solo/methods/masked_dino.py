@@ -124,9 +124,9 @@ class MaskedDINO(SelfDistillation):
         places, _ = self.places_in_batch(len(views[0]))
         parents = [rng.key(self.cfg.seed, "masks", self.step, v) for v in range(len(views))]
         keys = np.concatenate([rng.split(parent, places) for parent in parents])
-        side, _ = vit_adapter_for(self.backbone).grid(views[0])
+        grid = vit_adapter_for(self.backbone).grid(views[0])
         return masks.blockwise(
-            keys, side, cfg.mask_probability, cfg.min_mask_ratio, cfg.max_mask_ratio
+            keys, grid, cfg.mask_probability, cfg.min_mask_ratio, cfg.max_mask_ratio
         )
 
 

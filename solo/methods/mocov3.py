@@ -42,7 +42,7 @@ class MoCoV3(BaseMomentumMethod):
         )
         if adapter_for(self.backbone).is_plain_vit:
             vit = vit_adapter_for(self.backbone)
-            if not self.cfg.backbone.weights:
+            if self.starts_fresh:
                 xavier_init(self.backbone, split_qkv=True)
                 vit.use_fixed_positions()
             vit.patch_embed.requires_grad_(not cfg.freeze_patch_embed)

@@ -6,10 +6,13 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DistributedSampler
 
 from solo import distributed
 from solo.config.auto import Length
+from solo.config.blocks.views import as_size
 from solo.config.checks import global_batch_size
 from solo.errors import SoloError
 
@@ -22,7 +25,12 @@ class OwnTrainerCallback(Callback):
     A method adds this callback by itself. `model` is always a `BaseMethod`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, plain_training_step: Any = None) -> None:
+        self.plain_training_step = plain_training_step  # the base's, to tell an override from it
+        self.steps_before_batch = 0
+        self.model_step_before_batch = 0
+        self.learning_rate = 0.0
+        self.losses: list[Tensor] = []
         self.logged_step = 0
         self.validated_rows = 0
 
@@ -48,20 +56,57 @@ class OwnTrainerCallback(Callback):
     def on_train_epoch_start(self, trainer: Trainer, model: Any) -> None:
         model.validation.bank.clear()
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, model: Any, batch: Any, *_: Any) -> None:
+        self.steps_before_batch = trainer.global_step
+        self.model_step_before_batch = model.step
+        images = [
+            leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.dim() == 4
+        ]
+        if images:
+            model.trained_size = as_size((images[0].shape[2], images[0].shape[3]))
+
+    def on_before_optimizer_step(self, trainer: Trainer, model: Any, optimizer: Any) -> None:
+        if optimizer is trainer.optimizers[0]:
+            self.learning_rate = _learning_rate(optimizer, model)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: Any, outputs: Any, *_: Any, **__: Any
+    ) -> None:
         model = pl_module
+        optimized = trainer.global_step > self.steps_before_batch
+        if optimized and model.step == self.model_step_before_batch:  # in manual optimization
+            model.after_step()
         if model.last_features is None:  # a subclass has replaced `training_step` altogether
             return
         if model.cfg.knn_eval.enabled and trainer.enable_validation:
             model.validation.add_to_bank(*model.last_features)
         model.last_features = None
+        if type(model).training_step is not self.plain_training_step:
+            self._note_loss(trainer, model, outputs)
         if model.step == self.logged_step:  # the gradient is still being accumulated
             return
         self.logged_step = model.step
         interval = max(vars(trainer)["log_every_n_steps"], 1)
-        first_or_last = trainer.is_last_batch or model.step in (1, trainer.max_steps)
-        if first_or_last or model.step % interval == 0:
-            _log(model, model.step_log.reduce().metrics, on_step=True)
+        is_last = trainer.is_last_batch or trainer.global_step == trainer.max_steps
+        if model.step == 1 or is_last or model.step % interval == 0:
+            _log(model, model.step_log.reduce().metrics | self._of_the_step(model), on_step=True)
+        self.losses = []
+
+    def _note_loss(self, trainer: Trainer, model: Any, outputs: Any) -> None:
+        """What a subclass's `training_step` returned. Lightning has divided it for accumulation."""
+        loss = outputs.get("loss") if isinstance(outputs, dict) else None
+        if loss is not None:
+            parts = trainer.accumulate_grad_batches if model.automatic_optimization else 1
+            self.losses.append(loss.detach() * parts - model.last_probe_loss)
+
+    def _of_the_step(self, model: Any) -> dict[str, float]:
+        metrics = {"lr": self.learning_rate}
+        if model.cfg.momentum:
+            metrics["tau"] = model.tau_at(model.step - 1)
+        if self.losses:
+            total = distributed.all_sum(torch.stack(self.losses).mean())
+            metrics["train_loss"] = float(total) / distributed.world_size()
+        return metrics
 
     def on_validation_batch_start(self, trainer: Trainer, model: Any, batch: Any, *_: Any) -> None:
         """A DistributedSampler repeats images until all ranks have as many. They must not count."""
@@ -80,11 +125,21 @@ class OwnTrainerCallback(Callback):
         _log(model, model.validation_metrics(), on_step=False)
 
 
+def _learning_rate(optimizer: Any, model: Any) -> float:
+    """The scheduled one, or in a subclass's own optimizer that of the backbone's group."""
+    if optimizer is model._optimizer:
+        return model.rate
+    first = next((param for param in model.backbone.parameters() if param.requires_grad), None)
+    groups = [g for g in optimizer.param_groups if any(param is first for param in g["params"])]
+    return float((groups or optimizer.param_groups)[0]["lr"])
+
+
 def _trainers_length(trainer: Trainer, model: Any) -> Length:
     per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
     if math.isfinite(per_epoch):
         per_epoch = math.ceil(per_epoch)
-    limits = (trainer.max_steps, (trainer.max_epochs or -1) * per_epoch)
+    # Lightning counts the steps of each optimizer.
+    limits = (trainer.max_steps / len(trainer.optimizers), (trainer.max_epochs or -1) * per_epoch)
     total = model.cfg.max_steps or min((limit for limit in limits if limit > 0), default=math.inf)
     if not math.isfinite(total):
         raise SoloError("The schedules need a length: set max_steps in the config or the Trainer.")

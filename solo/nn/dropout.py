@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from timm.layers import DropPath
 from torch import Tensor, nn
+from torch.nn.modules.dropout import _DropoutNd
+from torchvision.ops import StochasticDepth
 
 from solo import rng
 from solo.nn.precision import widened_dtype
@@ -124,6 +126,15 @@ def keyed(
     return with_rows(layers, DropTable(layers).draw(sample_keys, torch.get_default_dtype()))
 
 
+def _drop_path_rate(layer: nn.Module) -> float | None:
+    """None unless `layer` is the drop-path layer of timm, torchvision or transformers."""
+    if isinstance(layer, StochasticDepth):
+        return layer.p if layer.mode == "row" else None
+    kind = type(layer)
+    in_transformers = kind.__module__.startswith("transformers.") and "DropPath" in kind.__name__
+    return vars(layer).get("drop_prob") if isinstance(layer, DropPath) or in_transformers else None
+
+
 def key_dropout(net: nn.Module) -> None:
     """Replace the active drop-path and dropout layers of `net`, in place."""
     modules = list(net.named_modules())
@@ -131,16 +142,16 @@ def key_dropout(net: nn.Module) -> None:
         (type(parent), name)
         for _, parent in modules
         for name, layer in parent.named_children()
-        if isinstance(layer, DropPath) and layer.drop_prob
+        if _drop_path_rate(layer)
     }
     for path, parent in modules:
         for name, layer in list(parent.named_children()):
             place = f"{path}.{name}"
-            if isinstance(layer, DropPath) and layer.drop_prob:
-                new = KeyedDrop(
-                    layer.drop_prob, place, whole_samples=True, rescale=layer.scale_by_keep
-                )
-            elif isinstance(layer, DropPath | nn.Identity) and (
+            rate = _drop_path_rate(layer)
+            if rate:
+                rescale = getattr(layer, "scale_by_keep", True)
+                new = KeyedDrop(rate, place, whole_samples=True, rescale=rescale)
+            elif (rate is not None or isinstance(layer, nn.Identity)) and (
                 (type(parent), name) in drop_path_places
             ):
                 # The first block drops nothing, but must look like the rest to share their graph.
@@ -162,8 +173,9 @@ def drop_layers(net: nn.Module) -> list[KeyedDrop]:
 
 def remove_dropout(net: nn.Module) -> None:
     for layer in net.modules():
-        if isinstance(layer, KeyedDrop | nn.Dropout):
+        if isinstance(layer, KeyedDrop | _DropoutNd | StochasticDepth):
             layer.p = 0.0
-        for name in ("drop_prob", "drop_rate"):  # timm's DropPath, DropBlock and ResNet
+        # As in timm's DropPath, DropBlock and ResNet, and in attention layers.
+        for name in ("drop_prob", "drop_rate", "dropout", "attention_dropout", "dropout_prob"):
             if isinstance(vars(layer).get(name), float):
                 setattr(layer, name, 0.0)

@@ -1,7 +1,8 @@
 """Which patches a network gets to see.
 
 Masks whose sizes vary are drawn on the host, from keys that name places in the global batch. So
-every shape is known without waiting for the device, and is the same on any layout.
+every shape is known without waiting for the device, and is the same on any number of GPUs.
+A `side` is that of a square grid of patches, or else (rows, columns).
 """
 
 import math
@@ -11,7 +12,9 @@ import torch
 from torch import Tensor
 
 from solo import rng
+from solo.config.blocks.views import as_shape
 from solo.nn.precision import widened_dtype
+from solo.nn.tokens import Grid
 from solo.nn.transfer import to_device
 
 _BLOCKS = 16  # rectangles in a blockwise mask; random patches make up for what they leave
@@ -27,35 +30,48 @@ def random_patches(noise: Tensor, ratio: float) -> tuple[Tensor, Tensor]:
     return keep, torch.ones_like(order).scatter(1, keep, 0)
 
 
-def _extent(area: np.ndarray, aspect: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+def _extent(area: np.ndarray, aspect: np.ndarray, most: Grid) -> tuple[np.ndarray, np.ndarray]:
+    """`aspect` is relative to that of the grid, so that a block on a strip still has its area."""
+    aspect = aspect * (most[0] / most[1])
     height = np.sqrt(area * aspect)
     width = np.sqrt(area / aspect)
-    return np.rint(height).clip(1, most), np.rint(width).clip(1, most)
+    return np.rint(height).clip(1, most[0]), np.rint(width).clip(1, most[1])
+
+
+def _less_one(grid: Grid) -> Grid:
+    return max(grid[0] - 1, 1), max(grid[1] - 1, 1)
 
 
 def _rectangles(
-    height: np.ndarray, width: np.ndarray, places: np.ndarray, side: int, within: int | None = None
+    height: np.ndarray,
+    width: np.ndarray,
+    places: np.ndarray,
+    grid: Grid,
+    within: Grid | None = None,
 ) -> np.ndarray:
     """(..., L) booleans, placed by (..., 2) random numbers, `within` so many rows and columns."""
-    lines = np.arange(side)
     inside = []
     for axis, extent in enumerate((height, width)):
-        start = np.floor(places[..., axis] * ((within or side) - extent + 1))
+        lines = np.arange(grid[axis])
+        start = np.floor(places[..., axis] * ((within or grid)[axis] - extent + 1))
         inside.append((lines >= start[..., None]) & (lines < (start + extent)[..., None]))
     return (inside[0][..., :, None] & inside[1][..., None, :]).reshape(*places.shape[:-1], -1)
 
 
-def blockwise(keys: np.ndarray, side: int, chance: float, low: float, high: float) -> np.ndarray:
+def blockwise(
+    keys: np.ndarray, side: int | Grid, chance: float, low: float, high: float
+) -> np.ndarray:
     """BEiT's masks as (N, L) booleans. With `chance`, rectangles hide from `low` to `high` of an
     image's patches, and otherwise none is hidden."""
-    size = side**2
+    grid = as_shape(side)
+    size = math.prod(grid)
     random = rng.uniform(keys, 2 + 4 * _BLOCKS + size).astype(np.float64)
     chosen, share, blocks, noise = np.split(random, [1, 2, 2 + 4 * _BLOCKS], axis=1)
     count = np.rint(size * (low + share * (high - low))).clip(1) * (chosen < chance)
     blocks = blocks.reshape(len(keys), _BLOCKS, 4)
     area = np.minimum(4, count) + blocks[..., 0] * np.maximum(count - 4, 0)
-    extent = _extent(area, 0.3 ** (2 * blocks[..., 1] - 1), side)
-    covered = _rectangles(*extent, blocks[..., 2:], side)  # (N, blocks, L)
+    extent = _extent(area, 0.3 ** (2 * blocks[..., 1] - 1), grid)
+    covered = _rectangles(*extent, blocks[..., 2:], grid)  # (N, blocks, L)
     # The rectangles are filled in turn, row by row, until the count is reached.
     turn = np.where(covered.any(1), covered.argmax(1) + np.arange(size) / size, _BLOCKS + noise)
     return turn.argsort(1, kind="stable").argsort(1) < count
@@ -76,7 +92,7 @@ def listed(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def context_and_targets(
     key: int,
     images: int,
-    side: int,
+    side: int | Grid,
     targets: int,
     target_scale: list[float],
     target_aspect: list[float],
@@ -86,14 +102,15 @@ def context_and_targets(
 
     The batch shares the blocks' sizes, and contexts are cut to the length of the shortest.
     """
-    size = side**2
+    grid = as_shape(side)
+    size = math.prod(grid)
     keys = rng.split(key, np.arange(images + 1))
     ranges = np.array([target_scale, target_aspect, context_scale])
     scale, aspect, outer = ranges[:, 0] + rng.uniform(keys[:1], 3)[0] * np.diff(ranges)[:, 0]
     places = rng.uniform(keys[1:], 2 * targets + 2).reshape(images, -1, 2)
-    extent = _extent(size * scale, aspect, max(side - 1, 1))
-    hidden = _rectangles(*extent, places[:, 1:], side)
-    block = _rectangles(*_extent(size * outer, np.ones(()), side), places[:, 0], side)
+    extent = _extent(size * scale, aspect, _less_one(grid))
+    hidden = _rectangles(*extent, places[:, 1:], grid)
+    block = _rectangles(*_extent(size * outer, np.ones(()), grid), places[:, 0], grid)
     # Where the targets leave too little of the block, patches outside it come next.
     rank = 2 * hidden.any(1) + ~block
     length = max((rank == 0).sum(1).min(), min(math.ceil(size / 20), (rank < 2).sum(1).min()), 1)
@@ -104,7 +121,7 @@ def context_and_targets(
 def multiblock(
     key: int,
     places: np.ndarray,
-    side: int,
+    side: int | Grid,
     targets: int,
     target_scale: list[float],
     target_aspect: list[float],
@@ -116,8 +133,9 @@ def multiblock(
     One random number sets both the area and the aspect ratio of the batch's targets, and no block
     reaches the last row or column.
     """
-    size = side**2
-    most = max(side - 1, 1)
+    grid = as_shape(side)
+    size = math.prod(grid)
+    most = _less_one(grid)
     for_targets, for_context = rng.uniform(np.array([key]), 2)[0].astype(np.float64)
     area = np.floor(size * np.interp(for_targets, [0, 1], target_scale))
     target_extent = _extent(area, np.interp(for_targets, [0, 1], target_aspect), most)
@@ -126,14 +144,14 @@ def multiblock(
 
     keys = rng.split(rng.key(key, "places"), places)
     corners = rng.uniform(keys, 2 * targets).reshape(len(keys), targets, 2)
-    hidden = _rectangles(*target_extent, corners, side, within=most)
+    hidden = _rectangles(*target_extent, corners, grid, within=most)
     context = np.zeros((len(keys), size), bool)
     too_few = min(_MIN_CONTEXT, size // 16)
     pending = np.arange(len(keys))
     for attempt in range(_ATTEMPTS * targets + 1):
         avoided = targets - attempt // _ATTEMPTS  # where nothing fits, one target less each time
         corner = rng.uniform(rng.split(rng.key(key, attempt), places[pending]), 2)
-        block = _rectangles(*context_extent, corner, side, within=most)
+        block = _rectangles(*context_extent, corner, grid, within=most)
         context[pending] = block & ~hidden[pending, :avoided].any(1)
         pending = pending[context[pending].sum(1) <= too_few]
         if not len(pending):
@@ -157,11 +175,11 @@ def padded(positions: np.ndarray, length: int) -> np.ndarray:
     return np.pad(positions, padding, constant_values=-1)
 
 
-def largest_target(side: int, scale: list[float], aspect: list[float]) -> int:
+def largest_target(side: int | Grid, scale: list[float], aspect: list[float]) -> int:
     """The most patches that a target block of I-JEPA has."""
-    heights, widths = _extent(
-        np.array(side**2 * scale[1]), np.linspace(aspect[0], aspect[1], 257), side
-    )
+    grid = as_shape(side)
+    area = np.array(math.prod(grid) * scale[1])
+    heights, widths = _extent(area, np.linspace(aspect[0], aspect[1], 257), grid)
     return int((heights * widths).max())
 
 

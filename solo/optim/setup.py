@@ -109,7 +109,7 @@ def build_optimizer(
     peak = peak_rate(cfg, length)
     if settings.name not in _OPTIMIZERS:
         return from_timm.build(settings.name, list(groups.values()), peak, settings.kwargs)
-    options = dict(settings.kwargs)
+    options = {key: value for key, value in settings.kwargs.items() if key != "trust_classifier"}
     if "betas" in options:
         options["betas"] = tuple(options["betas"])
     if settings.name == "muon":
@@ -135,9 +135,9 @@ def _empty_group(first: Trained, cfg: ResolvedConfig, length: Length) -> dict[st
         "paused": first.paused,
     }
     if first.in_probe and cfg.optimizer.name == "lars":
-        # The probe starts from zero, and LARS's steps are in proportion to the weights. The
-        # clipped ratio (LARC) does not shrink with the learning rate, and soon lets them grow.
-        group["trust_ratio"] = cfg.optimizer.kwargs["clip_lr"]
+        # The clipped ratio (LARC) does not shrink with the learning rate, and lets weights grow.
+        options = cfg.optimizer.kwargs
+        group["trust_ratio"] = options["clip_lr"] or options["trust_classifier"]
     if cfg.optimizer.name == "muon":
         group["matrices"] = first.matrices
     return group

@@ -10,6 +10,7 @@ from torch import nn
 from solo import distributed, machine, rng
 from solo.backbones.build import build_backbone, feature_width
 from solo.backbones.configured import read_configured, spec_for
+from solo.backbones.own import own_network
 from solo.backbones.spec import BackboneSpec, Stored
 from solo.config import Config
 from solo.config.auto import (
@@ -24,7 +25,7 @@ from solo.config.auto import (
     run_length,
 )
 from solo.config.checks import global_batch_size
-from solo.config.fields import AUTO
+from solo.config.fields import AUTO, Options
 from solo.config.registry import Declaration, declaration
 from solo.config.schema import Momentum, ResolvedConfig, frozen
 from solo.errors import log
@@ -99,8 +100,13 @@ def resolve(
         backbone: the caller's own network, in place of the one that the config names.
     """
     method = method or declaration(asked.method)
-    cfg = resolve_views(asked, facts, start, method)
-    spec = spec_for(frozen(cfg), start)
+    own = own_network(asked.backbone.name if backbone is None else backbone)
+    patch = own.patch_size(asked.backbone.kwargs) if own else None
+    cfg = resolve_views(asked, facts, start, method, patch)
+    spec = spec_for(frozen(cfg), start, own)
+    if backbone is not None:
+        cfg.backbone.kwargs = Options(spec.kwargs)
+    spec = replace(spec, eight_bit=spec.eight_bit and facts is not UNSEEN and not facts.deep)
     cfg.backbone.name = spec.architecture
     cfg.backbone.stem = spec.stem
     if hardware:
@@ -112,7 +118,7 @@ def resolve(
         length = Length(batch, UNKNOWN_STEPS, cfg.max_steps or UNKNOWN_STEPS)
         cfg.precision = "32-true" if cfg.precision == AUTO else cfg.precision
         cfg.data.executor = "workers" if cfg.data.executor == AUTO else cfg.data.executor
-    traits = _traits(spec, backbone) if cfg.optimizer.lr == AUTO else BackboneTraits()
+    traits = _traits(spec) if cfg.optimizer.lr == AUTO else BackboneTraits()
     cfg = fit_to_length(cfg, length, traits.batch_norm, traits.width, method)
     if not hardware:  # the loop's number of processes is not known yet
         cfg.optimizer.batch_size = asked.optimizer.batch_size
@@ -121,19 +127,36 @@ def resolve(
 
 
 def resolve_views(
-    asked: Config, facts: Facts, start: Stored | None, method: type[Declaration] | None = None
+    asked: Config,
+    facts: Facts,
+    start: Stored | None,
+    method: type[Declaration] | None = None,
+    patch: int | None = None,
 ) -> Config:
     """The first stage of `resolve`: a copy of `asked` with its views and normalisation.
 
-    Starting weights bring their own input size and normalisation.
+    Starting weights bring their own input size and normalisation. `patch` is the patch size of a
+    user's own ViT.
     """
     if start is None:
-        return fit_to_images(asked, facts, method=method)
+        return fit_to_images(asked, facts, patch=patch, method=method)
     spec = start.spec
     if _channels(asked, facts, spec) == len(spec.mean):
         facts = replace(facts, mean=spec.mean, std=spec.std)
-    patch = patch_size(spec.architecture, spec.kwargs)
-    return fit_to_images(asked, facts, spec.input_size, patch, method)
+        asked = _with_value_range_of(spec, asked, facts)
+    patch = patch or patch_size(spec.architecture, spec.kwargs)
+    return fit_to_images(asked, facts, spec.input_shape, patch, method)
+
+
+def _with_value_range_of(spec: BackboneSpec, asked: Config, facts: Facts) -> Config:
+    """The weights' normalisation is for their own value range, or else for 8-bit images."""
+    cfg = copy.deepcopy(asked)
+    if cfg.data.value_range == AUTO and cfg.data.mean in (AUTO, spec.mean):
+        found = facts.value_range if spec.eight_bit else spec.value_range
+        cfg.data.value_range = (found[0], found[1]) if found else None
+    if cfg.data.nodata == AUTO and not spec.eight_bit:
+        cfg.data.nodata = spec.nodata
+    return cfg
 
 
 def resolve_for_loading(asked: Config, facts: Facts) -> ResolvedConfig:
@@ -158,6 +181,8 @@ def _make_paths_absolute(cfg: Config, method: type[Declaration]) -> None:
             setattr(cfg.data, key, [os.path.abspath(path) for path in paths])
         elif paths:
             setattr(cfg.data, key, os.path.abspath(paths))
+    if cfg.data.root:
+        cfg.data.root = os.path.abspath(cfg.data.root)
     if cfg.backbone.weights:
         cfg.backbone.weights = _path_or_hub_name(cfg.backbone.weights)
     if method.needs.frozen_teacher:
@@ -187,9 +212,8 @@ def _fit_to_hardware(cfg: Config, hardware: Hardware) -> None:
         cfg.data.executor = default_executor(cfg, on_gpu)
 
 
-def _traits(spec: BackboneSpec, backbone: nn.Module | None) -> BackboneTraits:
-    if backbone is None:
-        with rng.seeded("traits"):  # leaves the caller's random numbers as they were
-            backbone = build_backbone(spec)
-    width = feature_width(backbone, spec, {spec.input_size})
+def _traits(spec: BackboneSpec) -> BackboneTraits:
+    with rng.seeded("traits"):  # leaves the caller's random numbers as they were
+        backbone = build_backbone(spec)
+    width = feature_width(backbone, spec, {spec.size})
     return BackboneTraits(batch_norm=bool(batch_norms(backbone)), width=width)

@@ -11,6 +11,7 @@ from solo.backbones.configured import read_configured, spec_for
 from solo.backbones.families import is_vit, vit_adapter_for
 from solo.backbones.spec import BackboneSpec
 from solo.config.auto import SMALL_SIDE, SMALLEST_VIEW, rounded
+from solo.config.blocks.views import Shape, as_shape, as_size
 from solo.config.schema import ResolvedConfig, ResolvedView
 from solo.errors import ConfigError, log
 
@@ -69,31 +70,34 @@ def steps_by_stage(stages: list[Stage], steps: range, total: int) -> list[tuple[
     return found
 
 
-def _sizes(cfg: ResolvedConfig, factor: float, patch: int | None) -> list[int]:
+def _sizes(cfg: ResolvedConfig, factor: float, patch: int | None) -> list[int | Shape]:
     """The size of each entry of `augmentations`, when the global views shrink by about `factor`."""
     sizes = [view.crop_size for view in cfg.augmentations]
-    full = sizes[0]
+    full = min(as_shape(sizes[0]))
     multiple = patch or (4 if full <= SMALL_SIDE else 16)
     smallest = _FEWEST_PATCHES * patch if patch else SMALLEST_VIEW
     side = max(rounded(full * factor, multiple), smallest)
     if factor == 1 or side >= full:
         return sizes
 
-    def scaled(size: int) -> int:
-        if size == full:
-            return side
-        return min(max(rounded(size * side / full, multiple), smallest // 2), size)
+    def scaled(size: int | Shape) -> int | Shape:
+        height, width = (
+            min(max(rounded(length * side / full, multiple), smallest // 2), length)
+            for length in as_shape(size)
+        )
+        return as_size((height, width))
 
     # Methods tell local views from global ones by their size.
-    stay_apart = all(scaled(size) != side for size in sizes if size != full)
+    stay_apart = all(scaled(size) != scaled(sizes[0]) for size in sizes if size != sizes[0])
     return [scaled(size) for size in sizes] if stay_apart else sizes
 
 
-def _changed(view: ResolvedView, size: int, strength: float) -> ResolvedView:
+def _changed(view: ResolvedView, size: int | Shape, strength: float) -> ResolvedView:
     view = copy.deepcopy(view)
+    shrinking = min(as_shape(size)) / min(as_shape(view.crop_size))
     blur = view.gaussian_blur
-    blur.min_sigma *= size / view.crop_size
-    blur.max_sigma *= size / view.crop_size
+    blur.min_sigma *= shrinking
+    blur.max_sigma *= shrinking
     view.crop_size = size
     view.rrc.crop_min_scale += (1 - strength) * (view.rrc.crop_max_scale - view.rrc.crop_min_scale)
     jitter = view.color_jitter

@@ -1,7 +1,9 @@
 """The stored models that a run starts from. They are read once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+from torch import nn
 
 from solo.backbones.configured import read_configured
 from solo.backbones.spec import BackboneSpec, Stored
@@ -21,9 +23,10 @@ class StartingWeights:
     teacher: Stored | None = None  # the frozen teacher that `method_kwargs.teacher` names
 
     @classmethod
-    def read(cls, cfg: Config, needs: Needs) -> "StartingWeights":
+    def read(cls, cfg: Config, needs: Needs, module: nn.Module | None = None) -> "StartingWeights":
+        """`module` is the caller's own backbone, if any."""
         teacher = read_model(cfg.method_kwargs.teacher) if needs.frozen_teacher else None
-        backbone = read_configured(cfg) if cfg.backbone.weights else None
+        backbone = read_configured(cfg, module) if cfg.backbone.weights else None
         return cls(backbone, teacher)
 
     @classmethod
@@ -47,6 +50,8 @@ def _network_in(checkpoint: dict[str, Any], name: str) -> Stored | None:
     if f"{name}_spec" not in checkpoint:
         return None
     spec = convert(checkpoint[f"{name}_spec"], BackboneSpec, name)
+    if "eight_bit" not in checkpoint[f"{name}_spec"]:
+        spec = replace(spec, eight_bit=False)
     weights = {
         key.removeprefix(f"{name}."): tensor
         for key, tensor in checkpoint["state_dict"].items()

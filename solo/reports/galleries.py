@@ -51,7 +51,11 @@ class Gallery:
 
 
 def galleries(sample: Sample) -> list[Gallery]:
-    found = [_views(sample), _neighbours(sample), _map(sample)]
+    found = [_neighbours(sample), _map(sample)]
+    if not any(
+        view.transform for view in sample.cfg.augmentations
+    ):  # the user's own are not stored
+        found.insert(0, _views(sample))
     return [*found, _patches(sample)] if is_vit(sample.extractor.net) else found
 
 
@@ -72,7 +76,9 @@ def _views(sample: Sample) -> Gallery:
 
 
 def _reduced(image: Image.Image) -> Image.Image:
-    return image.resize((min(image.width, 128),) * 2, Image.Resampling.BICUBIC)
+    reduced = image.copy()
+    reduced.thumbnail((128, 128), Image.Resampling.BICUBIC)
+    return reduced
 
 
 def _neighbours(sample: Sample) -> Gallery:

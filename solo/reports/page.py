@@ -29,10 +29,11 @@ _MAIN_CURVES = {
 _COMPARED = ("val_knn_acc1", "val_acc1", "effective_rank", "train_loss", "step")
 
 
-def report(folders: Places, out: Place | None = None) -> Path:
+def report(folders: Places, out: Place | None = None, *, backbone: Any = None) -> Path:
     """Write a page about one run, or comparing several. A sweep's folder stands for its runs.
 
     By default it is report.html: in the folder if there is one, or else in the working directory.
+    A run of your own network has pictures only if `backbone` is that, as for `load_backbone`.
     """
     given = [Path(folder).expanduser() for folder in files.listed(folders)]
     found = list(dict.fromkeys(run for folder in given for run in _runs_in(folder)))
@@ -43,7 +44,7 @@ def report(folders: Places, out: Place | None = None) -> Path:
     default = Path(runs.REPORT) if given[1:] else given[0] / runs.REPORT
     path = files.output_file(out or default, "--out", kind="a report on runs", is_kind=_is_report)
     if len(found) == 1:
-        write_run_report(found[0], path)
+        write_run_report(found[0], path, backbone=backbone)
     else:
         write_comparison(found, path)
     return path
@@ -64,11 +65,18 @@ def _runs_in(folder: Path) -> list[Path]:
 
 
 def write_run_report(
-    folder: Path, path: Path, source: Source | None = None, device: str = "auto"
+    folder: Path,
+    path: Path,
+    source: Source | None = None,
+    device: str = "auto",
+    backbone: Any = None,
 ) -> list[Gallery]:
-    run, drawn, note = Run.read(folder), [], ""
+    """`backbone` is the user's own network, or its MODULE:FUNCTION, if the run trained one."""
+    run = Run.read(folder)
+    drawn = []
+    note = ""
     try:
-        sample = Sample(run, source or _training_images(run), device)
+        sample = Sample(run, source or _training_images(run), device, backbone)
         if not sample.feats.isfinite().all():
             raise DataError("The backbone's features are not finite.")
         run.measures += sample.measures()

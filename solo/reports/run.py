@@ -4,16 +4,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from solo import runs
+from solo.backbones.spec import is_own
 from solo.config import files
 from solo.config.convert import convert, leaves
+from solo.config.fields import AUTO
 from solo.config.interpolation import resolved
 from solo.config.schema import Config
 from solo.config.tasks import TASKS, task_name
 from solo.errors import DataError
 from solo.reports.charts import Curve
+from solo.tools.intervals import paired_change, unpaired_change
 
-_KNN_MARGIN = 1.0  # points; less is noise
+_UNKNOWN_IMAGES = 100  # release 0.1.0 did not store how many validation images there were
 
 
 class Measure(NamedTuple):
@@ -23,7 +28,16 @@ class Measure(NamedTuple):
     explanation: str
     before: float | None
     after: float
-    margin: float = _KNN_MARGIN
+    margin: float = 0.0  # half the 95% interval of the change, in points
+
+    @classmethod
+    def of_hits(
+        cls, name: str, explanation: str, before: np.ndarray, after: np.ndarray
+    ) -> "Measure":
+        """From whether each image was right, before and after."""
+        change = paired_change(before, after)
+        margin = 100 * (change.high - change.value)
+        return cls(name, explanation, 100 * float(before.mean()), 100 * float(after.mean()), margin)
 
 
 class Verdict(NamedTuple):
@@ -47,9 +61,14 @@ class Run:
             raise DataError(f"{folder / runs.CONFIG} is not a run's config.")
         text = (folder / runs.CONFIG).read_text("utf-8-sig", "replace")
         run = cls(folder, text, tree, runs.read_curves(folder), runs.read_summary(folder))
-        before, after = run.summary.get("initial_val_knn_acc1"), run.last("val_knn_acc1")
+        before = run.summary.get("initial_val_knn_acc1")
+        after = run.last("val_knn_acc1")
         if after is not None:
-            run.measures.append(Measure("kNN accuracy", "on the validation images", before, after))
+            images = run.summary.get("val_images", _UNKNOWN_IMAGES)
+            change = unpaired_change((before or 0) / 100, after / 100, images)
+            margin = 100 * (change.high - change.value)
+            where = "on the validation images"
+            run.measures.append(Measure("kNN accuracy", where, before, after, margin))
             run.curves["val_knn_acc1"][:0] = [] if before is None else [(0, before)]
         return run
 
@@ -69,9 +88,12 @@ class Run:
         return self.curves[metric][-1][1] if metric in self.curves else None
 
     def inputs(self) -> Config:
-        """The keys that say what went in. The rest is left out, and `imports` are never run."""
+        """The keys that say what went in. No code that the config names is run."""
         wanted = ("seed", "data", "augmentations", "backbone", "pretrain_method")
-        return convert({k: resolved(self.tree, k) for k in wanted if k in self.tree}, Config)
+        cfg: Config = convert({k: resolved(self.tree, k) for k in wanted if k in self.tree}, Config)
+        if is_own(cfg.backbone.name):
+            cfg.backbone.name = AUTO
+        return cfg
 
     @property
     def verdict(self) -> Verdict:
@@ -89,5 +111,9 @@ class Run:
                     return Verdict("good", f"It learned: {name} rose {change}.")
                 if before - after > margin:
                     return Verdict("bad", f"It got worse: {name} fell {change}.")
-                return Verdict("open", f"No clear change: {name} went {change}.")
+                return Verdict(
+                    "open",
+                    f"Too close to call: {name} went {change}, and chance alone could move it by "
+                    f"{margin:.1f} points.",
+                )
         return Verdict("open", f"It ran {step} steps. Nothing was measured before and after.")

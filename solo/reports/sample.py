@@ -12,21 +12,23 @@ from PIL import Image
 from torch import Tensor, nn
 
 from solo import rng
-from solo.backbones.configured import backbone_for
+from solo.backbones.configured import backbone_for, read_configured
+from solo.backbones.families import adapter_for
 from solo.batch import NO_LABEL
 from solo.config.schema import frozen
 from solo.data import skipping
 from solo.data.augment.views import Augmented
 from solo.data.order import eval_jobs
 from solo.data.sources.base import Source
-from solo.eval.knn import neighbours, voted_hits
+from solo.eval.knn import neighbours, vote_weights
 from solo.reports.run import Measure, Run
 from solo.tools.features import Extractor
 from solo.tools.pictures import Display
 
 THUMBNAIL = 96
 SHOWN = 8  # images whose views, neighbours and patches are drawn
-_MOST, _FEWEST = 600, 64
+_MOST = 600
+_FEWEST = 64
 _BATCH = 32
 _VOTERS = 10
 
@@ -42,9 +44,17 @@ class Item:
 class Sample:
     first: Tensor  # the first few images, normalised
 
-    def __init__(self, run: Run, source: Source, device: str) -> None:
-        self.run, self.source, self.cfg = run, source, run.inputs()
-        self.extractor = Extractor(run.folder, device=device, batch_size=_BATCH, workers=0)
+    def __init__(
+        self, run: Run, source: Source, device: str, backbone: str | nn.Module | None = None
+    ) -> None:
+        """`backbone` is the user's own network, if the run trained one."""
+        self.run = run
+        self.source = source
+        self.cfg = run.inputs()
+        self._module = backbone if isinstance(backbone, nn.Module) else None
+        self.extractor = Extractor(
+            run.folder, device=device, batch_size=_BATCH, workers=0, backbone=backbone
+        )
         spec = self.extractor.spec
         self.display = Display(spec.mean, spec.std)
         # Small next to the run itself, so that a short trial is not held up by its report.
@@ -55,7 +65,8 @@ class Sample:
         if not run.trains_classifier:
             self.nets.append(self._at_the_start())
         self.items: list[Item] = []
-        kept, feats = list[np.ndarray](), []
+        kept: list[np.ndarray] = []
+        feats = []
         for indexes, images in self.extractor.images(source, wanted):
             self.first = self.first if kept else images[:SHOWN]
             self.items += map(self._item, indexes.tolist(), self.display(images))
@@ -63,19 +74,25 @@ class Sample:
             feats.append(self._seen(images))
         if len(self.items) < 2:
             raise skipping.too_many(self.extractor.pipeline.skipped, "Too few images can be read.")
-        self.indexes, self.feats = np.concatenate(kept), torch.cat(feats, dim=1)  # (nets, N, D)
+        self.indexes = np.concatenate(kept)
+        self.feats = torch.cat(feats, dim=1)  # (nets, N, D)
 
     def _at_the_start(self) -> nn.Module:
         with rng.seeded(self.cfg.seed, "weights"):
-            return backbone_for(self.cfg, self.extractor.spec).to(self.extractor.device).eval()
+            start = read_configured(self.cfg, self._module) if self.cfg.backbone.weights else None
+            return (
+                backbone_for(self.cfg, self.extractor.spec, start).to(self.extractor.device).eval()
+            )
 
     @torch.no_grad()
     def _seen(self, images: Tensor) -> Tensor:
-        return torch.stack([F.normalize(net(images), dim=1).cpu() for net in self.nets])
+        feats = [adapter_for(net).features(images) for net in self.nets]
+        return torch.stack([F.normalize(each, dim=1).cpu() for each in feats])
 
     def _item(self, index: int, image: Image.Image) -> Item:
         image.thumbnail((THUMBNAIL, THUMBNAIL), Image.Resampling.BICUBIC)
-        label, name = self.source.label(index), PurePath(self.source.name(index)).parts[-2:]
+        label = self.source.label(index)
+        name = PurePath(self.source.name(index)).parts[-2:]
         return Item(image, "/".join(name), label, [*self.source.classes, ""][label])
 
     def views(self, count: int, entries: int | None = None) -> Iterator[list[Tensor]]:
@@ -93,22 +110,25 @@ class Sample:
     def measures(self) -> list[Measure]:
         if len(self.nets) < 2:
             return []
-        size, found = len(self.items), []
-        margin = 100 / math.sqrt(size)  # two standard errors, at most
+        size = len(self.items)
+        found = []
         labels = torch.tensor([item.label for item in self.items])
         if not self.run.measures and (labels != NO_LABEL).all():
-            after, before = (self._knn(labels, net) for net in (0, 1))
+            after, before = (self._knn_hits(labels, net) for net in (0, 1))
             where = f"among {size} training images; knn_eval.enabled measures it in full"
-            found.append(Measure("kNN accuracy in a sample", where, before, after, margin))
+            found.append(Measure.of_hits("kNN accuracy in a sample", where, before, after))
+        if self.cfg.augmentations[0].transform:
+            return found
         views = torch.cat([self._seen(views[0]) for views in self.views(size, entries=1)], dim=1)
-        matches = (
-            neighbours(v, f, 1, "cosine")[1][:, 0] for v, f in zip(views, self.feats, strict=True)
+        after, before = (
+            (neighbours(view, feats, 1, "cosine")[1][:, 0] == torch.arange(size)).numpy()
+            for view, feats in zip(views, self.feats, strict=True)
         )
-        after, before = (100 * float((m == torch.arange(size)).double().mean()) for m in matches)
         what = f"augmented views that find their own image among {size}; needs no labels"
-        return [*found, Measure("view matching", what, before, after, margin)]
+        return [*found, Measure.of_hits("view matching", what, before, after)]
 
-    def _knn(self, labels: Tensor, net: int) -> float:
+    def _knn_hits(self, labels: Tensor, net: int) -> np.ndarray:
         cosines, places = self.nearest(_VOTERS, net)
-        top1, _ = voted_hits((cosines / 0.07).softmax(1), labels[places], labels)
-        return 100 * int(top1) / len(labels)
+        votes = torch.zeros(len(labels), int(labels.max()) + 1)
+        votes.scatter_add_(1, labels[places], vote_weights(cosines))
+        return (votes.argmax(1) == labels).numpy()

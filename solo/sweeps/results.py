@@ -8,7 +8,7 @@ from typing import Any
 from solo import files, runs
 from solo.config.fields import AUTO
 from solo.config.sweep import Sweep
-from solo.errors import log, nearest
+from solo.errors import ConfigError, did_you_mean, log
 
 FINISHED, FAILED, UNFINISHED = "finished", "failed", "unfinished"
 # Not the loss: most swept keys change its scale.
@@ -26,18 +26,37 @@ def write(plan: Sweep, folder: Path, errors: dict[str, str]) -> tuple[list[Row],
         run = folder / point.name
         done = runs.is_finished(run)
         row = {key: _cell(point.values[key]) if key in point.values else None for key in keys}
-        row["status"] = FINISHED if done else FAILED if point.name in errors else UNFINISHED
-        row |= {"run_dir": str(run), "error": errors.get(point.name)}
+        error = None if done else errors.get(point.name) or stored_error(folder, point.name)
+        row["status"] = FINISHED if done else FAILED if error else UNFINISHED
+        row |= {"run_dir": str(run), "error": error}
         rows.append(row | {k: v for k, v in runs.final_metrics(run).items() if k not in row})
     metric = _metric(plan.rank_by, rows)
     rows.sort(key=lambda row: _order(metric, row.get(metric)))
     columns = list(dict.fromkeys(name for row in rows for name in row))
     files.write_csv(folder / "results.csv", [columns, *([*map(r.get, columns)] for r in rows)])
-    if started := [run for row in rows if runs.has_started(run := Path(row["run_dir"]))]:
+    started = list(filter(runs.has_started, (Path(row["run_dir"]) for row in rows)))
+    if started:
         from solo.reports.page import write_comparison
 
         write_comparison(started, folder / runs.REPORT)
     return rows, _table(rows, [key for key in keys if key != "seed"], metric)
+
+
+def error_file(folder: Path, point: str) -> Path:
+    """It holds the last words of a point that failed, until the point starts again."""
+    return folder / "points" / f"{point}.error"
+
+
+def stored_error(folder: Path, point: str) -> str | None:
+    path = error_file(folder, point)
+    return path.read_text("utf-8", "replace").strip() if path.is_file() else None
+
+
+def check_folder(folder: Path) -> None:
+    """A sweep replaces its own results and report, and nobody else's."""
+    for name in ("results.csv", runs.REPORT):
+        if (folder / name).exists() and not (folder / "points").is_dir():
+            raise ConfigError(f"--out: {folder} is no sweep's folder, and has a {name} of its own.")
 
 
 def _cell(value: Any) -> Any:
@@ -48,7 +67,7 @@ def _cell(value: Any) -> Any:
 def _metric(asked: str, rows: list[Row]) -> str:
     found = {name for row in rows for name, v in row.items() if isinstance(v, int | float)}
     if asked != AUTO and asked not in found and any(r["status"] == FINISHED for r in rows):
-        log.warning("rank_by: no run has %s. Did you mean %s?", asked, nearest(asked, found))
+        log.warning("rank_by: no run has %s.%s", asked, did_you_mean(asked, found))
     return next((name for name in (asked, *_RANKED_BY) if name in found), _RANKED_BY[0])
 
 

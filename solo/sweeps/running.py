@@ -23,6 +23,25 @@ from solo.runs import is_finished
 from solo.sweeps import results
 from solo.train.output.console import say, warnings_once
 
+# A task is requeued only if it has saved a new checkpoint, or it would be for ever.
+_WAIT_AND_REQUEUE = (
+    "run=$!",
+    "trap 'warned=1; kill -USR1 $run' USR1",
+    'rm -f "$error"',
+    'before=$(stat -c "%i %y" "$checkpoint" 2>/dev/null)',
+    "wait $run; status=$?",
+    'if [ -n "$warned" ]; then',
+    "  wait $run; status=$?",
+    '  after=$(stat -c "%i %y" "$checkpoint" 2>/dev/null)',
+    '  [ $status = 143 ] && [ "$after" != "$before" ] && scontrol requeue "$SLURM_JOB_ID"',
+    "fi",
+    "case $status in",
+    "  0|130|143) ;;",
+    '  *) echo "It ended with status $status. See SLURM job $SLURM_JOB_ID." >"$error" ;;',
+    "esac",
+    "exit $status",
+)
+
 
 @dataclass
 class Outcome:
@@ -48,7 +67,8 @@ def sweep(
     With `run=False` it only collects what the points have produced so far.
     """
     plan = load_sweep(file, overrides)
-    folder, errors = _folder(plan, out), dict[str, str]()
+    folder = _folder(plan, out)
+    errors: dict[str, str] = {}
     stopped = 0
     if run:
         slots = _slots(plan.points, jobs)
@@ -74,17 +94,21 @@ def slurm_array(
     lines = ["#!/bin/bash", f"#SBATCH --array=0-{len(plan.points) - 1}"]
     lines += ["#SBATCH --requeue", "#SBATCH --signal=B:USR1@120", "#SBATCH --open-mode=append"]
     lines += [f"cd {shlex.quote(os.getcwd())} || exit", 'case "$SLURM_ARRAY_TASK_ID" in']
-    lines += [f"  {n}) {shlex.join(_command(p, folder))} & ;;" for n, p in enumerate(plan.points)]
-    lines += ["esac", "run=$!", "trap 'warned=1; kill -USR1 $run' USR1", "wait $run; status=$?"]
-    lines += ['if [ -n "$warned" ]; then', "  wait $run; status=$?"]
-    lines += ['  [ $status = 143 ] && scontrol requeue "$SLURM_JOB_ID"', "fi", "exit $status"]
+    for number, point in enumerate(plan.points):
+        checkpoint = shlex.quote(str(folder / point.name / "last.ckpt"))
+        error = shlex.quote(str(results.error_file(folder, point.name)))
+        lines.append(f"  {number}) checkpoint={checkpoint}; error={error}")
+        lines.append(f"     {shlex.join(_command(point, folder))} & ;;")
+    lines += ["esac", *_WAIT_AND_REQUEUE]
     files.write_text(folder / "sweep.sbatch", "\n".join(lines) + "\n")
     return folder / "sweep.sbatch"
 
 
 def _folder(plan: Sweep, out: Place | None) -> Path:
     default = Path(plan.points[0].cfg.checkpoint.dir, f"sweep-{Path(plan.name).name}")
-    return Path(out or default).expanduser().absolute()
+    folder = files.local_path(out or default, "--out").absolute()
+    results.check_folder(folder)
+    return folder
 
 
 def _prepared(plan: Sweep, folder: Path, here: bool) -> list[Point]:
@@ -101,7 +125,8 @@ def _prepared(plan: Sweep, folder: Path, here: bool) -> list[Point]:
 
 def _command(point: Point, folder: Path) -> list[str]:
     command = task_name(point.cfg.method)
-    config, run_dir = folder / "points" / f"{point.name}.yaml", folder / point.name
+    config = folder / "points" / f"{point.name}.yaml"
+    run_dir = folder / point.name
     return [sys.executable, "-m", "solo", command, "--config", str(config), f"run_dir={run_dir}"]
 
 
@@ -137,7 +162,9 @@ def _run(points: list[Point], folder: Path, slots: list[dict[str, str]]) -> dict
     """Returns the last words of each point that failed."""
     from tqdm import tqdm
 
-    waiting, errors, told = list(points), {}, False
+    waiting = list(points)
+    errors = {}
+    told = False  # the running points, to stop
     running: dict[int, tuple[Point, subprocess.Popen[bytes]]] = {}
     say(f"Points to run: {len(points)}. Their output goes to {folder / 'points'}.")
     with tqdm(total=len(points), unit="run", disable=None) as bar:
@@ -159,6 +186,7 @@ def _run(points: list[Point], folder: Path, slots: list[dict[str, str]]) -> dict
                     bar.update()
                     if status and not told:
                         errors[point.name] = _last_words(point, folder, status)
+                        files.write_text(results.error_file(folder, point.name), errors[point.name])
                     word = "Finished" if not status else "Stopped" if told else "Failed"
                     say(f"{word}: {describe(point.values)}. {errors.get(point.name, '')}".strip())
         finally:
@@ -172,6 +200,7 @@ def _start(point: Point, folder: Path, env: dict[str, str]) -> "subprocess.Popen
     log = folder / "points" / f"{point.name}.log"
     home = [str(Path(solo.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     with files.writing(log), log.open("ab") as output:
+        results.error_file(folder, point.name).unlink(missing_ok=True)
         return subprocess.Popen(
             _command(point, folder),
             stdin=subprocess.DEVNULL,

@@ -3,7 +3,8 @@
 from solo.tools.checking import check
 from solo.tools.embedding import embed
 from solo.tools.exports import export
+from solo.tools.loading import load_weights
 from solo.tools.neighbours import knn, search
 from solo.tools.packing import pack
 
-__all__ = ["check", "embed", "export", "knn", "pack", "search"]
+__all__ = ["check", "embed", "export", "knn", "load_weights", "pack", "search"]

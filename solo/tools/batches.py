@@ -11,31 +11,36 @@ from solo.batch import Batch
 from solo.config import load_config
 from solo.config.auto import run_length
 from solo.config.load import ConfigSource
+from solo.config.registry import declaration
 from solo.config.schema import ResolvedConfig
 from solo.data.augment.views import Augmented
 from solo.data.dataset import Dataset, open_dataset
 from solo.data.loader import Pipeline, worker_count
 from solo.data.order import TrainOrder
 from solo.data.skipping import check_share
+from solo.data.transformed import with_own_views
 from solo.errors import log
 from solo.plan.resolve import resolve_for_loading
 from solo.plan.stages import Stage, stages_for_loading, steps_by_stage
 
 
-def pretrain_batches(cfg: ConfigSource, epoch: int = 0, dataset: Any = None) -> Iterator[Batch]:
+def pretrain_batches(
+    cfg: ConfigSource, epoch: int = 0, dataset: Any = None, transform: Any = None
+) -> Iterator[Batch]:
     """One epoch of `(indexes, views, targets)` on the CPU, as training would see them.
 
     Inside a process group, each rank gets its own share. `dataset` is a torch Dataset to use in
-    place of `data.train_path`.
+    place of `data.train_path`, and `transform` makes the views in place of `augmentations`.
     """
     asked = load_config(cfg)
     opened = open_dataset(asked, (dataset, None))
+    opened = with_own_views(opened, asked, transform, declaration(asked.method).needs.views)
     resolved = resolve_for_loading(asked, opened.facts)
-    return _batches(resolved, stages_for_loading(resolved), opened, epoch)
+    return _batches(resolved, stages_for_loading(resolved), opened, epoch, transform)
 
 
 def _batches(
-    cfg: ResolvedConfig, stages: list[Stage], opened: Dataset, epoch: int
+    cfg: ResolvedConfig, stages: list[Stage], opened: Dataset, epoch: int, transform: Any
 ) -> Iterator[Batch]:
     rank = distributed.rank()
     ranks = distributed.world_size()
@@ -43,8 +48,10 @@ def _batches(
     length = run_length(cfg, size, ranks)
     steps = range(epoch * length.steps_per_epoch, (epoch + 1) * length.steps_per_epoch)
     parts = cfg.accumulate_grad_batches
-    order = TrainOrder(cfg.seed, size, length.global_batch_size, steps, parts, rank, ranks)
-    pipeline = Pipeline.of(cfg, workers=worker_count(cfg, torch.device("cpu"), ranks))
+    batch_size = length.global_batch_size
+    order = TrainOrder(cfg.seed, size, batch_size, steps, parts, rank, ranks, len(steps))
+    workers = worker_count(cfg, torch.device("cpu"), ranks)
+    pipeline = Pipeline.of(cfg, workers=workers, transform=transform)
 
     def batches() -> Iterator[Batch]:
         for stage, its_steps in steps_by_stage(stages, steps, length.total_steps):

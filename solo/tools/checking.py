@@ -1,7 +1,6 @@
 """`solo check`: what a collection holds, and what is wrong with it."""
 
 import hashlib
-import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 from tqdm import tqdm
 
 from solo import files, rng
@@ -20,29 +20,38 @@ from solo.data.decode.decoder import Decoder, UnreadableImage
 from solo.data.loader import Pipeline
 from solo.data.order import Job
 from solo.data.sources.base import Source
-from solo.data.sources.locate import holds_splits, open_images
+from solo.data.sources.labels import explain_targets
+from solo.data.sources.locate import holds_splits, open_collection
+from solo.data.sources.options import ReadOptions
+from solo.data.sources.splits import TRAIN, choose_split, split_names, take_split
+from solo.errors import log
 from solo.files import Places
 from solo.machine import usable_cores
 from solo.plan.resolve import resolve_for_loading
+from solo.tools.inputs import validation_images
 from solo.tools.pictures import Display, sheet
 
 _SHOWN = 10
 _BATCH = 256
 
 
-def check(images: Places, val: Places | None = None) -> dict[str, Any]:
-    """Decode every image. A folder that holds train/ and val/ is checked as those two.
+def check(images: Places, val: Places | None = None, **options: Any) -> dict[str, Any]:
+    """Decode every image. A collection that holds splits is checked split by split.
 
     Returns `splits` (each one's counts, classes, sizes, modes and unreadable files), `duplicates`
     (groups of images with the same pixels) and `shared` (those groups that span splits).
+    `options` are the flags for reading images, such as `root` and `label_column`.
     """
-    sources = {"train": open_images(images, "IMAGES", in_order=True)}
+    reading = ReadOptions(**options)
+    collection = open_collection(images, "IMAGES", True, reading)
+    if explanation := explain_targets(collection, "IMAGES"):
+        log.warning(explanation)
+    if holds_splits(collection) and not (reading.split or val):
+        sources = {name: take_split(collection, name) for name in split_names(collection)}
+    else:
+        sources = {"train": choose_split(collection, reading.split, [TRAIN], "IMAGES")}
     if val:
-        sources["val"] = open_images(val, "--val", in_order=True)
-    elif holds_splits(sources["train"]) and isinstance(images, str | os.PathLike):
-        folders = {name: Path(images, name) for name in sources["train"].classes}
-        if all(folder.is_dir() for folder in folders.values()):
-            sources = {name: open_images(folder, "IMAGES") for name, folder in folders.items()}
+        sources["val"] = validation_images(val, reading)
     owners: dict[bytes, list[tuple[str, int]]] = defaultdict(list)
     splits = {name: _check_split(name, source, owners) for name, source in sources.items()}
     groups = [group for group in owners.values() if len(group) > 1]
@@ -56,14 +65,19 @@ def _looked_at(source: Source) -> Iterator[tuple[tuple[int, ...], str, bytes] | 
 
     def look(index: int) -> tuple[tuple[int, ...], str, bytes] | UnreadableImage:
         try:
-            image, name = source.stored(index), source.name(index)
+            image = source.stored(index)
+            name = source.name(index)
             samples = decoder.samples(image, name) if isinstance(image, bytes) else image
             pixels = decoder.fitted(samples, name)
+            if samples.doubt and index == 0:
+                log.warning(samples.doubt)
         except UnreadableImage as error:
             return error
         digest = hashlib.sha256(str(pixels.shape).encode())
         digest.update(pixels.data)
-        return pixels.shape[:2], samples.kind, digest.digest()[:16]
+        bands = f", {pixels.shape[2]} bands" if pixels.shape[2] > 4 else ""
+        kind = samples.kind if "×" in samples.kind else samples.kind + bands
+        return pixels.shape[:2], kind, digest.digest()[:16]
 
     with ThreadPoolExecutor(usable_cores()) as pool:
         for start in range(0, len(source), _BATCH):
@@ -73,7 +87,9 @@ def _looked_at(source: Source) -> Iterator[tuple[tuple[int, ...], str, bytes] | 
 def _check_split(
     name: str, source: Source, owners: dict[bytes, list[tuple[str, int]]]
 ) -> dict[str, Any]:
-    sizes, modes, unreadable = Counter[tuple[int, ...]](), Counter[str](), {}
+    sizes = Counter[tuple[int, ...]]()
+    modes = Counter[str]()
+    unreadable = {}
     for index, found in enumerate(
         tqdm(_looked_at(source), name, len(source), unit="image", disable=None)
     ):
@@ -90,6 +106,7 @@ def _check_split(
         "images": len(source),
         "classes": dict(zip(source.classes, counts, strict=True)),
         "unlabelled": unlabelled,
+        **({"targets": source.targets.kind} if source.targets else {}),
         "sizes": {word: f"{by_area[i][1]}×{by_area[i][0]}" for word, i in picks.items()},
         "modes": dict(modes.most_common()),
         "unreadable": unreadable,
@@ -103,10 +120,13 @@ def as_text(report: dict[str, Any]) -> str:
 
     lines = []
     for name, split in report["splits"].items():
-        classes, unreadable = split["classes"], split["unreadable"]
+        classes = split["classes"]
+        unreadable = split["unreadable"]
         lines.append(f"{name}: {split['images']} images")
         lines.append(f"  Classes: {len(classes)}, and {split['unlabelled']} images without one")
         lines += listed([f"{c}: {n}" for c, n in sorted(classes.items(), key=lambda item: item[1])])
+        if "targets" in split:
+            lines.append(f"  Targets: {split['targets']}")
         lines.append(
             f"  Sizes: {', '.join(f'{word} {size}' for word, size in split['sizes'].items())}"
         )
@@ -125,6 +145,7 @@ def as_text(report: dict[str, Any]) -> str:
 
 def draw_views(asked: Config, path: Path, count: int = 8) -> None:
     """A sheet with a column for each image: the image, and below it its views."""
+    path = files.output_file(path, "--out", kind="a sheet of views", is_kind=_is_sheet)
     dataset = open_dataset(asked)
     cfg = resolve_for_loading(asked, dataset.facts)
     pipeline = Pipeline.of(cfg)
@@ -132,13 +153,22 @@ def draw_views(asked: Config, path: Path, count: int = 8) -> None:
     indexes = rng.permutation(rng.key(cfg.seed, "sheet"), len(dataset.train))[:count]
     [plain] = pipeline.evaluation(dataset.train, Centred(view_set.sizes[0], 1.0), count, indexes)
     [batch] = pipeline.training(dataset.train, view_set, [Job(0, indexes)])
-    display, zoom = Display(pipeline.mean, pipeline.std), max(1, 128 // view_set.sizes[0])
+    display = Display(pipeline.mean, pipeline.std)
+    zoom = max(1, 128 // max(view_set.shapes[0]))
     rows = [
         [
-            image.resize((zoom * image.width,) * 2, Image.Resampling.NEAREST)
+            image.resize((zoom * image.width, zoom * image.height), Image.Resampling.NEAREST)
             for image in display(view)
         ]
         for view in (*plain.views, *batch.views)
     ]
     with files.atomic_write(path) as file:
-        sheet(rows).save(file, "PNG")
+        marked = PngInfo()
+        marked.add_text("Software", "solo")
+        sheet(rows).save(file, "PNG", pnginfo=marked)
+
+
+def _is_sheet(path: Path) -> bool:
+    """Release 0.1.0 did not mark its sheets, so the default name counts as a mark too."""
+    with Image.open(path) as image:
+        return image.info.get("Software") == "solo" or path == Path("views.png")

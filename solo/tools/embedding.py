@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import os
 import shutil
 import tempfile
 import zipfile
@@ -17,15 +18,18 @@ from torch import Tensor
 
 from solo import checkpoints, files
 from solo.backbones.store import Model
+from solo.data.sources.arrays import read_npz
 from solo.data.sources.base import Source
-from solo.data.sources.locate import open_images
+from solo.data.sources.options import ReadOptions
 from solo.errors import ConfigError, DataError, extra
 from solo.files import Place, Places
 from solo.tools.features import Extractor, Features
+from solo.tools.inputs import all_images
 
 FORMAT_VERSION = 1
 _ALWAYS_STORED = {"embeddings", "paths", "model", "format_version"}
-_SOMETIMES_STORED = {"patches", "labels", "classes"}
+_SOMETIMES_STORED = {"patches", "labels", "classes", "value_range"}
+_READ_ERRORS = (OSError, KeyError, TypeError, ValueError, EOFError, zipfile.BadZipFile)
 _ROW_GROUP_BYTES = 64 << 20
 _NAMES_AT_A_TIME = 4096
 
@@ -40,14 +44,18 @@ def embed(model: Model, images: Places, out: Place, patches: bool = False, **opt
         raise ConfigError(f"--out must end in .npz or .parquet, not {out}.")
     if suffix == ".parquet":
         extra("pyarrow.parquet", "parquet", f"Writing {out}")
-    source = open_images(images, "IMAGES", in_order=True)
+    source = all_images(images, ReadOptions.take_from(options))
     extractor = Extractor(model, **options)
     path = files.output_file(
         out, "--out", kind="a file of embeddings", is_kind=_is_ours, inputs=files.listed(images)
     )
     about: dict[str, Any] = {"format_version": FORMAT_VERSION}
     about |= {"model": model_fingerprint(extractor)}
-    about |= {"classes": source.classes} if source.labelled else {}
+    if source.labelled:
+        about["classes"] = source.classes
+    extractor.look_at(source, "IMAGES")
+    if extractor.spec.value_range:
+        about["value_range"] = extractor.spec.value_range
     batches = extractor.batches(source, "IMAGES", patches=patches)
     with files.atomic_write(path) as file, contextlib.closing(batches):  # type: ignore[type-var]
         if suffix == ".npz":
@@ -74,6 +82,8 @@ def model_fingerprint(extractor: Extractor) -> str:
     """Features can be compared only if this is the same."""
     spec = extractor.spec
     inputs = str([spec.input_size, spec.crop_pct, spec.mean, spec.std])
+    if spec.input_width or extractor.fit != "center":
+        inputs += str([spec.input_width, extractor.view_set])
     weights = checkpoints.fingerprint(extractor.net.state_dict())
     return hashlib.sha256(f"{inputs}{weights}".encode()).hexdigest()[:16]
 
@@ -96,7 +106,8 @@ def _write_npz(
                 if name not in spools:
                     spools[name] = stack.enter_context(tempfile.TemporaryFile(dir=home)), rows.shape
                 spools[name][0].write(rows.data)
-        indexes, archive = np.concatenate(kept), stack.enter_context(zipfile.ZipFile(file, "w"))
+        indexes = np.concatenate(kept)
+        archive = stack.enter_context(zipfile.ZipFile(file, "w"))
 
         def member(name: str, dtype: Any, *shape: int) -> IO[bytes]:
             opened = archive.open(f"{name}.npy", "w", force_zip64=True)
@@ -132,14 +143,17 @@ def _write_parquet(
         return column
 
     with contextlib.ExitStack() as stack:
-        writer, waiting, labelled = None, [], source.labelled
+        writer = None
+        waiting = []
+        labelled = source.labelled
         for features in batches:
             names = (source.name(index) for index in features.indexes.tolist())
             columns = {"paths": [name.encode(errors="backslashreplace").decode() for name in names]}
             columns |= {name: nested(rows) for name, rows in _arrays(features).items()}
             if labelled:
                 columns["labels"] = pa.array(source.labels[features.indexes].astype(np.int64))
-            waiting.append(table := pa.table(columns, metadata={"solo": json.dumps(about)}))
+            table = pa.table(columns, metadata={"solo": json.dumps(about)})
+            waiting.append(table)
             writer = writer or stack.enter_context(pq.ParquetWriter(file, table.schema))
             if len(waiting) * table.nbytes > _ROW_GROUP_BYTES:
                 writer.write_table(pa.concat_tables(waiting))
@@ -148,16 +162,34 @@ def _write_parquet(
             writer.write_table(pa.concat_tables(waiting))
 
 
+def holds_embeddings(path: Place) -> bool:
+    """Whether a .npz file is meant as embeddings, and not as a stack of images."""
+    try:
+        with np.load(path, allow_pickle=False) as arrays:
+            return "embeddings" in arrays or not read_npz(os.fspath(path))
+    except _READ_ERRORS:
+        return True  # reading it will say what is wrong
+
+
+def stored_value_range(path: Place) -> list[float] | None:
+    """With which the embedded images were read."""
+    with contextlib.suppress(*_READ_ERRORS), np.load(path, allow_pickle=False) as arrays:
+        return arrays["value_range"].tolist()
+    return None
+
+
 def read_embeddings(path: Place, fingerprint: str) -> tuple[list[str], Tensor]:
     try:
         with np.load(path, allow_pickle=False) as arrays:
             version = {"format_version": int(arrays["format_version"])}
             files.check_version(version, Path(path), FORMAT_VERSION)
             if str(arrays["model"]) != fingerprint:
-                raise DataError(f"{path} comes from another model or size. Embed the images again.")
+                raise DataError(
+                    f"{path} comes from another model, size or --fit. Embed the images again."
+                )
             feats = torch.from_numpy(arrays["embeddings"])
             if not feats.isfinite().all():
                 raise DataError(f"{path} holds NaN or infinity. Embed the images again.")
             return arrays["paths"].tolist(), feats
-    except (OSError, KeyError, ValueError, EOFError, zipfile.BadZipFile) as error:
+    except _READ_ERRORS as error:
         raise DataError(f"{path} is not a file that `solo embed` wrote: {error}") from error

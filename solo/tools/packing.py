@@ -1,7 +1,10 @@
 """`solo pack`: any collection as WebDataset shards with an index."""
 
+import contextlib
+import hashlib
 import io
 import json
+import math
 import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -18,8 +21,10 @@ from solo import files
 from solo.data.decode.decoder import Decoder, UnreadableImage
 from solo.data.skipping import Skipped, too_many, write_list
 from solo.data.sources import packs
-from solo.data.sources.base import Source
+from solo.data.sources.base import Source, Subset
 from solo.data.sources.locate import open_images
+from solo.data.sources.options import ReadOptions
+from solo.data.sources.targets import Masks
 from solo.errors import SoloError, log
 from solo.files import Place, Places
 from solo.machine import usable_cores
@@ -31,24 +36,50 @@ def pack(
     size: int | None = None,
     shard_size: int = 2000,
     workers: int | None = None,
+    **options: Any,
 ) -> Path:
     """Write `images` into the folder `out`, or finish doing so. Unreadable images are left out.
+
+    A shard whose images have changed since an earlier call is written again.
 
     Args:
         size: shrink images whose shorter side is longer than this. Others are copied unchanged.
         shard_size: images in a shard.
         workers: shards that are written at a time; by default, one for each core.
+        options: the flags for reading images, such as `root` and `label_column`.
     """
     for name, value in (("size", size), ("shard_size", shard_size), ("workers", workers)):
         if value is not None and value < 1:
             raise SoloError(f"{name} must be at least 1, not {value}.")
-    source, folder = open_images(images, "IMAGES", in_order=True), Path(out)
-    shards = -(-len(source) // shard_size)
-    settings = {"format_version": packs.FORMAT_VERSION, "shards": shards, "shard_size": shard_size}
-    _claim(
-        folder, settings | {"size": size, "source": source.fingerprint(), "classes": source.classes}
-    )
-    stop, skipped = threading.Event(), Skipped()
+    source = open_images(images, "IMAGES", True, ReadOptions(**options))
+    if isinstance(source.targets, Masks):
+        log.warning("The pack holds the images without their masks.")
+    settings = {
+        "format_version": packs.FORMAT_VERSION,
+        "shards": math.ceil(len(source) / shard_size),
+        "shard_size": shard_size,
+        "size": size,
+        "source": source.fingerprint(),
+        "classes": source.classes,
+    }
+    with files.output_folder(
+        out, "--out", kind="a pack", is_kind=_is_pack, inputs=files.listed(images)
+    ) as folder:
+        _claim(folder, settings)
+        _write_shards(source, folder, size, shard_size, workers)
+    return folder
+
+
+def _is_pack(folder: Path) -> bool:
+    return (folder / packs.MANIFEST).is_file()
+
+
+def _write_shards(
+    source: Source, folder: Path, size: int | None, shard_size: int, workers: int | None
+) -> None:
+    shards = math.ceil(len(source) / shard_size)
+    stop = threading.Event()
+    skipped = Skipped()
     with tqdm(total=len(source), unit="image", disable=None) as bar:
 
         def write(number: int) -> Skipped:
@@ -72,22 +103,27 @@ def pack(
             len(skipped),
             folder / "skipped_images.csv",
         )
-    return folder
 
 
 def _claim(folder: Path, settings: dict[str, Any]) -> None:
     manifest = folder / packs.MANIFEST
-    if manifest.exists():
-        if files.read_json(manifest, packs.FORMAT_VERSION) != settings:
-            raise SoloError(
-                f"{folder} holds a pack of other images or settings. Choose another --out."
-            )
-    elif folder.is_file() or (folder.is_dir() and any(folder.glob("[!.]*"))):
-        raise SoloError(f"{folder} is not empty. Choose another --out.")
-    else:
-        with files.writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
+    if not manifest.exists():
         files.write_json(manifest, settings)
+    elif files.read_json(manifest, packs.FORMAT_VERSION) != settings:
+        raise SoloError(f"{folder} holds a pack of other images or settings. Choose another --out.")
+
+
+def _digest(source: Source, indexes: range) -> str:
+    """Of all that a shard is made from."""
+    digest = hashlib.sha256(
+        json.dumps(packs.annotations(Subset(source, np.array(indexes)))).encode()
+    )
+    for position in indexes:
+        with contextlib.suppress(UnreadableImage):
+            image = source.stored(position)
+            digest.update(image if isinstance(image, bytes) else image.pixels.tobytes())
+        digest.update(b"\0")
+    return digest.hexdigest()[:16]
 
 
 def _write_shard(
@@ -98,10 +134,14 @@ def _write_shard(
     stop: threading.Event,
 ) -> Skipped:
     shard, index_path = paths
+    content_digest = _digest(source, indexes)
     if shard.exists() and index_path.exists():
         done = files.read_json(index_path, packs.FORMAT_VERSION)
-        if done["bytes"] == shard.stat().st_size:
+        if done["bytes"] == shard.stat().st_size and done.get("digest") == content_digest:
             return done["skipped"]
+        with files.writing(index_path):
+            index_path.unlink()  # so that it never describes the new shard
+    packed = []
     index: dict[str, Any] = {"names": [], "places": [], "classes": [], "skipped": {}}
     with files.atomic_write(shard) as file, tarfile.open(fileobj=file, mode="w") as archive:
         for position in indexes:
@@ -112,7 +152,9 @@ def _write_shard(
             except UnreadableImage as error:
                 index["skipped"][error.name] = error.reason
                 continue
-            key, label = f"{position:09}", source.label(position)
+            packed.append(position)
+            key = f"{position:09}"
+            label = source.label(position)
             index["names"].append(f"{key}.{extension}")
             index["places"].append((_add(archive, f"{key}.{extension}", content), len(content)))
             index["classes"].append(source.classes[label] if label >= 0 else "")
@@ -120,6 +162,7 @@ def _write_shard(
                 _add(archive, f"{key}.cls", str(label).encode())
             _add(archive, f"{key}.json", json.dumps({"source": source.name(position)}).encode())
     index |= {"format_version": packs.FORMAT_VERSION, "bytes": shard.stat().st_size}
+    index |= {"digest": content_digest, **packs.annotations(Subset(source, np.array(packed, int)))}
     files.write_text(index_path, json.dumps(index))
     return index["skipped"]
 
@@ -135,15 +178,17 @@ def _add(archive: tarfile.TarFile, name: str, content: bytes) -> int:
 
 def _encoded(source: Source, position: int, size: int | None) -> tuple[bytes, str]:
     """(content, extension). Only what was a JPEG is stored with a loss."""
-    content, name = source.stored(position), source.name(position)
-    assert isinstance(content, bytes)
+    content = source.stored(position)
+    name = source.name(position)
+    if not isinstance(content, bytes):
+        content = _as_tiff(content.pixels)
     samples = Decoder().samples(content, name)
     extension = {"jpeg": "jpg", "mpo": "jpg", "dicom": "dcm", "jpeg2000": "jp2"}
     kind = samples.kind.split()[0].lower()
     height, width, channels = samples.pixels.shape
     if not size or min(height, width) <= size:
         return content, extension.get(kind, kind)
-    pixels = Decoder(channels - samples.alpha).fitted(samples, name)
+    pixels = Decoder(channels - samples.alpha, nodata="detect").fitted(samples, name)
     shape = [round(length * size / min(height, width)) for length in (height, width)]
     out = io.BytesIO()
     if pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3):
@@ -152,12 +197,17 @@ def _encoded(source: Source, position: int, size: int | None) -> tuple[bytes, st
         lossy = extension.get(kind) == "jpg"
         image.save(out, "JPEG" if lossy else "PNG", quality=95)
         return out.getvalue(), "jpg" if lossy else "png"
-    from tifffile import imwrite
-
     planes = torch.from_numpy(pixels.astype(np.float32)).permute(2, 0, 1)[None]
     small = F.interpolate(planes, shape, mode="bicubic", antialias=True)[0].permute(1, 2, 0).numpy()
     if pixels.dtype.kind == "u":
         small = small.round().clip(0, np.iinfo(pixels.dtype).max).astype(pixels.dtype)
-    layout: Any = {"planarconfig": "contig"} if small.shape[2] > 1 else {}
-    imwrite(out, small if layout else small[..., 0], photometric="minisblack", **layout)
-    return out.getvalue(), "tiff"
+    return _as_tiff(small), "tiff"
+
+
+def _as_tiff(pixels: np.ndarray) -> bytes:
+    from tifffile import imwrite
+
+    out = io.BytesIO()
+    layout: Any = {"planarconfig": "contig"} if pixels.shape[2] > 1 else {}
+    imwrite(out, pixels if layout else pixels[..., 0], photometric="minisblack", **layout)
+    return out.getvalue()

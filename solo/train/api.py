@@ -5,6 +5,7 @@ import functools
 import io
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,21 +28,32 @@ def pretrain(
     *,
     dataset: Any = None,
     val_dataset: Any = None,
+    backbone: Any = None,
+    transform: Any = None,
     callbacks: Any = None,
     logger: Any = None,
 ) -> Path:
     """Train, or continue the same experiment where it stopped. Returns the run folder.
 
     `dataset` and `val_dataset` are torch Datasets to use in place of the config's paths.
+    `backbone` is any nn.Module from images to features. On return it holds the trained weights.
+    `transform` is a list with one callable for each view, in place of `augmentations`.
     `callbacks` and `logger` are Lightning's, one or a list of each.
     """
     objects = UserObjects(
         dataset=dataset,
         val_dataset=val_dataset,
+        backbone=backbone,
+        transform=transform,
         callbacks=callbacks,
         logger=logger,
     )
-    return launch(config_for(PRETRAIN, cfg, overrides), objects=objects)
+    folder = launch(config_for(PRETRAIN, cfg, overrides), objects=objects)
+    if backbone is not None:
+        from solo.tools.loading import load_weights
+
+        load_weights(backbone, folder)
+    return folder
 
 
 def linear(
@@ -50,6 +62,8 @@ def linear(
     *,
     dataset: Any = None,
     val_dataset: Any = None,
+    backbone: Any = None,
+    transform: Any = None,
     callbacks: Any = None,
     logger: Any = None,
 ) -> Path:
@@ -57,6 +71,8 @@ def linear(
     objects = UserObjects(
         dataset=dataset,
         val_dataset=val_dataset,
+        backbone=backbone,
+        transform=transform,
         callbacks=callbacks,
         logger=logger,
     )
@@ -80,6 +96,10 @@ def launch(cfg: Config, quiet: bool = False, objects: UserObjects = NO_OBJECTS) 
     check_before_launch(cfg)
     layout = find_layout(cfg)
     global_batch_size(cfg, layout.world_size)
+    if objects.backbone is not None:
+        from solo.backbones.own import checked
+
+        objects = replace(objects, backbone=checked(objects.backbone, "backbone="))
     if objects.callbacks is not None or objects.logger is not None:
         from solo.train.loop.user_callbacks import trainer_arguments
 

@@ -2,6 +2,7 @@
 
 from solo.config import Config
 from solo.config.auto import PUBLISHED
+from solo.config.blocks.views import shape_in_words
 from solo.config.experiment import to_yaml
 from solo.data.dataset import Dataset, is_at_hand
 from solo.optim.setup import frozen_steps, peak_rate, warmup_steps
@@ -15,7 +16,7 @@ def describe(run: Run, dataset: Dataset | None) -> str:
     length = run.length
     spec = run.plan.spec
     optimizer = cfg.optimizer
-    views = " + ".join(f"{view.num_crops} × {view.crop_size} px" for view in cfg.augmentations)
+    views = " + ".join(f"{v.num_crops} × {shape_in_words(v.crop_size)}" for v in cfg.augmentations)
     stem = " with the CIFAR stem" if spec.stem != "standard" else ""
     lines = {
         "Method": f"{cfg.method} on {spec.architecture}{stem}",

@@ -5,11 +5,15 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from solo.backbones.families import adapter_for
 from solo.config import Config
 from solo.config.auto import Facts, Length
+from solo.config.fields import AUTO
 from solo.config.schema import ResolvedConfig
 from solo.config.tasks import task_for
 from solo.data.dataset import Dataset
+from solo.data.statistics import is_off_scale
+from solo.data.transformed import with_own_views
 from solo.errors import ConfigError, log
 from solo.methods import BaseMethod
 from solo.nn.batchnorm import batch_norms
@@ -62,15 +66,16 @@ def open_data(cfg: Config, objects: UserObjects = NO_OBJECTS) -> Dataset:
         raise ConfigError(
             f"{cfg.method} needs labels: data.train_path must hold one folder for each class."
         )
-    if dataset.val is None and cfg.scheduler.name == "reduce":
+    if (dataset.val is None or dataset.bank) and cfg.scheduler.name == "reduce":
         raise ConfigError("scheduler.name: reduce follows the validation loss: give data.val_path.")
     if dataset.val is None and cfg.knn_eval.enabled:
         log.warning("kNN is off: it needs labels, and data.val_path or data.val_fraction.")
-    return dataset
+    return with_own_views(dataset, cfg, objects.transform, task.module(cfg.method).needs.views)
 
 
-def read_weights(cfg: Config) -> StartingWeights:
-    return StartingWeights.read(cfg, task_for(cfg.method).module(cfg.method).needs)
+def read_weights(cfg: Config, objects: UserObjects = NO_OBJECTS) -> StartingWeights:
+    needs = task_for(cfg.method).module(cfg.method).needs
+    return StartingWeights.read(cfg, needs, objects.backbone)
 
 
 def prepare_run(
@@ -83,11 +88,11 @@ def prepare_run(
     """Resolve the config and build the model, on the CPU. Reads `weights` if they are not given."""
     task = task_for(cfg.method)
     module = task.module(cfg.method)
-    weights = weights or read_weights(cfg)
+    weights = weights or read_weights(cfg, objects)
     processes = layout.local_size if layout.started else 1
     with activity("Building the model"), parameters_must_fit(processes):
         hardware = Hardware(layout.device, layout.world_size)
-        plan = resolve(cfg, facts, weights.backbone, hardware, module)
+        plan = resolve(cfg, facts, weights.backbone, hardware, module, objects.backbone)
         model = module.from_plan(plan, weights)
     model.set_length(plan.length)
     model.managed = True
@@ -98,6 +103,7 @@ def warn_of_surprises(run: Run) -> None:
     cfg = run.cfg
     run.task.warn(run.plan)
     _warn_of_partial_batches(run)
+    _warn_of_values(run.plan)
     if warmup_is_too_long(cfg, run.length):
         log.warning(
             f"scheduler.warmup_epochs={cfg.scheduler.warmup_epochs:g} would last the whole run, so "
@@ -107,6 +113,22 @@ def warn_of_surprises(run: Run) -> None:
         log.warning(
             f"{cfg.backbone.name} draws random numbers that solo cannot tie to a sample (see "
             "backbone.kwargs), so the result depends on the number of devices."
+        )
+
+
+def _warn_of_values(plan: Plan) -> None:
+    data = plan.cfg.data
+    if data.value_range and plan.asked.data.value_range == AUTO:
+        log.warning(
+            f"The images have over 8 bits, so values from {data.value_range[0]:g} to "
+            f"{data.value_range[1]:g} are read as black to white, as the starting weights need. "
+            "data.value_range sets another range."
+        )
+    elif not data.value_range and is_off_scale(plan.facts, data.mean, data.std):
+        log.warning(
+            f"The images have the mean {plan.facts.mean} and the standard deviation "
+            f"{plan.facts.std}, far from the {data.mean} and {data.std} that normalise them. Set "
+            "data.value_range=[LOW,HIGH], or data.mean and data.std."
         )
 
 
@@ -139,13 +161,12 @@ def _warn_of_partial_batches(run: Run) -> None:
 @torch.no_grad()
 def _draws_unkeyed_numbers(model: BaseMethod) -> bool:
     net = model.backbone
-    size = model.spec.input_size
     norms = [layer for layer in batch_norms(net) if layer.training]
-    with torch.random.fork_rng([]), keyed(drop_layers(net), torch.zeros(1).long()):
+    with torch.random.fork_rng([]), keyed(drop_layers(net), torch.zeros(2).long()):
         for layer in norms:
             layer.eval()
         before = torch.get_rng_state()
-        net(torch.zeros(1, len(model.spec.mean), size, size))
+        adapter_for(net).features(torch.zeros(2, len(model.spec.mean), *model.spec.input_shape))
         for layer in norms:
             layer.train()
         return not torch.equal(before, torch.get_rng_state())

@@ -2,19 +2,21 @@
 
 import contextlib
 import os
-from dataclasses import replace
+import shutil
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from solo import distributed
+from solo import distributed, files, runs
 from solo.checkpoints import read_checkpoint
 from solo.config import Config
 from solo.config.experiment import decides_result, same_value, stored_experiment
+from solo.data.dataset import Dataset
 from solo.errors import ConfigError, DataError, log
 from solo.plan import Plan, StartingWeights
 from solo.plan.weights import BACKBONE_KEY, TEACHER_KEY
 from solo.train.output.folder import StoredRun, candidates, changed_validation
-from solo.train.output.manifest import Manifest, read_manifest
+from solo.train.output.manifest import MANIFEST, TRAIN, Manifest, read_manifest
 from solo.train.output.matching import listed
 from solo.train.output.saving import LAST, newest_whole
 
@@ -40,10 +42,42 @@ def weights_from_stored_run(cfg: Config) -> tuple[StartingWeights, dict[str, str
     return None
 
 
+def with_stored_split(cfg: Config, dataset: Dataset) -> Dataset:
+    """A run that held out `data.val_fraction` row by row goes on with the images that it had."""
+    if dataset.split_by_rows is None:
+        return dataset
+    train, val = dataset.split_by_rows
+    for folder in candidates(cfg):
+        with contextlib.suppress(DataError):
+            saved = read_manifest(folder)
+            if saved and saved.inputs.get(TRAIN) == train.fingerprint():
+                log.warning(
+                    f"The run in {folder} keeps its validation images, although some have copies "
+                    "among its training images. Its validation scores are too high."
+                )
+                facts = replace(dataset.facts, num_images=len(train))
+                return replace(dataset, train=train, val=val, facts=facts)
+    return dataset
+
+
 def _names(saved: Manifest, key: str, model: str) -> bool:
     there = saved.experiment.get(key)
     return key in saved.inputs and any(
         same_value(there, m) for m in (model, os.path.abspath(model))
+    )
+
+
+def reopen(stored: StoredRun) -> None:
+    """Make a finished run unfinished. What it ended with stays beside it, under its step."""
+    folder = stored.folder
+    step = stored.lengthened_from
+    with files.writing(folder):
+        shutil.copyfile(folder / LAST, folder / f"step-{step}.ckpt")
+        (folder / runs.SUMMARY).replace(folder / f"summary-step-{step}.json")
+    files.write_json(folder / MANIFEST, asdict(stored.manifest))
+    log.warning(
+        f"This run had finished at step {step}, and is made longer. The learning rate and the "
+        "other schedules go on from where those of the longer run are at that step."
     )
 
 

@@ -43,7 +43,9 @@ def train(cfg: Config, layout: Layout, objects: UserObjects = NO_OBJECTS) -> Pat
             )
         )
         warnings = stack.enter_context(warnings_once(first_rank))
-        dataset = open_data(cfg, objects)
+        dataset = resuming.with_stored_split(cfg, open_data(cfg, objects))
+        if objects.backbone is not None and layout.world_size > 1:
+            _take_first_ranks_weights(objects.backbone)
         run, folder, manifest = _begin(cfg, layout, dataset, objects, stack)
         if manifest is None:
             if first_rank and not (folder / REPORT).exists():
@@ -63,6 +65,12 @@ def train(cfg: Config, layout: Layout, objects: UserObjects = NO_OBJECTS) -> Pat
         return folder
 
 
+def _take_first_ranks_weights(net: torch.nn.Module) -> None:
+    """Under a launcher, each process has initialised a network of its own."""
+    state = distributed.on_first_rank(lambda: {k: v.cpu() for k, v in net.state_dict().items()})
+    net.load_state_dict(state)
+
+
 def _begin(
     cfg: Config, layout: Layout, dataset: Dataset, objects: UserObjects, stack: contextlib.ExitStack
 ) -> tuple[Run, Path, Manifest | None]:
@@ -70,7 +78,7 @@ def _begin(
 
     The manifest is None if the run has finished already.
     """
-    weights, fingerprints, missing = _starting_weights(cfg)
+    weights, fingerprints, missing = _starting_weights(cfg, objects)
     run = prepare_run(cfg, layout, dataset.facts, weights, objects)
 
     def take_folder() -> tuple[Path, StoredRun | None, Manifest, bool]:
@@ -78,6 +86,8 @@ def _begin(
         if missing and not find_stored_run(run.plan, wanted):
             raise missing
         folder, stored = stack.enter_context(claim(run.plan, wanted))
+        if stored and stored.lengthened_from:
+            resuming.reopen(stored)
         return folder, stored, wanted, is_finished(folder)
 
     folder, stored, manifest, finished = distributed.on_first_rank(take_folder)
@@ -94,11 +104,13 @@ def _begin(
     return run, folder, resuming.continued_manifest(stored.manifest, manifest, run.plan)
 
 
-def _starting_weights(cfg: Config) -> tuple[StartingWeights, dict[str, str], DataError | None]:
+def _starting_weights(
+    cfg: Config, objects: UserObjects
+) -> tuple[StartingWeights, dict[str, str], DataError | None]:
     """The weights. If they are gone but a stored run has stand-ins, also the fingerprints that they
     had, and the error to raise unless that run is resumed."""
     try:
-        return read_weights(cfg), {}, None
+        return read_weights(cfg, objects), {}, None
     except DataError as error:
         stand_ins = resuming.weights_from_stored_run(cfg)
         if stand_ins is None:

@@ -12,6 +12,9 @@ from solo.backbones.families.timm_distilled import TimmDistilled
 from solo.backbones.families.timm_eva import TimmEva
 from solo.backbones.families.timm_network import TimmNetwork
 from solo.backbones.families.timm_vit import TimmViT
+from solo.backbones.families.torchvision_cnn import TorchvisionCNN
+from solo.backbones.families.torchvision_vit import TorchvisionViT
+from solo.backbones.families.transformers_models import TransformersResNet, TransformersViT
 from solo.errors import ConfigError
 
 __all__ = ["FAMILIES", "Adapter", "ViTAdapter", "adapter_for", "is_vit", "vit_adapter_for"]
@@ -23,6 +26,10 @@ FAMILIES: tuple[type[Adapter], ...] = (
     TimmViT,
     TimmEva,
     TimmNetwork,
+    TorchvisionViT,
+    TorchvisionCNN,
+    TransformersResNet,
+    TransformersViT,
     AnyModule,
 )
 

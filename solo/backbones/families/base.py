@@ -14,6 +14,7 @@ from timm.optim import auto_group_layers
 from torch import Tensor, nn
 
 from solo.backbones.spec import BackboneSpec, Weights
+from solo.config.blocks.views import Shape
 from solo.errors import ConfigError
 from solo.nn.tokens import Grid, Tokens
 
@@ -26,6 +27,8 @@ class Adapter(ABC):
 
     # Whether this is the ViT of Dosovitskiy et al., for which MoCo v3 prescribes how to start.
     is_plain_vit = False
+    # Whether calling the network gives its features, with the help of all its parameters.
+    is_headless = False
 
     def __init__(self, net: nn.Module) -> None:
         self.net: Any = net
@@ -64,7 +67,14 @@ class Adapter(ABC):
                 f"backbone.stem: cifar is for ResNets, and {spec.architecture} is not one."
             )
 
-    def fit_positions(self, weights: Weights, input_size: int | None = None) -> Weights:
+    def take_over(self, spec: BackboneSpec) -> None:  # noqa: B027
+        """Ready solo's copy of a network that the user built."""
+
+    def descriptions(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Guesses at the `backbone.name` and `backbone.kwargs` that build a user's network."""
+        return iter(())
+
+    def fit_positions(self, weights: Weights, input_size: int | Shape | None = None) -> Weights:
         """`weights`, with position embeddings resized for this network or for `input_size`."""
         return weights
 
@@ -73,6 +83,17 @@ class Adapter(ABC):
     def features(self, images: Tensor) -> Tensor:
         """The (B, D) pooled features."""
         return self.net(images)
+
+    def own_output(self, images: Tensor) -> Any:
+        """What the network's class returns, even after `return_features`."""
+        if "spec" in vars(self.net):
+            return type(self.net).forward(self.net, images)
+        return self.net(images)
+
+    def return_features(self) -> None:
+        """From now on, calling the network gives its (B, D) features."""
+        if not self.is_headless:
+            vars(self.net)["forward"] = self.features
 
     @abstractmethod
     def tokens(self, images: Tensor) -> Tokens:
@@ -109,6 +130,10 @@ class Adapter(ABC):
             found = auto_group_layers(self.net)
         last = max(found.values(), default=0)
         return {name: found.get(name, last) for name, _ in self.net.named_parameters()}
+
+    def classifier_names(self) -> set[str]:
+        """The tensors of a head that the network keeps, but that its features do not need."""
+        return set()
 
     def no_weight_decay(self) -> set[str]:
         """The names of the parameters that `optimizer.exclude_bias_n_norm_wd` exempts."""

@@ -17,6 +17,8 @@ OWN: dict[str, Callable[..., nn.Module]] = {
 
 
 class SmallCNNs(FeatureMapAdapter):
+    is_headless = True
+
     @classmethod
     def accepts(cls, net: nn.Module) -> bool:
         return isinstance(net, (SmallCNN, WideResNet28))

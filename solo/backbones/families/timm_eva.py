@@ -52,6 +52,12 @@ class TimmEva(TimmViT):
         if type(self.net) is Eva:
             AnySizeEva.convert(self.net, spec)
 
+    def take_over(self, spec: BackboneSpec) -> None:
+        super().take_over(spec)
+        if type(self.net) is Eva:
+            self.allow_any_size()
+            AnySizeEva.convert(self.net, spec)
+
     def transform(self, patches: Tensor, keep: Tensor | None, valid: Tensor | None) -> Tensor:
         net = self.net
         if net.patch_drop is not None:

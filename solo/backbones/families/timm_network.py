@@ -1,5 +1,6 @@
 """timm's CNNs and its other networks, and any module that is split as they are."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import timm
@@ -7,7 +8,9 @@ from timm.models import MetaFormer, ResNet, is_model_in_modules
 from torch import Tensor, nn
 
 from solo.backbones.families.feature_map import FeatureMapAdapter
+from solo.backbones.families.timm_repairs import make_repeatable
 from solo.backbones.spec import BackboneSpec
+from solo.config.convert import plain
 from solo.errors import ConfigError
 
 _SIZES = ("tiny", "small", "base", "large")
@@ -17,7 +20,14 @@ ALIASES = {
     **{f"swin_{size}": f"swin_{size}_patch4_window7_224" for size in _SIZES},
 }
 # The `backbone.kwargs` that `prepare` applies, and that timm never sees.
-_OWN_OPTIONS = ("norm_before_pool", "position_resizing", "drop_path_uniform", "class_token_std")
+_OWN_OPTIONS = (
+    "class_token_std",
+    "drop_path_uniform",
+    "norm_before_pool",
+    "position_resizing",
+    "skip_classifier",
+    "transformers_type",
+)
 
 
 def timm_name(name: str) -> str:
@@ -29,6 +39,10 @@ def is_resnet(name: str) -> bool:
 
 
 class TimmNetwork(FeatureMapAdapter):
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__(net)
+        self.is_headless = not vars(net).get("skip_classifier")
+
     @classmethod
     def accepts(cls, net: nn.Module) -> bool:
         return hasattr(net, "forward_features") and hasattr(net, "forward_head")
@@ -59,13 +73,16 @@ class TimmNetwork(FeatureMapAdapter):
             arguments["strict_img_size"] = False  # small crops differ in size from large ones
         elif is_resnet(name):  # torchvision's name and default, as in solo-learn
             arguments["zero_init_last"] = given.pop("zero_init_residual", False)
-        return arguments | given
+        arguments |= given
+        if isinstance(arguments.get("img_size"), list):
+            arguments["img_size"] = tuple(arguments["img_size"])
+        return arguments
 
     @classmethod
     def size_arguments(cls, spec: BackboneSpec) -> dict[str, Any]:
         defaults = timm.get_pretrained_cfg(timm_name(spec.architecture))
         if getattr(defaults, "fixed_input_size", False):
-            return {"img_size": spec.input_size}
+            return {"img_size": plain(spec.size)}
         return {}
 
     def prepare(self, spec: BackboneSpec) -> None:
@@ -75,12 +92,45 @@ class TimmNetwork(FeatureMapAdapter):
             super().prepare(spec)
         if spec.kwargs.get("norm_before_pool"):
             _normalise_before_pooling(self.net)
+        if spec.kwargs.get("skip_classifier"):
+            vars(self.net)["skip_classifier"] = True
+        make_repeatable(self.net)
+
+    def take_over(self, spec: BackboneSpec) -> None:
+        if self._has_classifier():
+            vars(self.net)["skip_classifier"] = True
+        make_repeatable(self.net)
+
+    def _has_classifier(self) -> bool:
+        return hasattr(self.net, "pretrained_cfg") and bool(getattr(self.net, "num_classes", 0))
+
+    def descriptions(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        name = getattr(self.net, "pretrained_cfg", {}).get("architecture")
+        kwargs = {}
+        if self._has_classifier():
+            kwargs = {"num_classes": self.net.num_classes, "skip_classifier": True}
+        if name:
+            yield name, kwargs
+            if hasattr(getattr(self.net, "patch_embed", None), "img_size"):
+                yield name, kwargs | {"img_size": plain(self.net.patch_embed.img_size)}
+
+    def classifier_names(self) -> set[str]:
+        if not self._has_classifier():
+            return set()
+        heads = self.net.pretrained_cfg.get("classifier") or ()
+        prefixes = tuple(f"{name}." for name in ([heads] if isinstance(heads, str) else heads))
+        return {name for name in self.net.state_dict() if name.startswith(prefixes)}
+
+    def features(self, images: Tensor) -> Tensor:
+        return self.net(images) if self.is_headless else self.pool(self.feature_map(images))
 
     def feature_map(self, images: Tensor) -> Tensor:
         return self.net.forward_features(images)
 
     def pool(self, feature_map: Tensor) -> Tensor:
-        return self.net.forward_head(feature_map)
+        if self.is_headless:
+            return self.net.forward_head(feature_map)
+        return self.net.forward_head(feature_map, pre_logits=True)
 
     def is_channels_last(self) -> bool:
         return getattr(self.net, "output_fmt", "NCHW") == "NHWC"

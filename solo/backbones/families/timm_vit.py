@@ -5,13 +5,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from timm.layers import DropPath
+from timm.layers import DropPath, Format, PatchEmbed
 from timm.models import VisionTransformer, is_model_in_modules
 from torch import Tensor, nn
 
 from solo.backbones.families.base import ViTAdapter, probing
 from solo.backbones.families.timm_network import TimmNetwork, timm_name
 from solo.backbones.spec import BackboneSpec, Weights
+from solo.config.blocks.views import Shape, as_shape
 from solo.errors import ConfigError
 from solo.nn.positions import RESIZINGS, resize_positions, sincos
 from solo.nn.tokens import Grid, Tokens, padding_bias, take
@@ -99,12 +100,26 @@ class TimmViT(TimmNetwork, ViTAdapter):
         if std is not None and self.net.cls_token is not None:
             nn.init.normal_(self.net.cls_token, std=std)
 
-    def fit_positions(self, weights: Weights, input_size: int | None = None) -> Weights:
+    def take_over(self, spec: BackboneSpec) -> None:
+        super().take_over(spec)
+        if type(self.net) is VisionTransformer:
+            self.allow_any_size()
+            AnySizeViT.convert(self.net, spec)
+
+    def allow_any_size(self) -> None:
+        """What timm's argument `dynamic_img_size` does."""
+        if type(self.patch_embed) is PatchEmbed:
+            self.net.dynamic_img_size = True
+            self.patch_embed.strict_img_size = False
+            self.patch_embed.flatten = False
+            self.patch_embed.output_fmt = Format.NHWC
+
+    def fit_positions(self, weights: Weights, input_size: int | Shape | None = None) -> Weights:
         if not isinstance(self.net, AnySize) or "pos_embed" not in weights:
             return weights
         grid = self.patch_embed.grid_size
         if input_size is not None:
-            grid = self.patch_embed.dynamic_feat_size((input_size, input_size))
+            grid = self.patch_embed.dynamic_feat_size(as_shape(input_size))
         return weights | {"pos_embed": self.net.resized(weights["pos_embed"], grid)}
 
     @property
@@ -173,7 +188,8 @@ class TimmViT(TimmNetwork, ViTAdapter):
         num_prefix = pooled_over.shape[1] - valid.shape[1]
         if net.attn_pool is not None:
             pooled = net.attn_pool(pooled_over, padding_bias(valid, num_prefix, x.dtype))
-            return net.head(net.head_drop(net.fc_norm(pooled)))
+            pooled = net.head_drop(net.fc_norm(pooled))
+            return net.head(pooled) if self.is_headless else pooled
         # Padding that equals the mean of the others changes neither their mean nor their maximum.
         counted = nn.functional.pad(valid, (num_prefix, 0), value=True)[..., None]
         mean = (pooled_over * counted).sum(1, keepdim=True) / counted.sum(1, keepdim=True)

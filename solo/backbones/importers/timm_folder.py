@@ -24,9 +24,9 @@ def imported(folder: Path, config: dict[str, Any], hints: Hints) -> Stored:
         architecture=config["architecture"].partition(".")[0],
         kwargs={key: v for key, v in kwargs.items() if key not in ("in_chans", "num_classes")},
         stem="standard",
-        input_size=stated["input_size"][-1],
+        input_size=stated["input_size"][-2],
         crop_pct=stated.get("crop_pct") or 0.875,
         mean=list(stated["mean"]),
         std=list(stated["std"]),
     )
-    return Stored(spec, kept)
+    return Stored(spec.with_size(tuple(stated["input_size"][-2:])), kept)

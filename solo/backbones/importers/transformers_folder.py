@@ -71,6 +71,8 @@ def _recognised(folder: Path, config: dict[str, Any], weights: Weights, hints: H
     if eps != 1e-6:
         kwargs["norm_eps"] = eps
     found = recognise(folder, weights, Hints(kwargs=kwargs), swiglu)
+    if model_type == "vit_mae":  # no tensor shows it, and an export should be of the same type
+        found.kwargs["transformers_type"] = model_type
     if hints.name and not swiglu and found.architecture.startswith(f"{hints.name}_patch"):
         return found._replace(architecture=hints.name)  # vit_small, for vit_small_patch14_dinov2
     return found

@@ -21,6 +21,7 @@ from solo.config.freezing import Block
 
 MAX_PIXELS = 150_000_000
 Dataset = Literal["custom", "sample", "cifar10", "cifar100", "stl10", "imagenet100", "imagenet"]
+LabelType = Literal["auto", "classes", "multilabel", "numbers"]
 
 
 @dataclass(slots=True)
@@ -33,6 +34,20 @@ class Data(Block, Generic[A]):
     val_path: PathText | list[PathText] | None = None
     # Hold out this fraction of each class for validation, in place of `val_path`.
     val_fraction: Annotated[float, Range(0, 0.9)] = 0.0
+    # The folder in which the relative paths of a [table](data.md#tables) start.
+    root: PathText | None = None
+    # The column of a table that holds the images' paths or ids.
+    path_column: str | None = None
+    # The column of a table that holds the labels, or a list of several such columns.
+    label_column: str | list[str] | None = None
+    # [What the labels are](data.md#targets-that-are-not-classes). `auto` tells from their values.
+    label_type: LabelType = "auto"
+    # Images with the same value in this column (a patient, a video) stay on one side of a split.
+    group_column: str | None = None
+    # The [split](data.md#splits) of `train_path` to train on, or `all`. The default is `train`.
+    split: str | None = None
+    # The split to validate on. The default is `val`.
+    val_split: str | None = None
     # Accepted for solo-learn's configs. It has no effect, because the path tells the format.
     format: Literal["image_folder", "dali", "h5"] = "image_folder"
     # Treat the images as unlabelled, even if they are in class folders.
@@ -47,11 +62,22 @@ class Data(Block, Generic[A]):
     mean: list[float] | A = AUTO_DEFAULT
     # The standard deviation of each channel for input normalisation.
     std: list[Positive] | A = AUTO_DEFAULT
+    # `[low, high]`: the [values that become black and white](images.md#value-ranges) in images with
+    # over 8 bits, such as a CT window. With null, they keep the scale of their type.
+    value_range: tuple[float, float] | A | None = AUTO_DEFAULT
+    # The [value that marks missing pixels](images.md#nodata). `detect` takes it from each file.
+    nodata: float | Literal["detect"] | A | None = AUTO_DEFAULT
+    # What validation sees of a [long image](images.md#long-images): its centre, or all of it.
+    fit: Literal["center", "whole"] = "center"
+    # With `group_column`: the probability that every second view comes from
+    # [another image of the group](augmentation.md#views-from-different-images).
+    group_views: Probability = 1.0
     # Images with more pixels than this are skipped.
     max_pixels: PositiveInt = MAX_PIXELS
     # The run stops if more than this fraction of the images cannot be read.
     max_skipped: Probability = 0.1
-    # [Where augmentation runs](data.md#executors): in the data loader's workers, or on the GPU.
+    # [Where augmentation runs](augmentation.md#executors): in the data loader's workers, or on
+    # the GPU.
     executor: Literal["workers", "device"] | A = AUTO_DEFAULT
     # The number of data loader workers for each GPU or training process.
     num_workers: SmallCount | Auto = AUTO

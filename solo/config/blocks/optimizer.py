@@ -29,7 +29,7 @@ class Optimizer(Block, Generic[A]):
     # The batch size for each GPU and gradient accumulation step, in place of `global_batch_size`.
     batch_size: Size | None = None
     # Run the backbone on this many images at a time, to
-    # [save memory](distributed.md#when-memory-is-short). The loss still sees the whole batch.
+    # [save memory](memory.md). The loss still sees the whole batch.
     micro_batch_size: Size | None = None
     # The base learning rate, for a batch of 256. `lr_scaling` adapts it to the global batch size.
     lr: NonNegative | A = AUTO_DEFAULT
@@ -88,6 +88,9 @@ class LARSOptions(SGDOptions):
     decay_in_norm: bool = False
     # Multiply by the learning rate before the momentum and not after it, as SimCLR does.
     lr_in_momentum: bool = False
+    # Apply the trust ratio to the online linear probe even without `clip_lr`. The probe starts from
+    # zero and LARS's steps are in proportion to the weights, so it then hardly learns.
+    trust_classifier: bool = False
 
 
 @dataclass(slots=True)

@@ -1,7 +1,7 @@
 """An entry of `augmentations`."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Generic
+from typing import Annotated, Generic, Literal
 
 from solo.config.blocks.auto import AUTO_DEFAULT, A
 from solo.config.fields import (
@@ -15,12 +15,30 @@ from solo.config.fields import (
 )
 from solo.config.freezing import Block
 
+Shape = tuple[int, int]  # height and width
+
+
+def as_shape(size: int | Shape) -> Shape:
+    return (size, size) if isinstance(size, int) else size
+
+
+def as_size(shape: Shape) -> int | Shape:
+    """As `crop_size` spells it: a square is one number, so that sizes can be compared."""
+    return shape[0] if shape[0] == shape[1] else shape
+
+
+def shape_in_words(size: int | Shape) -> str:
+    height, width = as_shape(size)
+    return f"{height} px" if height == width else f"[{height}, {width}] px"
+
 
 @dataclass(slots=True)
 class ResizedCrop(Block, Generic[A]):
     enabled: bool = True  # If false, the view is a centre crop.
     crop_min_scale: Share | A = 0.08  # The smallest crop, as a fraction of the image's area.
     crop_max_scale: Share = 1.0  # The largest crop, as a fraction of the image's area.
+    # Where a crop lies when its drawn size does not fit into a [long image](images.md#long-images).
+    fallback: Literal["random", "center"] | A = AUTO_DEFAULT
 
 
 @dataclass(slots=True)
@@ -60,12 +78,19 @@ class View(Block, Generic[A]):
     rotate90: Chance = field(default_factory=Chance)  # A rotation by 90, 180 or 270 degrees.
     # A RandAugment policy in timm's notation, such as `rand-m9-mstd0.5-inc1`.
     rand_augment: str | None = None
-    # The image size (resolution) of the view: its height and width in pixels.
-    crop_size: Side | A = AUTO_DEFAULT
+    # The image size (resolution) of the view in pixels: a square's side, or `[height, width]`.
+    crop_size: Side | tuple[Side, Side] | A = AUTO_DEFAULT
     # For local crops with `crop_size: auto`: their size as a fraction of the global crops' size.
     relative_size: Share = 1.0
     # How many views of each image are made with these settings.
     num_crops: SmallCount | A = 1
+    # Set by solo: which [transform of yours](augmentation.md#your-own-transforms) made the view.
+    transform: str | None = None
+
+    def __post_init__(self) -> None:
+        Block.__post_init__(self)
+        if isinstance(self.crop_size, tuple):
+            self.crop_size = as_size(self.crop_size)
 
     @property
     def count(self) -> int:

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from solo.config.blocks.views import Shape, as_shape
 from solo.config.schema import ResolvedView
 from solo.data.augment import draws
 
@@ -30,12 +31,12 @@ class Operations:
     equalise: bool
 
     @classmethod
-    def of(cls, views: Sequence[ResolvedView], size: int) -> "Operations":
+    def of(cls, views: Sequence[ResolvedView], shape: Sequence[int]) -> "Operations":
         sigmas = [view.gaussian_blur.max_sigma for view in views if view.gaussian_blur.prob]
         return cls(
             jitter=any(view.color_jitter.prob for view in views),
             grey=any(view.grayscale.prob for view in views),
-            blur_radius=min(int(3 * max(sigmas, default=0) + 0.5), size - 1),
+            blur_radius=min(int(3 * max(sigmas, default=0) + 0.5), min(shape) - 1),
             solarise=any(view.solarization.prob for view in views),
             equalise=any(view.equalization.prob for view in views),
         )
@@ -54,13 +55,16 @@ class Blends(NamedTuple):
     mean: Tensor
 
 
-def crop(images: Tensor, rows: Tensor, size: int) -> Tensor:
+def crop(images: Tensor, rows: Tensor, size: int | Shape) -> Tensor:
     """Crop, resize, flip and turn 8-bit images, with one matrix product for each axis."""
-    down = _bicubic(rows[:, draws.TOP], rows[:, draws.HEIGHT], images.shape[2], size)
-    across = _bicubic(rows[:, draws.LEFT], rows[:, draws.WIDTH], images.shape[3], size)
+    height, width = as_shape(size)
+    down = _bicubic(rows[:, draws.TOP], rows[:, draws.HEIGHT], images.shape[2], height)
+    across = _bicubic(rows[:, draws.LEFT], rows[:, draws.WIDTH], images.shape[3], width)
     across = torch.where(rows[:, draws.FLIP, None, None] > 0, across.flip(1), across)
     down = torch.where(rows[:, draws.FLIP_DOWN, None, None] > 0, down.flip(1), down)
     views = (down[:, None] @ images @ across[:, None].mT).clamp_(0, 255)
+    if height != width:  # only square views are transposed
+        return views
     return torch.where(column(rows, draws.TRANSPOSE) > 0, views.mT, views)
 
 
@@ -79,7 +83,7 @@ def _bicubic(start: Tensor, extent: Tensor, length: int, size: int) -> Tensor:
 
 def recolour(images: Tensor, rows: Tensor, view: ResolvedView) -> Tensor:
     """All that follows the crop, for the images of one view."""
-    return apply(images, rows, Operations.of([view], images.shape[2]))
+    return apply(images, rows, Operations.of([view], images.shape[2:]))
 
 
 def apply(images: Tensor, rows: Tensor, operations: Operations) -> Tensor:

@@ -5,10 +5,12 @@ image's size alone. Both executors read these rows.
 """
 
 import math
+from typing import Never
 
 import numpy as np
 
 from solo import rng
+from solo.config.blocks.views import ResizedCrop, Shape
 from solo.config.schema import ResolvedView
 
 # The columns of a row. A jitter factor of 1, a hue shift of 0 and a sigma of 0 do nothing.
@@ -36,9 +38,10 @@ def draw(view: ResolvedView, number: int, keys: np.ndarray, sizes: np.ndarray) -
     """Rows for the `number`-th view of images with (B,) `keys` and (B, 2) heights and widths."""
     random = rng.uniform(rng.split(rng.key("view", number), keys), 40).astype(np.float64)
     crop, factors, order, chances, sigma, turns = np.split(random, [22, 26, 30, 36, 37], axis=1)
-    rows = plain_rows(sizes)
+    aspect = aspect_of(view.crop_size)
+    rows = plain_rows(sizes, aspect=aspect)
     if view.rrc.enabled:
-        rows[:, :4] = _boxes(crop, sizes, view.rrc.crop_min_scale, view.rrc.crop_max_scale)
+        rows[:, :4] = _boxes(crop, sizes, view.rrc, aspect)
 
     jitter = view.color_jitter
     blur = view.gaussian_blur
@@ -65,30 +68,44 @@ def lift_bounds(rows: np.ndarray) -> None:
     rows[:, [SOLARIZE, EQUALIZE]] = 0
 
 
-def plain_rows(sizes: np.ndarray, share: float = 1.0) -> np.ndarray:
-    """Rows that only cut the central square, with `share` of the shorter side."""
+def aspect_of(size: int | Shape) -> float:
+    """Width over height."""
+    return size[1] / size[0] if isinstance(size, tuple) else 1.0
+
+
+def plain_rows(sizes: np.ndarray, share: float = 1.0, aspect: float = 1.0) -> np.ndarray:
+    """Rows that only cut the centre: `share` of the sides of the largest box of this `aspect`."""
     rows = np.zeros((len(sizes), COLUMNS))
-    side = np.maximum(np.rint(sizes.min(axis=1, keepdims=True) * share), 1)
-    rows[:, TOP:HEIGHT] = np.rint((sizes - side) / 2)
-    rows[:, HEIGHT:BRIGHTNESS] = side
+    unit = np.array([1, aspect])
+    extent = np.maximum(np.rint((sizes / unit).min(axis=1, keepdims=True) * unit * share), 1)
+    rows[:, TOP:HEIGHT] = np.rint((sizes - extent) / 2)
+    rows[:, HEIGHT:BRIGHTNESS] = extent
     rows[:, BRIGHTNESS:HUE] = 1
     rows[:, ORDER:GRAY] = np.arange(BRIGHTNESS, ORDER)
     rows[:, IMAGE_HEIGHT:IMAGE_NUMBER] = sizes
     return rows
 
 
-def _boxes(random: np.ndarray, sizes: np.ndarray, low: float, high: float) -> np.ndarray:
-    """Inception's crop: the first of ten tries that fits, or else the largest central one."""
+def _boxes(
+    random: np.ndarray, sizes: np.ndarray, crop: ResizedCrop[Never], aspect: float
+) -> np.ndarray:
+    """Inception's crop: the first of ten tries that fits, or else the largest one that does.
+
+    A crop's aspect ratio is within 3/4 to 4/3 of the view's.
+    """
+    low, high = crop.crop_min_scale, crop.crop_max_scale
     height, width = sizes[:, :1], sizes[:, 1:]
     area = height * width * (low + random[:, :_TRIES] * (high - low))
-    ratio = np.exp((2 * random[:, _TRIES : 2 * _TRIES] - 1) * math.log(_RATIO))
+    ratio = aspect * np.exp((2 * random[:, _TRIES : 2 * _TRIES] - 1) * math.log(_RATIO))
     heights = np.rint(np.sqrt(area / ratio))
     widths = np.rint(np.sqrt(area * ratio))
     fits = (heights > 0) & (heights <= height) & (widths > 0) & (widths <= width)
     first = np.arange(len(sizes)), fits.argmax(axis=1)
     found = fits.any(axis=1, keepdims=True)
     tried = np.stack([heights[first], widths[first]], axis=1)
-    extent = np.where(found, tried, np.minimum(sizes, np.rint(sizes[:, ::-1] * _RATIO)))
+    longest = np.rint(sizes[:, ::-1] * _RATIO * np.array([1 / aspect, aspect]))
+    extent = np.where(found, tried, np.clip(longest, 1, sizes))
     room = sizes - extent
-    corner = np.where(found, np.floor(random[:, 2 * _TRIES :] * (room + 1)), room // 2)
+    anywhere = found | (crop.fallback == "random")
+    corner = np.where(anywhere, np.floor(random[:, 2 * _TRIES :] * (room + 1)), room // 2)
     return np.concatenate([corner, extent], axis=1)

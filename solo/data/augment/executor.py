@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from solo import progress, signals
+from solo.config.blocks.views import Shape, shape_in_words
 from solo.data.augment import device, fused
 from solo.data.augment.device import Operations
 from solo.data.augment.normalise import Normaliser
@@ -26,7 +27,7 @@ _COMPARED_AT_ONCE = 32  # samples, which bounds the memory that the comparison t
 class SizeGroup:
     """The views of one size, which are augmented as one batch."""
 
-    size: int
+    shape: Shape
     positions: tuple[int, ...]  # among all the views
     operations: Operations
     crops: bool  # whether the input is whole images, and not crops that workers made
@@ -34,18 +35,18 @@ class SizeGroup:
 
 def size_groups(view_set: Augmented, crops: bool) -> list[SizeGroup]:
     groups = []
-    for size in dict.fromkeys(view_set.sizes):
-        positions = tuple(n for n, other in enumerate(view_set.sizes) if other == size)
-        operations = Operations.of([view_set.each[n] for n in positions], size)
-        groups.append(SizeGroup(size, positions, operations, crops))
+    for shape in dict.fromkeys(view_set.shapes):
+        positions = tuple(n for n, other in enumerate(view_set.shapes) if other == shape)
+        operations = Operations.of([view_set.each[n] for n in positions], shape)
+        groups.append(SizeGroup(shape, positions, operations, crops))
     return groups
 
 
 def plain_views(pixels: Tensor, rows: Tensor, group: SizeGroup) -> Tensor:
-    """(N, H, W, C) pixels and (N, columns) rows -> (N, S, S, C) views from 0 to 255."""
+    """(N, H, W, C) pixels and (N, columns) rows -> (N, h, w, C) views from 0 to 255."""
     images = pixels.permute(0, 3, 1, 2).to(rows.dtype)
     if group.crops:
-        images = device.crop(images, rows, group.size)
+        images = device.crop(images, rows, group.shape)
     return device.apply(images, rows, group.operations).permute(0, 2, 3, 1)
 
 
@@ -55,7 +56,7 @@ def fused_views(
     """`plain_views(...) * scale + shift` without equalisation. This is what gets compiled."""
     if group.crops:
         images = pixels.permute(0, 3, 1, 2).to(rows.dtype)
-        pixels = device.crop(images, rows, group.size).permute(0, 2, 3, 1)
+        pixels = device.crop(images, rows, group.shape).permute(0, 2, 3, 1)
     return fused.finish(pixels, rows, group.operations, scale, shift).contiguous()
 
 
@@ -79,7 +80,7 @@ class DeviceAugmentation:
         self._graphs: dict[tuple[SizeGroup, torch.Size, torch.dtype], Callable[..., Tensor]] = {}
 
     def __call__(self, pixels: list[Tensor], rows: Tensor) -> list[Tensor]:
-        """V × (B, H, W, C) pixels and (V, B, columns) rows -> V × (B, C, S, S), channels last."""
+        """V × (B, H, W, C) pixels and (V, B, columns) rows -> V × (B, C, h, w), channels last."""
         views: dict[int, Tensor] = {}
         for group in self.groups:
             group_pixels = torch.cat([pixels[n] for n in group.positions])
@@ -120,7 +121,8 @@ class DeviceAugmentation:
         graph = torch.compile(fused_views, fullgraph=True, dynamic=False, options=options)
         # All runs in one process share this function's count of graphs.
         settings = torch._dynamo.config.patch(recompile_limit=64, suppress_errors=False)
-        with progress.activity(f"Compiling the augmentation of {group.size} px views"), settings:
+        title = f"Compiling the augmentation of {shape_in_words(group.shape)} views"
+        with progress.activity(title), settings:
             views = graph(pixels, rows, group, normaliser.scale, normaliser.shift)
             _compare_with_plain((views - normaliser.shift) / normaliser.scale, pixels, rows, group)
         self._graphs[key] = graph

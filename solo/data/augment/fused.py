@@ -31,7 +31,7 @@ Planes = list[Tensor]  # one (B, H, W, 1) tensor for each channel
 def finish(
     crops: Tensor, rows: Tensor, operations: Operations, scale: Tensor, shift: Tensor
 ) -> Tensor:
-    """(B, S, S, C) crops from 0 to 255 -> `augmented * scale + shift`. It does not equalise."""
+    """(B, H, W, C) crops from 0 to 255 -> `augmented * scale + shift`. It does not equalise."""
     images = crops.to(rows.dtype)
     if operations.jitter or operations.grey:
         images = torch.cat(_colour(list(images.split(1, dim=3)), rows, operations), dim=3)

@@ -110,25 +110,25 @@ def _whole_tiles(count: int) -> int:
 @_compiled
 def _resize(image: Any, box: Any, gain: Any, slack: Any, planes: Any) -> None:
     height, width, channels = image.shape
-    size = planes.shape[1]
-    rows, row_weights, _, _ = _bicubic_taps(box[0], box[2], size, height)
-    columns, column_weights, left, right = _bicubic_taps(box[1], box[3], size, width)
+    _, view_width, view_height = planes.shape
+    rows, row_weights, _, _ = _bicubic_taps(box[0], box[2], view_height, height)
+    columns, column_weights, left, right = _bicubic_taps(box[1], box[3], view_width, width)
     pixels, n = image.reshape(-1), (right - left) * channels
     # Both sides are padded to whole tiles. What is in the padding is moved, but never used.
-    wide, tall = _whole_tiles(n), _whole_tiles(size)
+    wide, tall = _whole_tiles(n), _whole_tiles(view_height)
     strip, turned = np.empty(TILE * wide, f32), np.empty(wide * tall, f32)
     lines = np.arange(TILE) * wide
-    for top in range(0, size, TILE):
-        for i in range(min(TILE, size - top)):
+    for top in range(0, view_height, TILE):
+        for i in range(min(TILE, view_height - top)):
             start, line = (rows[top + i] * width + left) * channels, strip[i * wide : i * wide + n]
             _mix(pixels, start, width * channels, row_weights[top + i], line)
         for j in range(0, n, TILE):
             transpose_tile(strip, lines, j, turned, j * tall + top, tall)
     mixed = np.empty(channels * tall, f32)
-    for x in range(size):
+    for x in range(view_width):
         _mix(turned, (columns[x] - left) * len(mixed), len(mixed), column_weights[x], mixed)
         for c in range(channels):
-            for y in range(size):
+            for y in range(view_height):
                 planes[c, x, y] = _clip(gain * mixed[np.uint64(c * tall + y)], slack)
 
 
@@ -208,8 +208,8 @@ def _tone(values: Any, row: Any) -> None:
 @_compiled
 def _blur(planes: Any, sigma: float) -> None:
     """A Gaussian cut at three sigmas, with reflected edges."""
-    size = planes.shape[1]
-    radius = min(int(3 * sigma + 0.5), size - 1)
+    _, width, height = planes.shape
+    radius = min(int(3 * sigma + 0.5), width - 1, height - 1)
     if radius == 0:
         return
     weights = np.empty(2 * radius + 1, f32)
@@ -219,24 +219,27 @@ def _blur(planes: Any, sigma: float) -> None:
     for k in range(len(weights)):
         weights[k] /= total
     # Several lines go through `_mix` as one long one. What that mixes across their ends is unused.
-    wide = size + 2 * radius
-    strip, half_done = np.zeros(TILE * wide + 2 * radius, f32), np.empty(wide * wide, f32)
+    wide = height + 2 * radius
+    lines = width + 2 * radius
+    strip = np.zeros(TILE * wide + 2 * radius, f32)
+    half_done = np.empty(lines * wide, f32)
     for c in range(len(planes)):
-        for top in range(0, wide, TILE):
-            count = min(TILE, wide - top)
+        for top in range(0, lines, TILE):
+            count = min(TILE, lines - top)
             for i in range(count):
-                x, start = size - 1 - abs(size - 1 - abs(top + i - radius)), i * wide + radius
-                for y in range(size):
+                x = width - 1 - abs(width - 1 - abs(top + i - radius))
+                start = i * wide + radius
+                for y in range(height):
                     strip[np.uint64(start + y)] = planes[c, np.uint64(x), y]
                 for k in range(1, radius + 1):
                     strip[start - k] = strip[start + k]
-                    strip[start + size - 1 + k] = strip[start + size - 1 - k]
+                    strip[start + height - 1 + k] = strip[start + height - 1 - k]
             _mix(strip, 0, 1, weights, half_done[top * wide : (top + count) * wide])
-        for top in range(0, size, TILE):
-            count = min(TILE, size - top)
+        for top in range(0, width, TILE):
+            count = min(TILE, width - top)
             _mix(half_done, top * wide, wide, weights, strip[: count * wide])
             for i in range(count):
-                for y in range(size):
+                for y in range(height):
                     planes[c, np.uint64(top + i), y] = strip[np.uint64(i * wide + y)]
 
 
@@ -261,43 +264,45 @@ def _equalize(values: Any) -> None:
 
 @_compiled
 def _store(planes: Any, row: Any, out: Any) -> None:
-    channels, size, _ = planes.shape
+    channels, width, height = planes.shape  # only square views are transposed
     if out.itemsize == 1 and not row[TRANSPOSE]:
-        n, values = size * channels, planes.reshape(-1)
+        n, values = width * channels, planes.reshape(-1)
         wide = _whole_tiles(n)
         lines, strip = np.zeros(wide, np.int64), np.empty(TILE * wide, f32)
-        for x in range(size):
+        for x in range(width):
             for c in range(channels):
-                lines[x * channels + c] = (c * size + (size - 1 - x if row[FLIP] else x)) * size
-        for top in range(0, size, TILE):
+                across = width - 1 - x if row[FLIP] else x
+                lines[x * channels + c] = (c * width + across) * height
+        for top in range(0, height, TILE):
             for j in range(0, n, TILE):
                 transpose_tile(values, lines[j:], top, strip, j, wide)
-            for y in range(top, min(top + TILE, size)):
-                line = out[size - 1 - y if row[FLIP_DOWN] else y].reshape(-1)
+            for y in range(top, min(top + TILE, height)):
+                line = out[height - 1 - y if row[FLIP_DOWN] else y].reshape(-1)
                 for j in range(n):
                     line[j] = np.int32(strip[np.uint64((y - top) * wide + j)] + f32(0.5))
         return
     half = f32(0.5 if out.itemsize == 1 else 0)
-    for y in range(size):
-        for x in range(size):
+    for y in range(height):
+        for x in range(width):
             down, across = (x, y) if row[TRANSPOSE] else (y, x)
-            down = size - 1 - down if row[FLIP_DOWN] else down
-            across = size - 1 - across if row[FLIP] else across
+            down = height - 1 - down if row[FLIP_DOWN] else down
+            across = width - 1 - across if row[FLIP] else across
             for c in range(channels):
                 out[y, x, c] = planes[c, across, down] + half
 
 
 @_compiled
 def render(image: Any, reduction: int, row: Any, crop_only: bool, out: Any, gain: float) -> None:
-    """Write into `out` (S, S, C) the view of `image` (H, W, C) that `row` describes.
+    """Write into `out` (h, w, C) the view of `image` (H, W, C) that `row` describes.
 
     `image` was decoded `reduction` times smaller than the size for which `row` was drawn.
     `gain` brings its values to the scale of 0 to 255.
     `crop_only` stops after the crop and the flips, and leaves the rest to the device.
     """
-    size, _, channels = out.shape
-    count = channels * size * size
-    planes = np.empty(count + TILE, f32)[:count].reshape(channels, size, size)  # `_store` reads on
+    height, width, channels = out.shape
+    count = channels * width * height
+    padded = np.empty(count + TILE, f32)  # `_store` reads on
+    planes = padded[:count].reshape(channels, width, height)
     r = reduction
     box = row[TOP] / r, row[LEFT] / r, row[HEIGHT] / r, row[WIDTH] / r
     _resize(image, box, f32(gain), f32(row[SLACK]), planes)

@@ -21,10 +21,10 @@ def _transform(policy: str, size: int) -> Callable[[Image.Image], Image.Image]:
 
 
 def rand_augment(views: np.ndarray, policy: str, keys: np.ndarray) -> None:
-    """Change (B, S, S, 3) 8-bit views in place, each by its own key."""
+    """Change (B, H, W, 3) 8-bit views in place, each by its own key."""
     if views.dtype != np.uint8 or views.shape[3] != 3:
         raise ConfigError("rand_augment and auto_augment work on 8-bit colour images only.")
-    transform = _transform(policy, views.shape[1])
+    transform = _transform(policy, min(views.shape[1:3]))
     for view, key in zip(views, keys.tolist(), strict=True):
         with rng.seeded_libraries(key):
             view[:] = transform(Image.fromarray(view))

@@ -1,14 +1,18 @@
-"""Which views to make of a batch: training's random ones, or evaluation's central one."""
+"""Which views to make of a batch: training's random ones, or evaluation's fixed ones."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from solo import rng
+from solo.config.blocks.views import Shape, as_shape
 from solo.config.schema import ResolvedView
 from solo.data.augment import draws
 from solo.data.augment.randaugment import rand_augment
 from solo.data.order import Job
+
+_MOST_TILES = 1024  # of one image; beyond that, tiles grow
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,11 @@ class Augmented:
     seed: int
 
     @property
-    def sizes(self) -> list[int]:
+    def shapes(self) -> list[Shape]:
+        return [as_shape(view.crop_size) for view in self.each]
+
+    @property
+    def sizes(self) -> list[int | Shape]:
         return [view.crop_size for view in self.each]
 
     @property
@@ -27,10 +35,14 @@ class Augmented:
         """One entry for each view, so an entry with `num_crops: 6` comes six times."""
         return [view for view in self.views for _ in range(view.count)]
 
-    def rows(self, job: Job, sizes: np.ndarray) -> np.ndarray:
-        """The (V, B, columns) parameters, for images with (B, 2) heights and widths."""
+    def rows(self, job: Job, sizes: np.ndarray, numbers: range | None = None) -> np.ndarray:
+        """The (V, B, columns) parameters, for images with (B, 2) heights and widths.
+
+        With `numbers`, only those views' parameters.
+        """
         keys = draws.sample_keys(self.seed, job.epoch, job.indexes)
-        return np.stack([draws.draw(view, i, keys, sizes) for i, view in enumerate(self.each)])
+        each = self.each
+        return np.stack([draws.draw(each[n], n, keys, sizes) for n in numbers or range(len(each))])
 
     def rand_augment(self, job: Job, rendered: list[np.ndarray]) -> None:
         for number, (view, pixels) in enumerate(zip(self.each, rendered, strict=True)):
@@ -41,17 +53,64 @@ class Augmented:
 
 @dataclass(frozen=True)
 class Centred:
-    """Evaluation's one view: the central square, with `share` of the shorter side."""
+    """Evaluation's one view: the largest central box of its shape, shrunk to `share` a side."""
 
-    size: int
+    size: int | Shape
     share: float
 
     @property
-    def sizes(self) -> list[int]:
+    def sizes(self) -> list[int | Shape]:
         return [self.size]
 
-    def rows(self, job: Job, sizes: np.ndarray) -> np.ndarray:
-        return draws.plain_rows(sizes, self.share)[None]
+    @property
+    def shapes(self) -> list[Shape]:
+        return [as_shape(self.size)]
+
+    def rows(self, job: Job, sizes: np.ndarray, numbers: range | None = None) -> np.ndarray:
+        return draws.plain_rows(sizes, self.share, draws.aspect_of(self.size))[None]
 
 
-ViewSet = Augmented | Centred
+@dataclass(frozen=True)
+class Whole(Centred):
+    """All of the image, stretched to the view's shape."""
+
+    share: float = 1.0
+
+    def rows(self, job: Job, sizes: np.ndarray, numbers: range | None = None) -> np.ndarray:
+        rows = draws.plain_rows(sizes)
+        rows[:, draws.TOP : draws.LEFT + 1] = 0
+        rows[:, draws.HEIGHT : draws.WIDTH + 1] = sizes
+        return rows[None]
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """The fewest tiles that cover an image, evenly spaced. They overlap where they must."""
+
+    size: Shape
+    side: int | None = None  # a tile's height in the image's pixels; None: as large as fits
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [self.size]
+
+    def rows_of(self, height: int, width: int) -> np.ndarray:
+        """(tiles, columns) parameters for one image."""
+        size = np.array([height, width])
+        aspect = draws.aspect_of(self.size)
+        largest = min(height, width / aspect)
+        extent = np.maximum(np.rint(min(self.side or largest, largest) * np.array([1, aspect])), 1)
+        while np.ceil(size / extent).prod() > _MOST_TILES:
+            extent = np.minimum(np.ceil(extent * 1.1), size)
+        tops, lefts = (
+            np.linspace(0, length - tile, math.ceil(length / tile)).round()
+            for length, tile in zip(size, extent, strict=True)
+        )
+        rows = draws.plain_rows(np.tile(size, (len(tops) * len(lefts), 1)))
+        rows[:, draws.TOP] = tops.repeat(len(lefts))
+        rows[:, draws.LEFT] = np.tile(lefts, len(tops))
+        rows[:, draws.HEIGHT : draws.WIDTH + 1] = extent
+        return rows
+
+
+ViewSet = Augmented | Centred | Tiled

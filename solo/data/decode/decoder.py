@@ -1,8 +1,11 @@
 """The one reader of images, for training, evaluation and every command."""
 
+import functools
+import io
 import os
 import struct
-from collections.abc import Callable
+import textwrap
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +15,7 @@ from PIL import Image
 
 from solo.config.schema import MAX_PIXELS
 from solo.data.augment.draws import LUMA
-from solo.data.decode import formats
+from solo.data.decode import formats, values
 from solo.errors import DataError
 from solo.files import Place
 
@@ -24,6 +27,8 @@ EXTENSIONS = tuple(
     )
     for name in names.split()
 )
+_READ_UNSEEN = 1 << 27  # bytes; of a larger file, the header is looked at first
+_HEADER_BYTES = 1 << 22
 
 
 class UnreadableImage(DataError):
@@ -54,9 +59,13 @@ class Picture(NamedTuple):
 class Decoder:
     channels: int | None = None  # None: three for grey and colour, and else all the bands
     max_pixels: int = MAX_PIXELS
+    value_range: Sequence[float] | None = None  # black and white, for images with over 8 bits
+    nodata: values.NoData = None  # None: NaN and infinity become 0, and all else is a measurement
+    for_statistics: bool = False  # an image with gaps then comes as a masked array
 
     def open(self, content: bytes, name: str) -> Picture:
-        fast = self._plain_jpeg(content, name) if self.channels in (None, 1, 3) else None
+        is_plain = self.channels in (None, 1, 3) and self.nodata in (None, values.DETECT)
+        fast = self._plain_jpeg(content, name) if is_plain else None
         width, height = 1, 1
         if content.startswith(b"\x89PNG") and len(content) > 24:
             width, height = (min(max(n, 1), 2**20) for n in struct.unpack_from(">II", content, 16))
@@ -69,9 +78,9 @@ class Decoder:
         return Picture(pixels.shape[0], pixels.shape[1], lambda _: (pixels, 1))
 
     def samples(self, content: bytes, name: str) -> formats.Samples:
-        formats.trust_our_limit(self.max_pixels)
+        check = functools.partial(self._check_size, name=name)
         try:
-            return formats.read_samples(content, name, lambda h, w: self._check_size(h, w, name))
+            return formats.read_samples(content, name, check, self.channels)
         except DataError:
             raise
         except Image.DecompressionBombError as error:
@@ -82,7 +91,8 @@ class Decoder:
         except MemoryError:
             raise
         except Exception as error:  # damage can surface in a decoder as nearly any kind of error
-            raise UnreadableImage(name, str(error).split("\n")[0] or "it is damaged") from error
+            reason = textwrap.shorten(str(error), 300).rstrip(".") or "it is damaged"
+            raise UnreadableImage(name, reason) from error
 
     def _check_size(self, height: int, width: int, name: str) -> None:
         if height * width > self.max_pixels:
@@ -92,11 +102,34 @@ class Decoder:
         return UnreadableImage(name, f"it has more than data.max_pixels ({self.max_pixels:,})")
 
     def fitted(self, samples: formats.Samples, name: str) -> np.ndarray:
-        """With the run's number of channels."""
+        """With gaps filled, the run's number of channels, and its value range applied."""
         pixels = samples.pixels
-        if samples.alpha and not pixels.shape[2] == self.channels in (2, 4):
+        gaps = None
+        if self.nodata is not None:
+            mark = samples.nodata if self.nodata == values.DETECT else float(self.nodata)
+            gaps = values.missing(pixels, mark)
+        elif pixels.dtype.kind == "f":
+            pixels = np.nan_to_num(pixels, nan=0, posinf=0, neginf=0)
+        if gaps is not None:
+            if gaps.all():
+                raise UnreadableImage(name, "all its pixels are nodata")
+            pixels = values.filled(pixels, gaps)
+        if self.value_range and pixels.dtype != np.uint8:
+            windowed = values.windowed(pixels, *self.value_range)
+            if samples.alpha:
+                windowed[..., -1] = pixels[..., -1] / values.full_scale(pixels) * 65535
+            pixels = windowed
+        pixels = self._with_channels(pixels, samples.alpha, name)
+        if gaps is None or not self.for_statistics:
+            return pixels
+        if gaps.shape != pixels.shape:
+            gaps = gaps.any(axis=2, keepdims=True).repeat(pixels.shape[2], axis=2)
+        return np.ma.masked_array(pixels, gaps)
+
+    def _with_channels(self, pixels: np.ndarray, alpha: bool, name: str) -> np.ndarray:
+        if alpha and not pixels.shape[2] == self.channels in (2, 4):
             # What lies under a fully transparent pixel is arbitrary, and viewers show paper.
-            white = 1 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
+            white = values.full_scale(pixels)
             pixels = np.where(pixels[..., -1:] == 0, pixels.dtype.type(white), pixels[..., :-1])
         has = pixels.shape[2]
         wanted = self.channels or (3 if has == 1 else has)
@@ -151,16 +184,41 @@ def _is_turned(content: bytes) -> bool:
 def read_file(path: str) -> bytes:
     try:
         with open(path, "rb", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            if size > _READ_UNSEEN:
+                _check_header(path, size)
             return file.read()
     except OSError as error:
         raise UnreadableImage(path, str(error.strerror).lower()) from error
+    except MemoryError:
+        raise DataError(f"{path} has {size / 1e9:.1f} GB, more than fits in memory.") from None
 
 
-def read_image(path: Place, channels: int | None = None) -> np.ndarray:
+def _check_header(path: str, size: int) -> None:
+    """A video or an archive under an image's name must not fill the memory."""
+    with open(path, "rb") as file:
+        try:
+            most = formats.most_bytes(io.BytesIO(file.read(_HEADER_BYTES)))
+        except Exception as error:  # as in `Decoder.samples`
+            reason = f"it has {size / 1e9:.1f} GB, and is in no known format"
+            raise UnreadableImage(path, reason) from error
+    if size > most + _READ_UNSEEN:
+        raise UnreadableImage(path, f"it has {size / 1e9:.1f} GB, far more than its pixels need")
+
+
+def read_image(
+    path: Place,
+    channels: int | None = None,
+    *,
+    value_range: Sequence[float] | None = None,
+    nodata: values.NoData = None,
+) -> np.ndarray:
     """An image file as an upright H×W×C array, decoded as training decodes it.
 
     It is uint8, uint16 or float32, as the file is. Without `channels`, grey and colour images get
-    three and others keep their bands.
+    three and others keep their bands. With a model's `spec.value_range` and `spec.nodata`, it
+    is what that model is given; a value range makes a deep image uint16, from 0 to 65,535.
     """
     name = os.fspath(path)
-    return Decoder(channels).open(read_file(name), name).decode(1)[0]
+    decoder = Decoder(channels, value_range=value_range, nodata=nodata)
+    return decoder.open(read_file(name), name).decode(1)[0]

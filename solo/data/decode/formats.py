@@ -1,18 +1,29 @@
 """Image formats, told apart by their first bytes. Each reader gives H×W×C samples at the file's
 own depth: uint8, uint16 or float32."""
 
+import contextlib
 import io
+import math
 import re
-import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Callable, Iterator
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from solo.data.decode.dicom import read_dicom
 from solo.errors import extra
 
 ORIENTATION = 0x0112
+_GDAL_NODATA = 42113
+_NPY = b"\x93NUMPY"
+_TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_COLOUR_BANDS = 4  # an axis up to this long is no side of an image
+_FEW_BANDS = 16
+_LARGE_PIXELS = 80_000_000  # a little under Pillow's own limit
+_MOST_BYTES_FOR_A_PIXEL = 16
+_PILLOWS_LIMIT = threading.Lock()
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 _DEEP_PPM = re.compile(rb"P6(?:\s|#.*\n)+(\d+)(?:\s|#.*\n)+(\d+)(?:\s|#.*\n)+(\d{4,5})\s")
 
@@ -23,15 +34,19 @@ class Samples(NamedTuple):
     pixels: np.ndarray
     alpha: bool  # whether the last channel is opacity
     kind: str  # in words, for `solo check`
+    nodata: float | None = None  # the value with which the file says that it marks gaps
+    doubt: str | None = None  # about which axis holds the bands, as a sentence for the user
 
 
-def read_samples(content: bytes, name: str, check: SizeCheck) -> Samples:
-    if content.startswith(b"\x93NUMPY"):
-        return _npy(content, check)
+def read_samples(content: bytes, name: str, check: SizeCheck, bands: int | None = None) -> Samples:
+    """`bands` is how many are expected, which settles the axes of a bare array."""
+    if content.startswith(_NPY):
+        return _npy(content, check, bands)
     if content[128:132] == b"DICM":
-        return _dicom(content, name, check)
-    if content[:4] in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"):
-        return _tiff(content, check)
+        array, bits = read_dicom(content, name, check)
+        return Samples(standard(array), False, f"DICOM {bits}-bit")
+    if content.startswith(_TIFF):
+        return _tiff(content, check, bands)
     if header := _DEEP_PPM.match(content[:1000]):
         width, height, most = map(int, header.groups())
         check(height, width)
@@ -53,29 +68,55 @@ def standard(array: np.ndarray) -> np.ndarray:
         return array * np.uint8(255)
     if array.dtype.kind == "u" and array.itemsize <= 2:
         return array.astype(f"u{array.itemsize}", copy=False)
-    return np.nan_to_num(array.astype(np.float32), nan=0, posinf=0, neginf=0, copy=False)
+    with np.errstate(over="ignore"):  # float64's extremes mark gaps, and so does infinity
+        return array.astype(np.float32)
 
 
-def bands_first(shape: tuple[int, ...]) -> bool:
-    """An array does not say which axis holds its bands. It is taken to be the shorter end."""
-    return len(shape) == 3 and shape[2] > 4 and shape[0] < shape[2] and shape[0] < shape[1]
+def bands_first(shape: tuple[int, ...], bands: int | None = None) -> bool:
+    """An array does not say which end holds its bands, so its shape has to.
+
+    It is the end with the expected number of `bands`; else one with up to four; else the end
+    beside a square; else the first axis if that is the shortest.
+    """
+    if len(shape) != 3:
+        return False
+    first, middle, last = shape
+    if first != last and bands in (first, last):
+        return first == bands
+    if min(first, last) > _COLOUR_BANDS and first != last and middle in (first, last):
+        return middle == last
+    return last > _COLOUR_BANDS and first < last and first < middle
 
 
-def _npy(content: bytes, check: SizeCheck) -> Samples:
+def doubt_about_bands(shape: tuple[int, ...], bands: int | None) -> str | None:
+    """What `bands_first` guessed, where the other reading is about as likely."""
+    if len(shape) != 3 or bands in (shape[0], shape[2]) or shape[0] == shape[2]:
+        return None
+    chosen, other = (shape[0], shape[2]) if bands_first(shape) else (shape[2], shape[0])
+    if chosen <= _FEW_BANDS and chosen < other:
+        return None
+    if other > _FEW_BANDS and 2 * chosen <= other:
+        return None
+    return (
+        f"An array of shape {shape} does not say which axis holds its bands. It is read as "
+        f"{chosen} bands. If it has {other}, set data.channels={other}."
+    )
+
+
+def _npy(content: bytes, check: SizeCheck, bands: int | None) -> Samples:
     file, npy = io.BytesIO(content), np.lib.format
     read_header = (
         npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     )
     shape, fortran, dtype = read_header(file)
-    first = bands_first(shape)
+    first = bands_first(shape, bands)
     check(*(*shape, 1, 1)[first : first + 2])
     # From the bytes themselves, which cannot hold Python objects or ask for more memory.
     array = np.frombuffer(content, dtype, offset=file.tell()).reshape(
         shape, order="F" if fortran else "C"
     )
-    return Samples(
-        standard(np.moveaxis(array, 0, 2) if first else array), False, f"npy {dtype.name}"
-    )
+    pixels = standard(np.moveaxis(array, 0, 2) if first else array)
+    return Samples(pixels, False, f"npy {dtype.name}", doubt=doubt_about_bands(shape, bands))
 
 
 def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
@@ -85,7 +126,7 @@ def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     return pixels[:: -1 if down else 1, :: -1 if across else 1]
 
 
-def _tiff(content: bytes, check: SizeCheck) -> Samples:
+def _tiff(content: bytes, check: SizeCheck, bands: int | None) -> Samples:
     import tifffile
 
     with tifffile.TiffFile(io.BytesIO(content)) as tiff:
@@ -96,8 +137,17 @@ def _tiff(content: bytes, check: SizeCheck) -> Samples:
         if page.photometric not in (1, 2) and not (deep and inverted):  # palette, CMYK, YCbCr, fax
             return _with_pillow(content, check)
         # Pages of one grey size are bands; of a colour document, only the first page is read.
-        whole = page.samplesperpixel == 1 and len(series.shape) == 3 and series.shape[0] <= 512
-        array, axes = (series.asarray(), series.axes) if whole else (page.asarray(), page.axes)
+        is_stack = page.samplesperpixel == 1 and len(series.shape) == 3
+        # tifffile saves a bare H×W×C array as H pages of W×C, and notes only its shape.
+        is_bare = is_stack and series.kind == "shaped" and series.axes == "QYX"
+        doubt = doubt_about_bands(series.shape, bands) if is_bare else None
+        if is_bare and _pages_are_rows(series.shape, bands):
+            check(*series.shape[:2])
+            array, axes = series.asarray(), "YXS"
+        elif is_stack and series.shape[0] <= 512:
+            array, axes = series.asarray(), series.axes
+        else:
+            array, axes = page.asarray(), page.axes
         array = np.moveaxis(array, (axes.index("Y"), axes.index("X")), (0, 1))
         if 1 < page.bitspersample < 8:
             array = array * np.uint8(255 // (2**page.bitspersample - 1))
@@ -107,33 +157,27 @@ def _tiff(content: bytes, check: SizeCheck) -> Samples:
         colours = 3 if page.photometric == 2 else 1
         alpha = pixels.shape[2] == colours + 1 and tuple(page.extrasamples) in ((1,), (2,))
         pixels = _upright(pixels, int(page.tags.valueof(ORIENTATION, 1)))
-        return Samples(pixels, alpha, f"TIFF {pixels.shape[2]} × {array.dtype.name}")
+        kind = f"TIFF {pixels.shape[2]} × {array.dtype.name}"
+        mark = page.tags.valueof(_GDAL_NODATA)
+        nodata = float(mark.replace(",", ".")) if mark and not inverted else None
+        return Samples(pixels, alpha, kind, nodata, doubt)
 
 
-def _dicom(content: bytes, name: str, check: SizeCheck) -> Samples:
-    pydicom = extra("pydicom", "dicom", f"The DICOM image {name}")
-    dataset = pydicom.dcmread(io.BytesIO(content))
-    check(dataset.Rows, dataset.Columns)
-    middle = int(dataset.get("NumberOfFrames") or 1) // 2
-    array = pydicom.pixels.pixel_array(dataset, index=middle)
-    if dataset.PhotometricInterpretation == "MONOCHROME1":  # in which 0 is white
-        array = (2**dataset.BitsStored - 1 if array.dtype.kind == "u" else -1) - array
-    elif dataset.PhotometricInterpretation == "PALETTE COLOR":
-        array = pydicom.pixels.apply_color_lut(array, dataset)
-    if array.ndim == 2 and array.itemsize > 1:
-        # Always in the modality's units, so that signed and unsigned scans of one kind agree.
-        array = pydicom.pixels.apply_modality_lut(array, dataset).astype(np.float32)
-    return Samples(standard(array), False, f"DICOM {dataset.BitsStored}-bit")
+def _pages_are_rows(shape: tuple[int, ...], bands: int | None) -> bool:
+    return shape[0] != shape[2] and not bands_first(shape, bands)
 
 
 def _with_pillow(content: bytes, check: SizeCheck) -> Samples:
-    image = Image.open(io.BytesIO(content))
+    image = _header_with_pillow(io.BytesIO(content))
     check(image.height, image.width)
     if image.format == "PNG" and content[24] == 16:  # Pillow would keep 8 bits of a colour
         from imagecodecs import png_decode
 
         pixels = _upright(standard(png_decode(content)), image.getexif().get(ORIENTATION, 1))
         return Samples(pixels, pixels.shape[2] % 2 == 0, "PNG 16-bit")
+    if image.height * image.width > (Image.MAX_IMAGE_PIXELS or _LARGE_PIXELS):
+        with _without_pillows_limit():  # some formats look at it again
+            image.load()
     return from_pillow(image)
 
 
@@ -149,10 +193,29 @@ def from_pillow(image: Image.Image) -> Samples:
     return Samples(standard(np.array(image.convert(mode + "A" * alpha))), alpha, kind)
 
 
-def trust_our_limit(max_pixels: int) -> None:
-    """Pillow has a limit of its own, and warns at half of it."""
-    if Image.MAX_IMAGE_PIXELS and max_pixels > 2 * Image.MAX_IMAGE_PIXELS:
-        Image.MAX_IMAGE_PIXELS = max_pixels
+@contextlib.contextmanager
+def _without_pillows_limit() -> Iterator[None]:
+    """`data.max_pixels` takes its place. It is a global, so it is lifted only for a moment."""
+    with _PILLOWS_LIMIT:
+        limit = Image.MAX_IMAGE_PIXELS
+        Image.MAX_IMAGE_PIXELS = None
+        try:
+            yield
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
 
 
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+def _header_with_pillow(file: IO[bytes]) -> Image.Image:
+    is_icon = file.read(4) == b"\0\0\1\0"  # decoded as it is opened, so it needs Pillow's limit
+    with contextlib.nullcontext() if is_icon else _without_pillows_limit():
+        return Image.open(file)
+
+
+def most_bytes(file: IO[bytes]) -> float:
+    """How much of a file its image can account for, judged from the header alone."""
+    start = file.read(132)
+    file.seek(0)
+    if start.startswith((_NPY, *_TIFF)) or start[128:] == b"DICM":
+        return math.inf  # these hold any number of bands or frames
+    image = _header_with_pillow(file)
+    return image.height * image.width * _MOST_BYTES_FOR_A_PIXEL

@@ -1,10 +1,8 @@
 """A source is a length and, for each position, an image, a label and a name."""
 
 import hashlib
-import os
-import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -12,11 +10,23 @@ from solo import rng
 from solo.batch import NO_LABEL
 from solo.data.decode.decoder import Decoder, Picture
 from solo.data.decode.formats import Samples
+from solo.data.sources.targets import ABSENT, Targets
+from solo.data.sources.text import Coded, Names, composed
+from solo.errors import DataError
+
+__all__ = ["ArraySource", "Chain", "Names", "Source", "Subset", "composed", "share_of_each_class"]
+
+NO_GROUP = 0
 
 
 class Source(ABC):
     labels: np.ndarray  # (N,) int32 positions in `classes`, or -1
     classes: list[str]
+    companions: Sequence["Source"] = ()  # each sample's second image, its third, and so on
+    targets: Targets | None = None  # numbers, several labels or masks
+    groups: np.ndarray | None = None  # (N,) int64 ids, which mean the same in every source
+    splits: Coded | None = None  # each image's split, until one is chosen; "" is in all of them
+    shuffles = True  # whether it is quick to read in any order
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -29,7 +39,8 @@ class Source(ABC):
     def name(self, index: int) -> str: ...
 
     def open(self, index: int, decoder: Decoder) -> Picture:
-        image, name = self.stored(index), self.name(index)
+        image = self.stored(index)
+        name = self.name(index)
         return decoder.open(image, name) if isinstance(image, bytes) else decoder.wrap(image, name)
 
     def read(self, index: int, decoder: Decoder | None = None) -> np.ndarray:
@@ -42,23 +53,41 @@ class Source(ABC):
     def labelled(self) -> bool:
         return bool((self.labels != NO_LABEL).any())
 
-    def fingerprint(self) -> str:
-        """Changes when samples come, go or change places, as that changes every batch."""
-        return hashlib.sha256(self._identity() + self.labels.tobytes()).hexdigest()[:16]
+    def group_numbers(self) -> np.ndarray:
+        """Each image's group, counted from 0. An image without a group is alone in one."""
+        alone = -1 - np.arange(len(self))
+        if self.groups is None:
+            return np.arange(len(self))
+        ids = np.where(self.groups == NO_GROUP, alone, self.groups)
+        return np.unique(ids, return_inverse=True)[1]
 
-    def _identity(self) -> bytes:
+    def fingerprint(self, rootless: bool = False) -> str:
+        """Changes when samples come, go or change places, as that changes every batch.
+
+        A list may spell out the folder that holds all its images. `rootless` leaves that out.
+        """
+        return hashlib.sha256(self._identity(rootless) + self.labels.tobytes()).hexdigest()[:16]
+
+    def _identity(self, rootless: bool = False) -> bytes:
         return b""
 
     def drop_labels(self) -> None:
-        self.labels, self.classes = np.full(len(self), NO_LABEL, np.int32), []
+        self.labels = np.full(len(self), NO_LABEL, np.int32)
+        self.classes = []
 
-    def label_by(self, names: Sequence[str]) -> None:
+    def label_by(self, names: Iterable[str] | Coded) -> None:
         """From each image's class name; "" is no class."""
-        spellings = {name: composed(name) for name in set(names)}
-        self.classes = _in_order(set(spellings.values()) - {""})
+        coded = names if isinstance(names, Coded) else Coded.of(names)
+        spellings = [composed(name) for name in coded.values]
+        used = {spellings[code] for code in np.unique(coded.codes).tolist()}
+        self.classes = in_order(used - {""})
         numbers = {name: number for number, name in enumerate(self.classes)}
-        table = {name: numbers.get(spelling, NO_LABEL) for name, spelling in spellings.items()}
-        self.labels = np.fromiter(map(table.__getitem__, names), np.int32, len(names))
+        table = np.array([numbers.get(name, NO_LABEL) for name in spellings], np.int32)
+        self.labels = table[coded.codes]
+
+    def class_names(self) -> Coded:
+        """Each image's class name, as `label_by` takes them."""
+        return Coded(self.labels + 1, ["", *self.classes])
 
     def labels_in(self, classes: list[str]) -> np.ndarray:
         """The labels as positions in `classes`, which must hold all of ours."""
@@ -67,27 +96,9 @@ class Source(ABC):
         return table[self.labels]
 
 
-def composed(name: str) -> str:
-    """macOS writes é as two characters, and other systems as one."""
-    return unicodedata.normalize("NFC", name)
-
-
-def _in_order(classes: set[str]) -> list[str]:
+def in_order(classes: set[str]) -> list[str]:
     numbered = all(name.isdecimal() for name in classes)
     return sorted(classes, key=lambda name: (len(name) if numbered else 0, name))
-
-
-class Names:
-    """Many names in two arrays. Python strings would be copied into every forked worker as their
-    reference counts change."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self.text = os.fsencode("\0".join(names) + "\0")
-        self.ends = np.flatnonzero(np.frombuffer(self.text, np.uint8) == 0)
-
-    def __getitem__(self, index: int) -> str:
-        start = self.ends[index - 1] + 1 if index else 0
-        return os.fsdecode(self.text[start : self.ends[index]])
 
 
 class ArraySource(Source):
@@ -96,7 +107,9 @@ class ArraySource(Source):
     def __init__(
         self, title: str, images: np.ndarray, labels: Sequence[int] | np.ndarray, classes: list[str]
     ) -> None:
-        self.title, self.images, self.classes = title, images, classes
+        self.title = title
+        self.images = images
+        self.classes = classes
         self.labels = np.asarray(labels, np.int32)
 
     def stored(self, index: int) -> Samples:
@@ -108,8 +121,18 @@ class ArraySource(Source):
 
 class Subset(Source):
     def __init__(self, whole: Source, indexes: np.ndarray) -> None:
-        self.whole, self.indexes = whole, indexes
-        self.labels, self.classes = whole.labels[indexes], whole.classes
+        self.whole = whole
+        self.indexes = indexes
+        self.labels = whole.labels[indexes]
+        self.classes = whole.classes
+        self.companions = [Subset(companion, indexes) for companion in whole.companions]
+        self.shuffles = whole.shuffles
+        if whole.targets:
+            self.targets = whole.targets.take(indexes)
+        if whole.groups is not None:
+            self.groups = whole.groups[indexes]
+        if whole.splits:
+            self.splits = Coded(whole.splits.codes[indexes], whole.splits.values)
 
     def stored(self, index: int) -> bytes | Samples:
         return self.whole.stored(int(self.indexes[index]))
@@ -117,17 +140,25 @@ class Subset(Source):
     def name(self, index: int) -> str:
         return self.whole.name(int(self.indexes[index]))
 
-    def _identity(self) -> bytes:
-        return self.whole._identity() + self.indexes.tobytes()
+    def _identity(self, rootless: bool = False) -> bytes:
+        return self.whole._identity(rootless) + self.indexes.tobytes()
 
 
 class Chain(Source):
     """Several sources, one after another. Classes of one name are one class."""
 
     def __init__(self, parts: Sequence[Source]) -> None:
-        self.parts, self.starts = parts, np.cumsum([0, *map(len, parts)])
-        self.classes = _in_order({name for part in parts for name in part.classes})
+        self.parts = parts
+        self.starts = np.cumsum([0, *map(len, parts)])
+        self.classes = in_order({name for part in parts for name in part.classes})
         self.labels = np.concatenate([part.labels_in(self.classes) for part in parts])
+        self.shuffles = all(part.shuffles for part in parts)
+        self.targets = _joined_targets(parts)
+        self.splits = _joined_splits(parts)
+        if any(part.groups is not None for part in parts):
+            self.groups = np.concatenate(
+                [np.full(len(p), NO_GROUP) if p.groups is None else p.groups for p in parts]
+            )
 
     def _find(self, index: int) -> tuple[Source, int]:
         number = int(np.searchsorted(self.starts, index, side="right")) - 1
@@ -141,8 +172,30 @@ class Chain(Source):
         part, position = self._find(index)
         return part.name(position)
 
-    def _identity(self) -> bytes:
-        return "".join(part.fingerprint() for part in self.parts).encode()
+    def _identity(self, rootless: bool = False) -> bytes:
+        return "".join(part.fingerprint(rootless) for part in self.parts).encode()
+
+
+def _joined_targets(parts: Sequence[Source]) -> Targets | None:
+    found = [part.targets for part in parts if part.targets]
+    if not found:
+        return None
+    if len(kinds := {targets.kind for targets in found}) > 1:
+        raise DataError(f"Images with different targets cannot be joined: {', '.join(kinds)}.")
+    each = [part.targets or found[0].take(np.full(len(part), ABSENT)) for part in parts]
+    return type(found[0]).join(each)  # type: ignore[arg-type]
+
+
+def _joined_splits(parts: Sequence[Source]) -> Coded | None:
+    if not any(part.splits for part in parts):
+        return None
+    codes = []
+    names: list[str] = []
+    for part in parts:
+        splits = part.splits or Coded(np.zeros(len(part), np.int32), [""])
+        codes.append(splits.codes + len(names))
+        names += splits.values
+    return Coded(np.concatenate(codes), names).renamed(names)
 
 
 def share_of_each_class(source: Source, share: float, purpose: str) -> np.ndarray:

@@ -1,11 +1,14 @@
 """Image files on disk, and finding them in folders."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from solo.data.decode.decoder import EXTENSIONS, read_file
-from solo.data.sources.base import Names, Source, composed
+from solo.data.sources.base import Source
+from solo.data.sources.text import Names, composed
 from solo.errors import DataError
+from solo.files import Place
+from solo.progress import activity
 
 _LITTER = {"__MACOSX", "$RECYCLE.BIN", "@eaDir", "System Volume Information", "Thumbs.db"}
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*", b"\x93NUMPY")
@@ -14,9 +17,10 @@ _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*", b"\x93N
 class Files(Source):
     """`paths` are absolute, or relative to `root`."""
 
-    def __init__(self, root: str, paths: Sequence[str], classes: Sequence[str]) -> None:
-        self.root, self.paths = root, Names(paths)
-        self.label_by(classes)
+    def __init__(self, root: str, paths: Iterable[str], classes: Sequence[str] = ()) -> None:
+        self.root = root
+        self.paths = paths if isinstance(paths, Names) else Names(paths)
+        self.label_by(classes or [""] * len(self.paths))
 
     def stored(self, index: int) -> bytes:
         return read_file(self.name(index))
@@ -24,8 +28,12 @@ class Files(Source):
     def name(self, index: int) -> str:
         return os.path.join(self.root, self.paths[index])
 
-    def _identity(self) -> bytes:
-        return self.paths.text
+    def _identity(self, rootless: bool = False) -> bytes:
+        return self.paths.without_shared_folder() if rootless else self.paths.text
+
+
+def one_image(path: Place) -> Source:
+    return Files("", [os.path.abspath(path)])
 
 
 def is_litter(name: str) -> bool:
@@ -44,7 +52,14 @@ def top_folders(paths: Sequence[str]) -> list[str]:
 
 def files_below(root: str) -> list[str]:
     """Paths relative to `root`, in an order that does not depend on the file system."""
-    return sorted(_walk(root, "", ()), key=composed)
+    paths = []
+    with activity(f"Listing {root}") as work:
+        for path in _walk(root, "", ()):
+            paths.append(path)
+            if len(paths) % 1000 == 0:
+                work.detail = f"{len(paths):,} files"
+        paths.sort(key=composed)
+    return paths
 
 
 def images_among(root: str, paths: Sequence[str]) -> list[str]:

@@ -1,135 +1,181 @@
-"""Text and CSV lists of images with optional labels, as people and spreadsheets save them."""
+"""Tables that list images: text, CSV and JSON Lines files, with any labels beside the paths."""
 
-import csv
-import io
-import json
 import os
-import re
-import unicodedata
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice, zip_longest
 
-from solo.data.sources.folders import Files, is_image
-from solo.errors import DataError, log
+from solo.data.sources.base import Source
+from solo.data.sources.columns import annotate, named_column
+from solo.data.sources.finder import Finder, IdFinder, nearby_folders
+from solo.data.sources.folders import Files
+from solo.data.sources.naming import MASK_WORDS
+from solo.data.sources.options import DEFAULTS, ReadOptions, option
+from solo.data.sources.table_files import Row, rows_of, separators_of
+from solo.data.sources.text import Names, in_chunks, packed, words
+from solo.errors import ConfigError, DataError
+from solo.progress import activity
 
-SUFFIXES = (".txt", ".csv", ".tsv", ".lst")
-_LABEL = re.compile(r"(label|class|category|target)(s|es|[ _]?(name|id))?", re.IGNORECASE)
+SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".jsonl", ".ndjson")
 _TRIED_ROWS = 200
+_SEARCHED_ROWS = 12  # for ids, each of which takes many tries
 
-Rows = list[tuple[int, list[str]]]  # (line number, cells) for each row that is not blank
+Rows = list[Row]
 
 
-def read_list(path: str) -> Files:
-    """Relative paths start from the list's own folder, or else from the current one."""
-    try:
-        content = Path(path).read_bytes()
-        text = content.decode(json.detect_encoding(content))
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise DataError(f'{path}, line {line}: not UTF-8. Save it as "CSV UTF-8".') from error
-    root, separator, column = _layout(text, path)
-    rows = list(_rows(text, separator, path))
-    first = next(n for n, (_, cells) in enumerate(rows) if _names_image(root, _cell(cells, column)))
-    header, rows = rows[first - 1][1] if first else [], rows[first:]
-    rows = [(line, cells) for line, cells in rows if cells != header]  # lists joined end to end
-    for line, cells in rows:
-        if not _names_image(root, _cell(cells, column)):
-            raise DataError(
-                f"{path}, line {line}: {_cell(cells, column)!r} is not an image's path."
-            )
-    labels = _label_column(header if _cell(header, column) else [], rows, column, path)
-    paths = [_native(root, cells[column]) for _, cells in rows]
-    source = Files(
-        root, paths, ["" if labels is None else _label(_cell(c, labels)) for _, c in rows]
-    )
-    _warn_of_near_twins(source.classes, path)
+@dataclass(frozen=True)
+class Layout:
+    """How a table is read."""
+
+    finder: Finder
+    separator: str
+    column: int  # of the paths
+    header: list[str]  # empty if there is none
+    first_line: int  # of the first row that names an image
+
+
+def read_list(path: str, options: ReadOptions = DEFAULTS) -> Source:
+    """Relative paths start in `options.root`, or else in the table's folder or the current one."""
+    samples = {
+        separator: list(islice(rows_of(path, separator), _TRIED_ROWS))
+        for separator in separators_of(path)
+    }
+    layout = find_layout(samples, path, options)
+    with activity(f"Reading {path}"):
+        return from_rows(rows_of(path, layout.separator), layout, path, options)
+
+
+def from_rows(rows: Iterable[Row], layout: Layout, path: str, options: ReadOptions) -> Source:
+    columns = _columns(_image_rows(rows, layout, path))
+    headers = _headers(layout.header, len(columns))
+    source = Files(layout.finder.root, columns[layout.column])
+    others = dict(zip(headers, columns, strict=True))
+    del others[headers[layout.column]]
+    annotate(source, others, options, path, Finder(layout.finder.root))
     return source
 
 
-def _warn_of_near_twins(classes: list[str], path: str) -> None:
-    """`Cat` beside `cat` is mostly a slip, but `A` beside `a` may not be."""
-    seen: dict[str, str] = {}
-    for name in classes:
-        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".\0")
-        if seen.setdefault(plain, name) != name:
-            log.warning("%s: the labels %r and %r are two classes.", path, seen[plain], name)
+def _image_rows(rows: Iterable[Row], layout: Layout, path: str) -> Iterator[list[str]]:
+    """The rows below the header, each with a true path in place of what names its image."""
+    for line, cells in rows:
+        is_header = [cell.lstrip("\ufeff") for cell in cells] == layout.header  # of a joined list
+        if line < layout.first_line or is_header:
+            continue
+        cell = _cell(cells, layout.column).lstrip("\ufeff")
+        found = layout.finder.path(cell)
+        if found is None:
+            raise DataError(f"{path}, line {line}: {cell!r} is not an image's path.")
+        cells[layout.column] = found
+        yield cells + [""] * (len(layout.header) - len(cells))
+
+
+def _columns(rows: Iterable[list[str]]) -> list[Names]:
+    """Packed a chunk at a time, so that a million rows never exist as Python objects."""
+    pieces: list[list[bytes]] = []
+    done = 0
+    for chunk in in_chunks(rows):
+        columns = list(zip_longest(*chunk, fillvalue=""))
+        pieces += [[b"\0" * done] for _ in columns[len(pieces) :]]
+        for piece, cells in zip_longest(pieces, columns, fillvalue=[""] * len(chunk)):
+            piece.append(packed(cell.replace("\0", "") for cell in cells))
+        done += len(chunk)
+    return [Names.of_packed(pieces.pop(0)) for _ in range(len(pieces))]
+
+
+def _headers(header: list[str], count: int) -> list[str]:
+    """A column without a header of its own is known by its number, from 1."""
+    names: list[str] = []
+    for column in range(count):
+        name = _cell(header, column)
+        names.append(name if name and name not in names else f"{column + 1}")
+    return names if len(set(names)) == count else [f"{n + 1}" for n in range(count)]
 
 
 def _cell(cells: list[str], column: int) -> str:
     return cells[column] if column < len(cells) else ""
 
 
-def _label(text: str) -> str:
-    """A column of whole numbers with a gap in it is saved as 1.0 or 1,0."""
-    return re.sub(r"^(\d+)[.,]0{1,2}$", r"\1", text)
+def find_layout(samples: dict[str, Rows], path: str, options: ReadOptions) -> Layout:
+    """The reading under which the most files exist. `samples` has each separator's first rows."""
+    home = os.path.dirname(path)
+    roots = [home, os.getcwd()]
+    if options.root:
+        home = os.path.abspath(options.root)
+        if not os.path.isdir(home):
+            raise ConfigError(f"{option('root')}: there is no folder {home}.")
+        roots = [home, *roots] if options.for_validation else [home]
+    wanted = _wanted_columns(samples, path, options)
+    layout = _best_layout([Finder(root) for root in dict.fromkeys(roots)], samples, wanted)
+    if layout:
+        return layout
+    with activity(f"Looking for the images that {path} names"):
+        few = {separator: rows[:_SEARCHED_ROWS] for separator, rows in samples.items()}
+        searched = dict.fromkeys(roots[:2] if options.root else roots[:1])
+        for root in searched:
+            for folders in ([""], nearby_folders(root)):
+                finder = IdFinder(root, folders)
+                layout = _best_layout([finder], few, wanted)
+                if layout:
+                    rows = few[layout.separator]
+                    finder.leave_out_rivals([_cell(c, layout.column) for _, c in rows], path)
+                    return layout
+    raise DataError(
+        f"{path} names no image that exists in {home}. Set {option('root')} to the folder in "
+        f"which its paths start, and {option('path_column')} to their column."
+    )
 
 
-def _native(root: str, path: str) -> str:
-    if "\\" in path and not os.path.exists(os.path.join(root, path)):
-        path = path.replace("\\", "/")
-    return os.path.expanduser(path)
+def _wanted_columns(
+    samples: dict[str, Rows], path: str, options: ReadOptions
+) -> set[tuple[str, int]]:
+    """Each (separator, column) that may hold the paths."""
+    every = {
+        (separator, column)
+        for separator, rows in samples.items()
+        for column in range(max((len(cells) for _, cells in rows), default=0))
+    }
+    if not options.path_column:
+        return every
+    name = options.path_column.strip().casefold()
+    wanted = {
+        (separator, column)
+        for separator, column in every
+        if name == str(column + 1)
+        or any(_cell(cells, column).casefold() == name for _, cells in samples[separator])
+    }
+    if not wanted and not options.for_validation:
+        header = max((cells for rows in samples.values() for _, cells in rows), key=len, default=[])
+        named_column(header, options.path_column, "path_column", path)
+    return wanted or every
 
 
-def _exists(root: str, cell: str) -> bool:
-    return os.path.isfile(os.path.join(root, _native(root, cell)))
-
-
-def _names_image(root: str, cell: str) -> bool:
-    return "\0" not in cell and (is_image(cell) or _exists(root, cell))
-
-
-def _rows(text: str, separator: str, path: str) -> Iterator[tuple[int, list[str]]]:
-    """The separator "" means a path on each line, and " " a path and then one word."""
-    lines = io.StringIO(text, newline=None)
-    table: Iterator[list[str]]
-    if separator in ("", " "):
-        table = (line.rsplit(None, 1) if separator else [line] for line in lines)
-    else:
-        table = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    try:
-        for number, row in enumerate(table, 1):
-            cells = [cell.strip() for cell in row]
-            if any(cells) and not (cells[0].startswith("#") and not any(map(is_image, cells))):
-                yield getattr(table, "line_num", number), cells
-    except csv.Error as error:
-        raise DataError(f"{path}: {error}. Is a quotation mark left open?") from error
-
-
-def _layout(text: str, path: str) -> tuple[str, str, int]:
-    """(root, separator, column of the paths): the reading under which the most files exist."""
-    found: dict[tuple[str, str, int], int] = {}
-    start = "\n".join(line for line in text[:200_000].splitlines() if line.strip(" ,;\t"))
-    start = "\n".join(start.split("\n")[:_TRIED_ROWS])
-    for root in dict.fromkeys((os.path.dirname(path), os.getcwd())):
-        for separator in ("\t", ";", ",", "|", " ", ""):
-            rows = [cells for _, cells in _rows(start, separator, path)]
-            for column in range(max(map(len, rows), default=0)):
-                cells = (_cell(row, column) for row in rows)
-                found[root, separator, column] = sum(_exists(root, cell) for cell in cells)
-    best = max(found, key=found.__getitem__, default=None)
-    if best is None or not found[best]:
-        raise DataError(
-            f"{path} names no image that exists. Paths must be absolute, or relative to the list."
-        )
+def _best_layout(
+    finders: list[Finder], samples: dict[str, Rows], wanted: set[tuple[str, int]]
+) -> Layout | None:
+    best = None
+    best_score = (False, 0)
+    for finder in finders:
+        for separator, rows in samples.items():
+            for column in sorted(column for other, column in wanted if other == separator):
+                cells = [_cell(row, column) for _, row in rows]
+                # Distinct ones, since labels 0 and 1 may look like the ids of 0.png and 1.png.
+                existing = {cell for cell in set(cells) if cell and finder.existing(cell)}
+                is_masks = all(MASK_WORDS.intersection(words(cell)) for cell in existing)
+                score = (not is_masks, len(existing))
+                if existing and score > best_score:
+                    best_score = score
+                    best = _layout(finder, separator, column, rows, existing)
     return best
 
 
-def _label_column(header: list[str], rows: Rows, paths: int, path: str) -> int | None:
-    named = [n for n, name in enumerate(header) if _LABEL.fullmatch(name) and n != paths]
-    if named:
-        return named[0]
-    used = {n for _, cells in rows for n, cell in enumerate(cells) if cell and n != paths}
-    # A column in which no value comes twice counts the rows, or describes them.
-    others = [
-        n for n in sorted(used) if len(rows) < 20 or len({_cell(c, n) for _, c in rows}) < len(rows)
-    ]
-    if len(others) > 1:
-        raise DataError(
-            f"{path} has {len(others)} columns beside the paths, and none is headed `label`. Give "
-            "one that header, or keep only the paths."
-        )
-    if others and _cell(header, others[0]):
-        log.warning("%s: the column %r is taken for the labels.", path, header[others[0]])
-    return others[0] if others else None
+def _layout(finder: Finder, separator: str, column: int, rows: Rows, existing: set[str]) -> Layout:
+    plain = Finder(finder.root)
+    cells = [_cell(row, column) for _, row in rows]
+    first = next(n for n, cell in enumerate(cells) if cell in existing or plain.path(cell))
+    # The first ids may name missing files. A header has no digit where they have one.
+    while isinstance(finder, IdFinder) and first > 1 and any(map(str.isdigit, cells[first - 1])):
+        first -= 1
+    header = rows[first - 1][1] if first else []
+    return Layout(
+        finder, separator, column, header if _cell(header, column) else [], rows[first][0]
+    )

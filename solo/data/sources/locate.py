@@ -1,41 +1,89 @@
-"""From what a user names (folders, lists, archives, patterns) to a source."""
+"""From what a user names (folders, tables, archives, patterns) to a source.
 
+A kind of file is one reader, and one line in `READERS`. `archives.read_zip` is a short example.
+"""
+
+import contextlib
 import glob
 import os
 import re
+import shlex
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from solo.data.decode.decoder import EXTENSIONS
-from solo.data.sources import archives, lists, packs
+from solo.data.sources import archives, arrays, labels, lists, packs, tables
 from solo.data.sources.base import Chain, Source
-from solo.data.sources.folders import Files, files_below, images_among, is_image, top_folders
-from solo.data.sources.tables import H5Images, ParquetImages
-from solo.errors import DataError, log
+from solo.data.sources.folders import Files, files_below, images_among, is_image, one_image
+from solo.data.sources.metadata import with_metadata
+from solo.data.sources.naming import organise
+from solo.data.sources.options import DEFAULTS, ReadOptions, option
+from solo.data.sources.splits import ALL, choose_split, split_by_file_name, split_names
+from solo.errors import ConfigError, DataError, log
 from solo.files import Places, listed
+from solo.machine import usable_cores
+from solo.progress import activity
 
-_CONTAINERS = {
+Reader = Callable[[str, ReadOptions], Source | None]  # None for a file without images
+
+# Files that hold images themselves. A folder of them is read as one collection.
+READERS: dict[str, Reader] = {
     ".tar": archives.read_tar,
     ".zip": archives.read_zip,
-    ".h5": H5Images,
-    ".hdf5": H5Images,
-    ".parquet": ParquetImages,
+    ".h5": tables.read_h5,
+    ".hdf5": tables.read_h5,
+    ".parquet": tables.read_parquet,
+    ".npz": arrays.read_npz,
 }
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing", "unlabeled"}
+_FEW_IMAGES = 64  # so few, beside shards, may be previews
+_ADVICE = {
+    **dict.fromkeys((".gz", ".tgz", ".xz", ".bz2", ".7z", ".rar"), " Unpack it first."),
+    **dict.fromkeys((".xls", ".xlsx", ".ods", ".numbers"), ' Save it as "CSV UTF-8".'),
+}
 
 
-def open_images(paths: Places, key: str, in_order: bool = False) -> Source:
-    """`key` names them in messages. `in_order` promises to read them front to back."""
-    found = [match for path in listed(paths) for match in _matches(os.path.abspath(path), key)]
-    parts = [part for path in found for part in _open(path, key) if len(part)]
+def open_images(
+    paths: Places,
+    key: str,
+    in_order: bool = False,
+    options: ReadOptions = DEFAULTS,
+    usual: Sequence[str] = (ALL,),
+) -> Source:
+    """The split that `options` ask for, or else the first of the `usual` ones.
+
+    `key` names the images in messages. `in_order` promises to read them front to back.
+    """
+    source = open_collection(paths, key, in_order, options)
+    if options.for_validation:
+        return choose_split(source, options.val_split, usual, key, "val_split")
+    return choose_split(source, options.split, usual, key)
+
+
+def open_collection(
+    paths: Places, key: str, in_order: bool = False, options: ReadOptions = DEFAULTS
+) -> Source:
+    """The images of all splits."""
+    given = [os.path.abspath(path) for path in listed(paths)]
+    parts = [part for path in given for part in _open_pattern(path, key, options, len(given) == 1)]
     if not parts:
-        where = ", ".join(found) or "it"
+        where = ", ".join(given) or "it"
         raise DataError(f"{key}: {where} holds no images ({' '.join(EXTENSIONS)}).")
-    if not in_order and any(isinstance(part, ParquetImages) for part in parts):
+    source = parts[0] if len(parts) == 1 else Chain(parts)
+    if not in_order and not source.shuffles:
+        command = shlex.join(["solo", "pack", *given, "--out", "packed", *options.as_flags()])
         raise DataError(
-            f"{key}: Parquet cannot be read in a shuffled order. Run `solo pack {found[0]} --out "
-            "FOLDER` once, and give that folder."
+            f"{key}: Parquet cannot be read in a shuffled order. Run `{command}` once, and give "
+            "the folder packed."
         )
-    return parts[0] if len(parts) == 1 else Chain(parts)
+    if options.group_column and source.groups is None and not options.for_validation:
+        raise ConfigError(f"{option('group_column')} is set, but {key} has no table of columns.")
+    labels.convert(source, options.label_type, key)
+    return source
+
+
+def holds_splits(source: Source) -> bool:
+    return len(split_names(source)) > 1
 
 
 def _matches(path: str, key: str) -> list[str]:
@@ -50,34 +98,98 @@ def _matches(path: str, key: str) -> list[str]:
     raise DataError(f"{key}: there is no file or folder {path}.")
 
 
-def _open(path: str, key: str) -> list[Source]:
+def _open_pattern(pattern: str, key: str, options: ReadOptions, alone: bool) -> list[Source]:
+    paths = _matches(pattern, key)
+    if len(paths) > 1:
+        return _open_together(paths, key, options)
+    shape = arrays.npy_shape(paths[0]) if alone and paths[0].lower().endswith(".npy") else ()
+    if len(shape) == 3 and min(shape) > 4:
+        log.warning(
+            f"{paths[0]} is read as a stack of {shape[0]} grey images. If it is one image with "
+            "many bands, give the folder that holds it."
+        )
+        return [arrays.read_npy(paths[0], options)]
+    return _open(paths[0], key, options)
+
+
+def _open_together(
+    paths: list[str], key: str, options: ReadOptions, stacks: Sequence[str] = ()
+) -> list[Source]:
+    """Shards, which are indexed side by side. Their names may say which split each belongs to."""
+
+    def read(path: str) -> list[Source]:
+        return [arrays.read_npy(path, options)] if path in stacks else _open(path, key, options)
+
+    top = os.path.commonpath([os.path.dirname(path) for path in paths])
+    parts = []
+    stems = []
+    with (
+        activity(f"Indexing {len(paths)} files in {top}") as work,
+        ThreadPoolExecutor(usable_cores()) as pool,
+    ):
+        for done, (path, found) in enumerate(zip(paths, pool.map(read, paths), strict=True), 1):
+            work.detail = f"{done} of {len(paths)}"
+            parts += found
+            stems += [os.path.splitext(os.path.relpath(path, top))[0]] * len(found)
+    archives.label_together(parts)
+    if not any(is_image(path) and path not in stacks for path in paths):
+        split_by_file_name(parts, stems)
+    return parts
+
+
+def _open(path: str, key: str, options: ReadOptions) -> list[Source]:
     suffix = os.path.splitext(path)[1].lower()
+    source: Source | None
     if os.path.isdir(path):
-        return _open_folder(path)
-    if suffix in _CONTAINERS:
-        return [_CONTAINERS[suffix](path)]
-    if suffix in lists.SUFFIXES:
-        return [lists.read_list(path)]
-    if is_image(path):
-        return [Files("", [path], [""])]
-    advice = "Unpack it first." if suffix in (".gz", ".tgz", ".xz", ".bz2", ".7z", ".rar") else ""
-    kinds = " ".join((*lists.SUFFIXES, *_CONTAINERS))
-    raise DataError(f"{key}: {path} is not a folder, an image or one of {kinds}. {advice}".strip())
+        return [part for part in _open_folder(path, options) if len(part)]
+    if suffix in READERS:
+        source = READERS[suffix](path, options)
+    elif suffix in lists.SUFFIXES:
+        source = lists.read_list(path, options)
+    elif suffix == ".npy" and len(arrays.npy_shape(path)) == 4:
+        source = arrays.read_npy(path, options)
+    elif is_image(path):
+        source = one_image(path)
+    else:
+        kinds = " ".join((*lists.SUFFIXES, *READERS))
+        raise DataError(
+            f"{key}: {path} is not a folder, an image or one of {kinds}.{_ADVICE.get(suffix, '')}"
+        )
+    return [source] if source else []
 
 
-def _open_folder(root: str) -> list[Source]:
+def _open_folder(root: str, options: ReadOptions) -> list[Source]:
     if os.path.exists(os.path.join(root, packs.MANIFEST)):
         return [packs.read_pack(Path(root))]
     paths = files_below(root)
-    containers = [p for p in paths if p.lower().endswith(tuple(_CONTAINERS))]
-    if images := images_among(root, paths):
-        if len(containers) > len(images):
-            log.warning("%s holds both images and archives. Only the images are read.", root)
-        return [Files(root, images, top_folders(images))]
-    return [part for path in containers for part in _open(os.path.join(root, path), root)]
+    images = images_among(root, paths)
+    shards = [path for path in paths if path.lower().endswith(tuple(READERS))]
+    stacks = []
+    if len(images) <= _FEW_IMAGES:
+        stacks = arrays.image_stacks_among(root, [p for p in images if p.lower().endswith(".npy")])
+    if stacks:
+        images = [path for path in images if not path.lower().endswith(".npy")]
+    if (shards or stacks) and len(images) <= max(_FEW_IMAGES, len(shards)):
+        parts = _open_shards(root, shards, stacks, options, beside_images=bool(images))
+        if sum(map(len, parts)) > len(images):
+            if images:
+                log.warning(
+                    f"{root} is read as shards. Its {len(images)} loose images, such as "
+                    f"{images[0]}, are left out."
+                )
+            return parts
+    if not images:
+        return []
+    files = Files(root, images)
+    return [with_metadata(organise(files, files.paths, root), root, paths, options)]
 
 
-def holds_splits(source: Source) -> bool:
-    """Whether its "classes" are really train/ and val/."""
-    names = {name.lower() for name in source.classes}
-    return bool(names & {"train", "training"}) and len(names & _SPLITS) > 1
+def _open_shards(
+    root: str, shards: list[str], stacks: list[str], options: ReadOptions, beside_images: bool
+) -> list[Source]:
+    """Beside images, a file that cannot be read is just another file."""
+    stacks = [os.path.join(root, path) for path in stacks]
+    paths = [os.path.join(root, path) for path in shards] + stacks
+    with contextlib.suppress(*([DataError] if beside_images else ())):
+        return _open_together(paths, root, options, stacks)
+    return []

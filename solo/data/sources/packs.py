@@ -2,10 +2,15 @@
 
 import os
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from solo import files
 from solo.data.sources.archives import TarImages
 from solo.data.sources.base import Chain, Source
+from solo.data.sources.targets import MultiLabels, Numbers
+from solo.data.sources.text import Coded
 from solo.errors import DataError
 
 FORMAT_VERSION = 1
@@ -26,5 +31,30 @@ def read_pack(folder: Path) -> Source:
         index = files.read_json(index_path, FORMAT_VERSION)
         if os.path.getsize(shard) != index["bytes"]:
             raise DataError(f"{shard} has changed or is cut short. Run the same `solo pack` again.")
-        parts.append(TarImages(str(shard), index["names"], index["places"], index["classes"]))
+        part = TarImages(str(shard), index["names"], index["places"], index["classes"])
+        _annotate(part, index)
+        parts.append(part)
     return Chain(parts)
+
+
+def annotations(source: Source) -> dict[str, Any]:
+    """What a shard's index holds of its images beyond their classes. Each entry is optional."""
+    entries: dict[str, Any] = {}
+    if source.splits:
+        entries["splits"] = [source.splits.values[code] for code in source.splits.codes.tolist()]
+    if source.groups is not None:
+        entries["groups"] = source.groups.tolist()
+    if isinstance(source.targets, Numbers | MultiLabels):
+        entries[source.targets.kind] = [source.targets.names, source.targets.values.tolist()]
+    return entries
+
+
+def _annotate(part: Source, index: dict[str, Any]) -> None:
+    if "splits" in index:
+        part.splits = Coded.of(index["splits"])
+    if "groups" in index:
+        part.groups = np.array(index["groups"], np.int64)
+    for kind, dtype in ((Numbers, np.float32), (MultiLabels, np.int8)):
+        if kind.kind in index:
+            names, values = index[kind.kind]
+            part.targets = kind(names, np.array(values, dtype).reshape(-1, len(names)))

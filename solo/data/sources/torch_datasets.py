@@ -1,7 +1,10 @@
 """A user's torch Dataset as a source."""
 
+import contextlib
+import copy
 import hashlib
 import os
+import re
 from typing import Any
 
 import numpy as np
@@ -10,10 +13,14 @@ from PIL import Image
 
 from solo.batch import NO_LABEL
 from solo.data.decode import formats
-from solo.data.decode.decoder import UnreadableImage, read_file
+from solo.data.decode.decoder import EXTENSIONS, UnreadableImage, read_file
 from solo.data.decode.formats import Samples
 from solo.data.sources.base import Source
-from solo.errors import DataError
+from solo.errors import DataError, log
+
+_IMAGE_KEY = re.compile(r"(image|img|view)_?(\d|[a-d])")
+_PAIRS_COMPARED = 4
+_COLOURS_OF_A_MASK = 64
 
 
 class TorchImages(Source):
@@ -21,7 +28,11 @@ class TorchImages(Source):
 
     An image is a Pillow image, an H×W×C array, a C×H×W tensor, a file's bytes or its path. The
     Dataset must give the same image each time: solo does the augmenting.
+
+    A pair of images, or more, may stand in place of one. They then serve as each other's views.
     """
+
+    member = 0  # which of an item's images this source gives
 
     def __init__(self, dataset: Any) -> None:
         if not hasattr(dataset, "__len__") or isinstance(dataset, torch.utils.data.IterableDataset):
@@ -37,22 +48,59 @@ class TorchImages(Source):
             values = [None] * size
         names = dict(enumerate(getattr(dataset, "classes", ())))
         self.label_by(["" if v in (None, NO_LABEL) else str(names.get(v, v)) for v in values])
-        if size and self._identity() != self._identity():
+        self.companions = self._companions() if size else []
+        if size and any(s._identity() != s._identity() for s in (self, *self.companions)):
             raise DataError(
                 "The dataset gave two different images for one index. Take its random transform "
                 "away: solo does the augmenting."
             )
 
-    def _item(self, index: int) -> tuple[Any, Any]:
+    def _item(self, index: int) -> tuple[list[Any], Any]:
+        """Its images, and what follows them."""
         item = self.dataset[index]
         if isinstance(item, dict):
-            return item.get("image", item.get("img")), item.get("label")
-        image, label, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
-        return image, label
+            images = item.get("image", item.get("img", item.get("images")))
+            images = list(images) if isinstance(images, tuple | list) else [images]
+            images += [value for key, value in item.items() if _IMAGE_KEY.fullmatch(str(key))]
+            return [image for image in images if image is not None] or [None], item.get("label")
+        first, *rest = item if isinstance(item, tuple | list) and item else [item]
+        images = list(first) if isinstance(first, tuple | list) and first else [first]
+        while rest and _is_image_like(rest[0], images[0]):
+            images.append(rest.pop(0))
+        return images, rest[0] if rest else None
+
+    def _companions(self) -> list["TorchImages"]:
+        companions = []
+        for member in range(1, len(self._item(0)[0])):
+            companion = copy.copy(self)
+            companion.member = member
+            reason = self._why_no_view(companion)
+            if reason:
+                log.warning(
+                    f"Image {member + 1} of each of the dataset's samples is not used as a view, "
+                    f"since {reason}. Return only the image and its label to silence this."
+                )
+            else:
+                companions.append(companion)
+        return companions
+
+    def _why_no_view(self, other: "TorchImages") -> str | None:
+        """Segmentation and depth data sets return pairs too, whose second is a target."""
+        masks = []
+        for index in range(min(len(self), _PAIRS_COMPARED)):
+            with contextlib.suppress(UnreadableImage):
+                ours, theirs = self.read(index), other.read(index)
+                if ours.shape[2] != theirs.shape[2]:
+                    return f"it has {theirs.shape[2]} channels, and the first {ours.shape[2]}"
+                masks.append(_colours(theirs) <= min(_COLOURS_OF_A_MASK, _colours(ours) / 4))
+        return "it has so few values that it looks like a mask" if masks and all(masks) else None
 
     def stored(self, index: int) -> bytes | Samples:
         try:
-            image, _ = self._item(int(index))
+            images, _ = self._item(int(index))
+            if self.member >= len(images):
+                raise DataError(f"{self.name(index)} is missing: all samples need as many images.")
+            image = images[self.member]
             if isinstance(image, Image.Image):
                 return formats.from_pillow(image)
         except OSError as error:
@@ -67,9 +115,10 @@ class TorchImages(Source):
         return Samples(formats.standard(array), False, f"array {array.dtype.name}")
 
     def name(self, index: int) -> str:
-        return f"{type(self.dataset).__name__}[{index}]"
+        member = f"[{self.member}]" if self.member else ""
+        return f"{type(self.dataset).__name__}[{index}]{member}"
 
-    def _identity(self) -> bytes:
+    def _identity(self, rootless: bool = False) -> bytes:
         digest = hashlib.sha256()
         for index in np.unique(np.linspace(0, len(self) - 1, 8).astype(int)):
             try:
@@ -78,3 +127,17 @@ class TorchImages(Source):
                 continue
             digest.update(image if isinstance(image, bytes) else image.pixels.tobytes())
         return digest.digest()
+
+
+def _is_image_like(value: Any, first: Any) -> bool:
+    """Whether what follows the image `first` is an image too, and no label or list of boxes."""
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return value.ndim in (2, 3) and sorted(value.shape)[-2] > 4
+    if isinstance(value, str | os.PathLike):
+        return isinstance(first, str | os.PathLike) and str(value).lower().endswith(EXTENSIONS)
+    return isinstance(value, Image.Image) or (isinstance(value, bytes) and isinstance(first, bytes))
+
+
+def _colours(pixels: np.ndarray) -> int:
+    step = max(1, min(pixels.shape[:2]) // 64)
+    return len(np.unique(pixels[::step, ::step].reshape(-1, pixels.shape[2]), axis=0))

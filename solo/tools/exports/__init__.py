@@ -1,16 +1,22 @@
 """`solo export`: a backbone in another tool's format, read back and compared before it appears."""
 
+import contextlib
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from solo import files, runs
-from solo.backbones.spec import BackboneSpec, Hints, Network
+from solo.backbones.spec import BackboneSpec, Hints, Network, Stored, is_own
 from solo.backbones.store import Model, network_of, read_model
-from solo.errors import ConfigError, DataError, TrainingError, nearest
+from solo.config.blocks.views import shape_in_words
+from solo.errors import ConfigError, DataError, TrainingError, did_you_mean
 from solo.files import Place
-from solo.tools.exports import formats
+from solo.tools.exports import formats, heads, kinds
+from solo.tools.predictors import read_predictor
 
 TOLERANCE = 1e-3  # of the features' largest value; other runtimes round in other places
 
@@ -27,11 +33,16 @@ class Export:
         return str(self.path)
 
     def __str__(self) -> str:
-        spec, whose = self.spec, f"the {self.network}'s " if self.network else ""
+        spec = self.spec
+        whose = f"the {self.network}'s " if self.network else ""
+        values = "from 0 to 1"
+        if spec.value_range:
+            values = "with {:g} as 0 and {:g} as 1".format(*spec.value_range)
         lines = [
             f"Wrote {whose}{spec.architecture} to {self.path}. Read back, it differs by "
             f"{self.difference:.1e}.",
-            f"Input: {spec.input_size} px, from 0 to 1, less {spec.mean}, over {spec.std}.",
+            f"Input: {shape_in_words(spec.size)}, {values}, normalised with mean {spec.mean} and "
+            f"std {spec.std}.",
             self.advice,
         ]
         if self.network == "teacher":
@@ -45,50 +56,67 @@ def export(
     out: Place,
     *,
     network: Network | None = None,
-    backbone: str | None = None,
+    backbone: str | nn.Module | None = None,
     method: str | None = None,
     **kwargs: Any,
 ) -> Export:
-    """Write a backbone for `timm`, `onnx`, `torchvision` or `detectron2`.
+    """Write a backbone for `timm`, `transformers`, `onnx`, `torchvision` or `detectron2`, or as a
+    plain `state_dict`. A PREDICTOR keeps its head and the names of its classes.
 
     `network` is `student` or `teacher`; by default, the one that the method's paper releases. The
     other arguments are those of `load_backbone`.
     """
     if format not in formats.WRITERS:
-        near = nearest(format, formats.WRITERS)
-        raise ConfigError(f"--format: there is no format {format!r}. Did you mean {near}?")
-    stored = read_model(model, Hints(method, backbone, kwargs, network))
+        raise ConfigError(
+            f"--format must be one of {', '.join(formats.WRITERS)}, not {format!r}."
+            f"{did_you_mean(format, formats.WRITERS)}"
+        )
+    stored = read_model(model, Hints.of(method, backbone, kwargs, network))
     if not network and stored.released != stored.network:
         try:
-            stored = read_model(model, Hints(method, backbone, kwargs, stored.released))
+            stored = read_model(model, Hints.of(method, backbone, kwargs, stored.released))
         except DataError as error:
             raise DataError(f"{error} Add --student to export those that it holds.") from None
-    net, path = network_of(stored, model), Path(out).expanduser()
-    _check_target(path, Path(model).expanduser(), format)
-    home = files.writable(path / "config.json" if path.is_dir() else path, "--out").parent
-    with files.writing(path), tempfile.TemporaryDirectory(prefix=".export-", dir=home) as scratch:
+    with contextlib.ExitStack() as stack:
+        path = _target(out, format, model, stack)
+        home = path if format in kinds.FOLDERS else path.parent
+        stack.enter_context(files.writing(path))
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix=".export-", dir=home))
         trial = Path(scratch, path.absolute().name)
-        difference, advice = formats.WRITERS[format](net, stored, trial)
+        difference, advice = _writer(format, model, stored, backbone)(trial)
         if not difference <= TOLERANCE:
             raise TrainingError(
                 f"The {format} export differs from the source by {difference:.1e}, so nothing was "
                 f"written. That format may be unable to express this {stored.spec.architecture}."
             )
-        if trial.is_dir():
-            path.mkdir(exist_ok=True)
+        if format in kinds.FOLDERS:
+            heads.remove_from(path)
         for file in sorted((trial if trial.is_dir() else trial.parent).iterdir(), reverse=True):
-            file.replace((path if trial.is_dir() else path.parent) / file.name)
+            file.replace(home / file.name)
     return Export(path, stored.spec, stored.network, difference, advice.replace("PATH", str(path)))
 
 
-def _check_target(path: Path, source: Path, format: str) -> None:
-    """An export replaces an earlier export, and nothing else that we can tell from one."""
-    if format != "timm":
-        if path.is_dir():
-            raise ConfigError(f"--out: {path} is a folder, and a {format} export is one file.")
-        in_run = (path.parent / runs.CONFIG).exists() or (path.parent / "config.json").exists()
-        own = in_run and path.suffix in (".ckpt", ".safetensors", ".json", ".yaml", ".csv")
-        if path.exists() and (own or path.resolve() == source.resolve()):
-            raise ConfigError(f"--out would replace {path}. Name another file.")
-    elif path.is_file() or (path.is_dir() and any(path.iterdir()) and not formats.is_export(path)):
-        raise ConfigError(f"--out: {path} exists, and is no earlier export. Name a new folder.")
+def _writer(
+    format: str, model: Model, stored: Stored, backbone: str | nn.Module | None
+) -> Callable[[Path], formats.Written]:
+    # A state dict needs none of the user's code.
+    needs_net = format != "state_dict" or not is_own(stored.spec.architecture)
+    net = network_of(stored, model) if needs_net else nn.Identity()
+    predictor = read_predictor(model, backbone=backbone)
+    if predictor is None:
+        return lambda path: formats.WRITERS[format](net, stored, path)
+    return lambda path: heads.write_with_head(format, net, stored, predictor, path)
+
+
+def _target(out: Place, format: str, model: Model, stack: contextlib.ExitStack) -> Path:
+    """An export replaces an earlier export in its format, and nothing else."""
+    kind = f"an earlier {format} export"
+    if format in kinds.FOLDERS:
+        return stack.enter_context(
+            files.output_folder(out, "--out", kind=kind, is_kind=formats.is_export, inputs=[model])
+        )
+    path = files.output_file(out, "--out", kind=kind, is_kind=kinds.FILES[format], inputs=[model])
+    in_model = any((path.parent / name).exists() for name in (runs.CONFIG, "config.json"))
+    if path.exists() and in_model and path.suffix in (".ckpt", ".safetensors", ".bin"):
+        raise ConfigError(f"--out would replace {path}, which belongs to a model. Name another.")
+    return path

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import math
 import pickle
 import re
 import warnings
@@ -12,21 +13,30 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import timm
 import torch
 import torchvision
 from torch import Tensor, nn
 
 import solo
-from solo import files, rng
-from solo.backbones.build import timm_arguments
+from solo import checkpoints, files, rng
+from solo.backbones.build import family_of, timm_arguments
 from solo.backbones.families import adapter_for
-from solo.backbones.families.small_cnns import OWN
-from solo.backbones.spec import BackboneSpec, Stored
+from solo.backbones.families.timm_network import TimmNetwork
+from solo.backbones.families.timm_vit import AnySize
+from solo.backbones.families.torchvision_cnn import PREFIX as TORCHVISION
+from solo.backbones.spec import MASK_TOKEN, BackboneSpec, Stored, Weights, is_own
 from solo.backbones.store import EXPORTED, describe, save_backbone
+from solo.config.blocks.views import as_size
+from solo.config.convert import plain
 from solo.errors import ConfigError, DataError, extra
+from solo.nn.positions import RESIZINGS, resize_positions
+from solo.nn.tokens import Grid
+from solo.tools.exports.comparing import Written, gap, random_images, refusal
+from solo.tools.exports.for_transformers import to_transformers
 
-_TORCHVISION = re.compile(r"resnet(18|34|50|101|152)|wide_resnet(50|101)_2|resnext\d+_\d+x\d+d")
+_RESNETS = re.compile(r"resnet(18|34|50|101|152)|wide_resnet(50|101)_2|resnext\d+_\d+x\d+d")
 _DETECTRON2_NAMES: dict[str, Any] = {
     r"^(?=conv1|bn1)": "stem.",
     r"^layer(\d)": lambda found: f"res{int(found[1]) + 1}",
@@ -34,34 +44,6 @@ _DETECTRON2_NAMES: dict[str, Any] = {
     r"downsample\.0": "shortcut",
     r"downsample\.1": "shortcut.norm",
 }
-
-Written = tuple[float, str]
-
-
-def _images(spec: BackboneSpec, count: int) -> Tensor:
-    with rng.seeded("export", count):
-        return torch.randn(count, len(spec.mean), spec.input_size, spec.input_size)
-
-
-@torch.no_grad()
-def _gap(net: nn.Module, other: Callable[[Tensor], Any], spec: BackboneSpec) -> float:
-    gaps = []
-    for images in (_images(spec, 1), _images(spec, 3)):
-        ours, theirs = net(images), torch.as_tensor(other(images))
-        scale = ours.abs().max().clamp(min=1e-12)
-        gaps.append(
-            (ours - theirs).abs().max() / scale if ours.shape == theirs.shape else scale / 0
-        )
-    return float(torch.stack(gaps).max())
-
-
-def _refuse(format: str, spec: BackboneSpec, why: str = "") -> ConfigError:
-    if spec.stem != "standard" and not why:
-        why = "with the CIFAR stem (backbone.stem=standard trains one without)"
-    what = f"{spec.architecture} {why}".strip()
-    return ConfigError(
-        f"--format {format} cannot express {what}. --format onnx takes any backbone."
-    )
 
 
 def is_export(folder: Path) -> bool:
@@ -71,24 +53,35 @@ def is_export(folder: Path) -> bool:
 
 
 def to_timm(net: nn.Module, stored: Stored, folder: Path) -> Written:
-    spec, weights = stored.spec, dict(net.state_dict())
-    if spec.architecture in OWN or spec.stem != "standard":
-        raise _refuse("timm", spec)
+    spec = stored.spec
+    weights = dict(net.state_dict())
+    if is_own(spec.architecture) or spec.stem != "standard":
+        raise refusal("timm", spec)
+    if not issubclass(family_of(spec.architecture), TimmNetwork):
+        raise refusal("timm", spec)
     if spec.kwargs.get("norm_before_pool"):
-        raise _refuse("timm", spec, "with its norm before the pooling")
+        raise refusal("timm", spec, "with its norm before the pooling")
     name, arguments = timm_arguments(spec)
     if not timm.model_entrypoint(name).__module__.startswith("timm."):
-        raise _refuse("timm", spec, "of your own, which timm does not know")
-    # Positions are stored at the size in use, since timm may resize them in another way.
-    resized = adapter_for(net).fit_positions(weights, spec.input_size)
-    if resized is not weights:
-        weights = resized
-        arguments["img_size"] = spec.input_size
-        spec = replace(spec, kwargs=spec.kwargs | {"img_size": spec.input_size})
+        raise refusal("timm", spec, "of your own, which timm does not know")
+    if "pos_embed" in weights and isinstance(net, AnySize):
+        weights["pos_embed"], grid = _positions_for_timm(net, spec)
+        size = as_size(
+            (grid[0] * net.patch_embed.patch_size[0], grid[1] * net.patch_embed.patch_size[1])
+        )
+        arguments["img_size"] = plain(size)
+        kept = {key: value for key, value in spec.kwargs.items() if key != "position_resizing"}
+        spec = replace(spec, kwargs=kept | {"img_size": plain(size)})
     arguments.pop("norm_layer", None)  # JSON cannot hold it; the comparison shows what it costs
     del arguments["num_classes"]
-    known, channels = timm.get_pretrained_cfg(name), len(spec.mean)
-    inputs = {"input_size": [channels, spec.input_size, spec.input_size], "mean": spec.mean}
+    unused = adapter_for(net).classifier_names()
+    weights = {key: tensor for key, tensor in weights.items() if key not in unused}
+    if unused:
+        kept = {k: v for k, v in spec.kwargs.items() if k not in ("num_classes", "skip_classifier")}
+        spec = replace(spec, kwargs=kept)
+    known = timm.get_pretrained_cfg(name)
+    channels = len(spec.mean)
+    inputs = {"input_size": [channels, *spec.input_shape], "mean": spec.mean}
     inputs |= {"std": spec.std, "crop_pct": spec.crop_pct, "interpolation": "bicubic"}
     layers = {"classifier": getattr(known, "classifier", None)}
     # Named, timm would convert it as if it had three channels.
@@ -100,11 +93,34 @@ def to_timm(net: nn.Module, stored: Stored, folder: Path) -> Written:
     files.write_text(folder / "README.md", _model_card(net, stored, name))
     with rng.seeded("load"):
         loaded = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
-    return _gap(net, loaded, spec), 'Load it: timm.create_model("local-dir:PATH", pretrained=True)'
+    return gap(net, loaded, spec), 'Load it: timm.create_model("local-dir:PATH", pretrained=True)'
+
+
+def _positions_for_timm(net: Any, spec: BackboneSpec) -> tuple[Tensor, Grid]:
+    """Position embeddings at their full size, and their grid.
+
+    timm resizes them in one way only. Where that is not this network's, they get the smallest
+    change after which timm arrives at the same embeddings for the model's input size.
+    """
+    stored = tuple(net.patch_embed.grid_size)
+    used = net.patch_embed.dynamic_feat_size(spec.input_shape)
+    positions = net.pos_embed.detach()
+    if used == stored or net.position_resizing == RESIZINGS[0]:
+        return positions, stored
+    wanted = net.resized(positions, used)
+    if used[0] > stored[0] or used[1] > stored[1]:
+        return wanted, used
+    count = math.prod(stored)
+    resizing = resize_positions(torch.eye(count, dtype=torch.float64), stored, used, RESIZINGS[0])
+    error = wanted[0, -len(resizing) :] - resizing @ positions[0, -count:].double()
+    corrected = positions.clone()
+    corrected[0, -count:] += (torch.linalg.pinv(resizing) @ error).float()
+    return corrected, stored
 
 
 def _model_card(net: nn.Module, stored: Stored, name: str) -> str:
-    spec, count = stored.spec, sum(p.numel() for p in net.parameters())
+    spec = stored.spec
+    count = sum(param.numel() for param in net.parameters())
     method = re.sub(r"[^\w.-]", "", stored.method or "") or "not stated"
     return f"""---
 library_name: timm
@@ -120,7 +136,7 @@ An image backbone without a classifier, exported by solo {solo.__version__}.
 | --- | --- |
 | Method | {method}{f" (the {stored.network})" if stored.network else ""} |
 | Parameters | {count:,} |
-| Input | {len(spec.mean)} × {spec.input_size} × {spec.input_size}, from 0 to 1 |
+| Input | {len(spec.mean)} × {spec.input_shape[0]} × {spec.input_shape[1]}, from 0 to 1 |
 | Mean | {spec.mean} |
 | Standard deviation | {spec.std} |
 | Central crop | {spec.crop_pct:.1%} of the shorter side |
@@ -137,10 +153,26 @@ Before you share it, add the training data, the intended use and a licence.
 """
 
 
-def to_onnx(net: nn.Module, stored: Stored, path: Path) -> Written:
+class _Called(nn.Module):
+    """The exporter would trace the `forward` of the network's class, and not that of the object."""
+
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.net = net
+
+    def forward(self, images: Tensor) -> Any:
+        return self.net(images)
+
+
+def to_onnx(
+    net: nn.Module, stored: Stored, path: Path, classes: list[str] | None = None
+) -> Written:
+    """With `classes`, `net` returns the features and the logits."""
     for module in ("onnx", "onnxscript"):
         extra(module, "onnx", "--format onnx")
-    runtime, spec = extra("onnxruntime", "onnx", "--format onnx"), stored.spec
+    runtime = extra("onnxruntime", "onnx", "--format onnx")
+    spec = stored.spec
+    outputs = ["features"] if classes is None else ["features", "logits"]
     chatter = logging.getLogger("torch.onnx")
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
@@ -148,10 +180,10 @@ def to_onnx(net: nn.Module, stored: Stored, path: Path) -> Written:
         chatter.setLevel(logging.ERROR)
         try:
             program: Any = torch.onnx.export(
-                net,
-                (_images(spec, 2),),
+                _Called(net).eval(),
+                (random_images(spec, 2),),
                 input_names=["images"],
-                output_names=["features"],
+                output_names=outputs,
                 dynamic_shapes=({0: "batch"},),
                 dynamo=True,
                 verbose=False,
@@ -162,41 +194,77 @@ def to_onnx(net: nn.Module, stored: Stored, path: Path) -> Written:
                 f"--format onnx cannot express {spec.architecture}: {cause}"
             ) from error
     program.model.metadata_props[EXPORTED] = json.dumps(describe(stored))
+    if classes is not None:
+        program.model.metadata_props["classes"] = json.dumps(classes)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of this machine
     program.save(path)  # beyond 2 GB, with the weights in a second file
     session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    gap = _gap(net, lambda images: session.run(None, {"images": images.numpy()})[0], spec)
-    return gap, "It maps `images` (batch, C, H, W) to `features` (batch, D)."
+    difference = gap(
+        lambda images: net(images) if classes is None else net(images)[-1],
+        lambda images: session.run(outputs[-1:], {"images": images.numpy()})[0],
+        spec,
+    )
+    return difference, "It maps `images` (batch, C, H, W) to `features` (batch, D)."
+
+
+def _trunk(net: nn.Module) -> Weights:
+    unused = adapter_for(net).classifier_names()
+    return {name: tensor for name, tensor in net.state_dict().items() if name not in unused}
 
 
 def _torchvision_resnet(format: str, net: nn.Module, spec: BackboneSpec) -> nn.Module:
     """torchvision's network of the same name, if that can take these weights."""
-    if not _TORCHVISION.fullmatch(spec.architecture):
-        raise _refuse(format, spec, "(only ResNets)")
+    name = spec.architecture.removeprefix(TORCHVISION)
+    if not _RESNETS.fullmatch(name):
+        raise refusal(format, spec, "(only ResNets)")
     if spec.stem != "standard" or len(spec.mean) != 3:
-        raise _refuse(format, spec, "" if len(spec.mean) == 3 else f"on {len(spec.mean)} channels")
+        raise refusal(format, spec, "" if len(spec.mean) == 3 else f"on {len(spec.mean)} channels")
     with rng.seeded("load"):
-        theirs: Any = getattr(torchvision.models, spec.architecture)()
+        theirs: Any = getattr(torchvision.models, name)()
     theirs.fc = nn.Identity()
-    ours, wanted = ({k: v.shape for k, v in n.state_dict().items()} for n in (net, theirs))
+    ours, wanted = ({k: v.shape for k, v in _trunk(n).items()} for n in (net, theirs))
     if ours != wanted:
-        raise _refuse(format, spec, f"with {dict(spec.kwargs)}")
+        raise refusal(format, spec, f"with {dict(spec.kwargs)}")
     return theirs.eval()
 
 
 def to_torchvision(net: nn.Module, stored: Stored, path: Path) -> Written:
+    name = stored.spec.architecture
+    if name.startswith(TORCHVISION):  # which has kept its untrained classifier
+        difference, _ = to_state_dict(net, stored, path)
+        return difference, f"Load it into torchvision's {name.removeprefix(TORCHVISION)}."
     theirs = _torchvision_resnet("torchvision", net, stored.spec)
-    torch.save({name: tensor.contiguous() for name, tensor in net.state_dict().items()}, path)
+    torch.save({name: tensor.contiguous() for name, tensor in _trunk(net).items()}, path)
     theirs.load_state_dict(torch.load(path, weights_only=True))
     advice = f"Load it into torchvision's {stored.spec.architecture} with fc = nn.Identity()."
-    return _gap(net, theirs, stored.spec), advice
+    return gap(net, theirs, stored.spec), advice
+
+
+def to_state_dict(net: nn.Module, stored: Stored, path: Path) -> Written:
+    """The tensors as they are stored, under the network's own names."""
+    state = {
+        name: tensor.clone(memory_format=torch.contiguous_format)
+        for name, tensor in stored.weights.items()
+        if name != MASK_TOKEN or name in net.state_dict()
+    }
+    if path.suffix == ".safetensors":
+        safetensors.torch.save_file(state, path)
+        advice = 'Load it: net.load_state_dict(safetensors.torch.load_file("PATH"))'
+    else:
+        torch.save(state, path)
+        advice = 'Load it: net.load_state_dict(torch.load("PATH"))'
+    is_same = checkpoints.fingerprint(checkpoints.read_tensors(path)) == checkpoints.fingerprint(
+        state
+    )
+    return 0.0 if is_same else math.inf, advice
 
 
 def to_detectron2(net: nn.Module, stored: Stored, path: Path) -> Written:
     """Detectron2 reads a file by its name: .pkl as a pickle of arrays, any other with torch."""
-    spec, theirs = stored.spec, _torchvision_resnet("detectron2", net, stored.spec)
-    state = {k: v.contiguous() for k, v in net.state_dict().items() if "num_batches" not in k}
+    spec = stored.spec
+    theirs = _torchvision_resnet("detectron2", net, spec)
+    state = {k: v.contiguous() for k, v in _trunk(net).items() if "num_batches" not in k}
     names = {name: name for name in state}
     for pattern, replacement in _DETECTRON2_NAMES.items():
         names = {ours: re.sub(pattern, replacement, name) for ours, name in names.items()}
@@ -217,7 +285,7 @@ def to_detectron2(net: nn.Module, stored: Stored, path: Path) -> Written:
         f"In Detectron2 set MODEL.WEIGHTS PATH, MODEL.RESNETS.STRIDE_IN_1X1 False, INPUT.FORMAT "
         f"RGB, MODEL.PIXEL_MEAN {mean} and MODEL.PIXEL_STD {std}."
     )
-    return _gap(net, theirs, spec), advice
+    return gap(net, theirs, spec), advice
 
 
 WRITERS: dict[str, Callable[[nn.Module, Stored, Path], Written]] = {
@@ -225,4 +293,6 @@ WRITERS: dict[str, Callable[[nn.Module, Stored, Path], Written]] = {
     "onnx": to_onnx,
     "torchvision": to_torchvision,
     "detectron2": to_detectron2,
+    "transformers": to_transformers,
+    "state_dict": to_state_dict,
 }

@@ -122,7 +122,7 @@ def _validation_views(run: Run, images: _Images) -> int:
     counts = [images.val, images.train] if run.cfg.knn_eval.enabled else [images.val]
     spec = run.plan.spec
     ranks = run.layout.world_size
-    return resident.resident_evaluation_bytes(counts, spec.input_size, len(spec.mean), ranks)
+    return resident.resident_evaluation_bytes(counts, spec.size, len(spec.mean), ranks)
 
 
 def _host(
@@ -190,10 +190,10 @@ def _loader(run: Run, images: _Images) -> int:
     workers = worker_count(run.cfg, torch.device(layout.device), layout.local_size)
     batches = []
     if not (images.resident or run.cfg.precompute):
-        sides = Augmented(run.cfg.augmentations, run.cfg.seed).sizes
-        batches.append(run.local_batch_size * sum(side**2 for side in sides))
+        shapes = Augmented(run.cfg.augmentations, run.cfg.seed).shapes
+        batches.append(run.local_batch_size * sum(map(math.prod, shapes)))
     if images.val or run.cfg.precompute:
-        batches.append(tracing.validation_batch_size(run) * spec.input_size**2)
+        batches.append(tracing.validation_batch_size(run) * math.prod(spec.input_shape))
     held = batches_held(workers) * sum(batches) * len(spec.mean)
     return held + len(batches) * workers * _WORKER
 

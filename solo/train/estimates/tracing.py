@@ -165,9 +165,9 @@ def _autocast(run: Run) -> torch.autocast:
     return torch.autocast("cpu", dtype, enabled=dtype is not None)
 
 
-def _images(run: Run, count: int, size: int) -> Tensor:
+def _images(run: Run, count: int, size: tuple[int, int]) -> Tensor:
     """Channels last, as the loader gives them."""
-    shape = (count, size, size, len(run.plan.spec.mean))
+    shape = (count, *size, len(run.plan.spec.mean))
     return torch.randn(shape, dtype=_dtype(run)).permute(0, 3, 1, 2)
 
 
@@ -175,15 +175,15 @@ def _batch(run: Run, size: int) -> Batch:
     if run.cfg.precompute:
         views = [torch.randn(size, run.model.features_dim, dtype=_dtype(run))]
     else:
-        sides = Augmented(run.cfg.augmentations, run.cfg.seed).sizes
-        views = [_images(run, size, side) for side in sides]
+        shapes = Augmented(run.cfg.augmentations, run.cfg.seed).shapes
+        views = [_images(run, size, shape) for shape in shapes]
     geometry = None if run.cfg.precompute else Geometry.of_whole_images(views)
     return Batch(torch.arange(size), views, torch.zeros(size, dtype=torch.int64), geometry)
 
 
 def _inference(run: Run, model: BaseMethod, batch_size: int) -> int:
     with torch.no_grad(), LiveBytes() as tracked:
-        model.encode([_images(run, batch_size, model.spec.input_size)])
+        model.encode([_images(run, batch_size, model.spec.input_shape)])
     return tracked.peak
 
 

@@ -186,7 +186,8 @@ class RunCallback(Callback):
         self.last_step = self.step
         due = self._due()
         logged = self.last_row if self.last_row.get("step") == self.step else {}
-        complete = logged and ("val_loss" in logged or not due.validation)
+        validated = any(name.startswith("val_") for name in logged)
+        complete = logged and (validated or not due.validation)
         signum = 0
         if self.step > self.first_step and not complete:
             metrics, signum = self._exchange(due)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import logging
+import math
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from torch import nn
 
 from solo import machine, progress, signals
 from solo.backbones.families import adapter_for
+from solo.config.blocks.views import as_shape
 from solo.config.fields import AUTO
 from solo.errors import ConfigError, log
 from solo.methods import BaseMethod
@@ -85,7 +87,9 @@ def wants_compiled_augmentation(model: BaseMethod, layout: Layout) -> bool:
 
 
 def _work(model: BaseMethod) -> int:
-    pixels = sum(view.count * int(view.crop_size) ** 2 for view in model.cfg.augmentations)
+    pixels = sum(
+        view.count * math.prod(as_shape(view.crop_size)) for view in model.cfg.augmentations
+    )
     images = model.length.total_steps * model.length.global_batch_size
     return images * pixels * _size(model.backbone)
 

@@ -5,17 +5,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
 
+import numpy as np
 import torch
 from lightning.pytorch import Trainer
 
-from solo import distributed
+from solo import distributed, rng
 from solo.batch import NO_LABEL, Batch
+from solo.config.auto import limited
 from solo.data import skipping
-from solo.data.augment.views import Augmented, Centred
+from solo.data.augment.views import Augmented, Centred, Whole
 from solo.data.dataset import Dataset
 from solo.data.loader import Batches, Pipeline, worker_count
 from solo.data.order import TrainOrder
-from solo.data.sources.base import Source
+from solo.data.sources.base import Source, Subset
 from solo.errors import DataError
 from solo.plan.stages import steps_by_stage
 from solo.train.loop.compile import wants_compiled_augmentation
@@ -36,7 +38,7 @@ class DataModule:
 
     def __init__(self, run: Run, dataset: Dataset) -> None:
         self.run = run
-        self.dataset = dataset
+        self.dataset = _with_limited_validation(dataset, run)
         cfg = run.cfg
         layout = run.layout
         device = torch.device(layout.device)
@@ -46,6 +48,7 @@ class DataModule:
             worker_count(cfg, device, layout.local_size),
             compile=wants_compiled_augmentation(run.model, layout),
             local_ranks=layout.local_size,
+            transform=run.objects.transform,
         )
         order = TrainOrder(
             cfg.seed,
@@ -55,6 +58,7 @@ class DataModule:
             parts=cfg.accumulate_grad_batches,
             rank=layout.rank,
             ranks=layout.world_size,
+            steps_per_epoch=run.length.steps_per_epoch,
         )
         self.batches = self.shuffled(order)
 
@@ -85,7 +89,10 @@ class DataModule:
 
     @property
     def centred(self) -> Centred:
-        return Centred(self.run.plan.spec.input_size, self.run.plan.spec.crop_pct)
+        spec = self.run.plan.spec
+        if self.run.cfg.data.fit == "whole":
+            return Whole(spec.size)
+        return Centred(spec.size, spec.crop_pct)
 
     @property
     def evaluation_batch_size(self) -> int:
@@ -101,13 +108,15 @@ class DataModule:
         """
         model = self.run.model
         cfg = self.run.cfg
-        train = self.dataset.train
+        bank = self.dataset.bank or self.dataset.train
         val = self.dataset.val
         assert val is not None
         passes: list[tuple[Source, Step]] = [(val, validation_step or model.validation_step)]
         if cfg.knn_eval.enabled:
-            passes.append((train, model.bank_step))
-            labelled = [int((source.labels != NO_LABEL).sum()) for source in (train, val)]
+            model.validation.leaves_one_out = bank is val
+            if bank is not val:
+                passes.append((bank, model.bank_step))
+            labelled = [int((source.labels != NO_LABEL).sum()) for source in (bank, val)]
             model.validation.reserve(labelled[0], labelled[1], self.evaluation_batch_size)
         if not cfg.sync_batchnorm:  # validate the statistics that will be saved
             distributed.copy_from_first_rank(list(model.buffers()))
@@ -115,8 +124,10 @@ class DataModule:
             if not self.run_over(self.in_order(source), step, trainer, stop):
                 return None
         metrics = model.validation_metrics()
-        if "val_loss" not in metrics or (cfg.knn_eval.enabled and "val_knn_acc1" not in metrics):
-            raise self._nothing_readable("validation" if "val_loss" not in metrics else "labelled")
+        if model.classifier and "val_loss" not in metrics:
+            raise self._nothing_readable("validation")
+        if cfg.knn_eval.enabled and "val_knn_acc1" not in metrics:
+            raise self._nothing_readable("labelled")
         return metrics
 
     def _nothing_readable(self, which: str) -> DataError:
@@ -144,6 +155,15 @@ class DataModule:
         finally:
             for module, training in modes.items():
                 module.training = training
+
+
+def _with_limited_validation(dataset: Dataset, run: Run) -> Dataset:
+    if dataset.val is None or run.cfg.limit_val_batches is None:
+        return dataset
+    count = limited(len(dataset.val), run.cfg.limit_val_batches, run.length.global_batch_size)
+    chosen = rng.permutation(rng.key("limit_val_batches"), len(dataset.val))[:count]
+    val = Subset(dataset.val, np.sort(chosen))
+    return replace(dataset, val=val, bank=val if dataset.bank is dataset.val else dataset.bank)
 
 
 def _placeholder(empty: Batch) -> Batch:

@@ -16,11 +16,11 @@ from solo.config import Config
 from solo.config.experiment import digest
 from solo.errors import ConfigError, DataError, SoloError, log
 from solo.plan import Plan
-from solo.runs import is_finished
+from solo.runs import is_finished, read_summary
 from solo.train.output import lock
 from solo.train.output.console import say
 from solo.train.output.manifest import MANIFEST, TRAIN, VALIDATION, Manifest, read_manifest
-from solo.train.output.matching import Comparison, compare, listed
+from solo.train.output.matching import Comparison, compare, listed, with_length_of
 
 _OURS = ("config.yaml", "metrics.csv", "summary.json", "last.ckpt", "previous.ckpt", "backbone")
 _START_ANEW = "To start a new run beside it, add auto_resume.enabled=false."
@@ -31,6 +31,9 @@ class StoredRun:
     folder: Path
     manifest: Manifest
     comparison: Comparison  # with the command that is running
+    lengthened_from: int | None = (
+        None  # the step at which it finished, if the command asks for more
+    )
 
     @property
     def stopped(self) -> bool:
@@ -69,7 +72,16 @@ def unwritable(cfg: Config, error: Any) -> ConfigError:
 
 def stored_run(folder: Path, plan: Plan, wanted: Manifest) -> StoredRun | None:
     saved = read_manifest(folder)
-    return StoredRun(folder, saved, compare(saved, wanted, plan)) if saved else None
+    if saved is None:
+        return None
+    last_step = read_summary(folder).get("step") if plan.cfg.run_dir else None
+    longer = with_length_of(saved, wanted)
+    asks_for_more = last_step and plan.length.total_steps > last_step
+    if asks_for_more and longer.experiment != saved.experiment and (folder / "last.ckpt").exists():
+        comparison = compare(longer, wanted, plan)
+        if comparison.same_run:
+            return StoredRun(folder, longer, comparison, int(last_step))
+    return StoredRun(folder, saved, compare(saved, wanted, plan))
 
 
 def find_stored_run(plan: Plan, wanted: Manifest) -> StoredRun | None:
@@ -98,7 +110,7 @@ def check_same(stored: StoredRun, start_anew: str) -> None:
             "points to has changed since it began, so this is a different experiment. To continue "
             f"that run, put the files back as they were. {start_anew}"
         )
-    if comparison.changed_code and is_finished(folder):
+    if comparison.changed_code and is_finished(folder) and not stored.lengthened_from:
         raise ConfigError(f"{_code_changed(stored)} {start_anew}")
 
 

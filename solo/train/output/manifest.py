@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from solo import files, rng
+from solo.backbones.own import module_of
+from solo.backbones.spec import names_a_function
 from solo.checkpoints import read_checkpoint
 from solo.config.command import command_of
 from solo.config.experiment import decides_result, stored_experiment
@@ -35,6 +37,9 @@ class Manifest:
     format_version: int = FORMAT_VERSION
     asked: dict[str, Any] | None = None  # the command's `recipes` and `keys`
     samples: dict[str, list[str]] = field(default_factory=dict)  # digests of a few images' bytes
+    rootless: dict[str, str] = field(
+        default_factory=dict
+    )  # `inputs`, wherever a list's paths start
     code: dict[str, str] = field(default_factory=dict)  # a digest of each file in `imports`
 
     @classmethod
@@ -47,6 +52,8 @@ class Manifest:
         sources = {TRAIN: dataset.train, VALIDATION: dataset.val}
         # A caller's own Dataset may give other pixels at each call, so it is not sampled.
         stored = {TRAIN: asked.data.train_path, VALIDATION: asked.data.val_path}
+        name = asked.backbone.name
+        own_modules = [module_of(name)] if names_a_function(name) else []
         return cls(
             experiment=stored_experiment(plan.cfg),
             inputs={key: s.fingerprint() for key, s in sources.items() if s} | weights,
@@ -54,7 +61,8 @@ class Manifest:
             run_id=uuid.uuid4().hex[:12],
             asked={"recipes": command.recipes, "keys": stated},
             samples={key: _sample(s) for key, s in sources.items() if s and stored[key]},
-            code=_code_digests(asked.imports),
+            rootless={key: s.fingerprint(True) for key, s in sources.items() if s and stored[key]},
+            code=_code_digests([*asked.imports, *own_modules]),
         )
 
     def values_under(self, key: str) -> list[Any]:
@@ -67,7 +75,8 @@ class Manifest:
         The listing alone would not tell a moved folder from another with the same file names. A
         few damaged files do not make other images.
         """
-        if self.inputs.get(key) != other.inputs.get(key):
+        moved = key in self.rootless and self.rootless[key] == other.rootless.get(key)
+        if self.inputs.get(key) != other.inputs.get(key) and not moved:
             return False
         pairs = list(zip(self.samples.get(key, ()), other.samples.get(key, ()), strict=False))
         return 2 * sum(ours == theirs for ours, theirs in pairs) >= len(pairs)

@@ -1,12 +1,13 @@
 """Whether a stored run is the one that a command asks for."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from solo.backbones.spec import OwnSpec, is_own
 from solo.config import released
 from solo.config.convert import leaves, plain
-from solo.config.experiment import LOCATIONS, differences, same_value
+from solo.config.experiment import LOCATIONS, differences, has_a_new_default, same_value
 from solo.config.fields import AUTO
 from solo.plan import Plan
 from solo.train.output.manifest import TRAIN, VALIDATION, Manifest
@@ -14,6 +15,8 @@ from solo.train.output.manifest import TRAIN, VALIDATION, Manifest
 Differences = dict[str, tuple[Any, Any]]  # key -> (its stored value, its value now)
 
 _MEASURED = ("data.mean.", "data.std.", "data.num_classes")
+_NETWORK = ("backbone.name", "backbone.kwargs.")
+_LENGTH = ("max_steps", "max_epochs")
 _MEASURING_NOISE = 0.02  # of a mean or a standard deviation, when a few images change
 
 
@@ -52,6 +55,20 @@ def compare(saved: Manifest, wanted: Manifest, plan: Plan) -> Comparison:
     return Comparison(conflicts, kept, changed_inputs, changed_code)
 
 
+def with_length_of(saved: Manifest, wanted: Manifest) -> Manifest:
+    """`saved`, as if its command had stated the length that `wanted` has."""
+
+    def changed(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+        kept = {key: value for key, value in old.items() if key not in _LENGTH}
+        return kept | {key: new[key] for key in _LENGTH if key in new}
+
+    assert wanted.asked is not None
+    asked = saved.asked
+    if asked is not None:
+        asked = asked | {"keys": changed(asked["keys"], wanted.asked["keys"])}
+    return replace(saved, experiment=changed(saved.experiment, wanted.experiment), asked=asked)
+
+
 def _same_input(key: str, saved: Manifest, wanted: Manifest, plan: Plan) -> bool:
     there = saved.values_under(key)
     moved = there != wanted.values_under(key)
@@ -77,6 +94,9 @@ def _defaults_among(
     if plan.asked.optimizer.batch_size:  # the global batch then follows from the layout
         stated.add("optimizer.global_batch_size")
     unstated = [key for key in differing if key not in stated and key != "method"]
+    unstated = [key for key in unstated if not key.endswith(".transform")]  # given in Python
+    if isinstance(plan.spec, OwnSpec) or is_own(saved.experiment["backbone.name"]):
+        unstated = [key for key in unstated if not key.startswith(_NETWORK)]
     if not plan.cfg.data.train_path:  # a caller's own Dataset is known by what was measured
         unstated = [key for key in unstated if not key.startswith(_MEASURED)]
     if saved.asked == wanted.asked:
@@ -94,10 +114,16 @@ def _defaults_among(
             if key in old
             and (old[key] in (AUTO, released.ABSENT) or same_value(old[key], differing[key][0]))
         ]
+        changed += filter(has_a_new_default, unstated)
         explained += changed
         if changed:  # `auto` may follow from them
-            explained += [key for key in unstated if asked.get(key) == AUTO]
+            explained += [key for key in unstated if _was_auto(key, asked)]
     return explained
+
+
+def _was_auto(key: str, asked: dict[str, Any]) -> bool:
+    """The key itself, or the list that it is an item of."""
+    return AUTO in (asked.get(key), asked.get(key.rpartition(".")[0]))
 
 
 def _is_remeasured(key: str, values: tuple[Any, Any], saved: Manifest) -> bool:

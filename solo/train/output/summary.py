@@ -8,7 +8,9 @@ from pathlib import Path
 
 import solo
 from solo import files, runs
+from solo.backbones.spec import names_a_function
 from solo.backbones.store import read_model, save_backbone
+from solo.batch import NO_LABEL
 from solo.data.dataset import Dataset
 from solo.errors import log
 from solo.train.loop.callbacks import History
@@ -34,6 +36,8 @@ def finish(
         "warnings": history.warnings,
         "versions": versions,
     }
+    if dataset.val and run.cfg.limit_val_batches is None:
+        summary["val_images"] = int((dataset.val.labels != NO_LABEL).sum())
     files.write_json(folder / runs.SUMMARY, summary)
     for line in (*_accuracies(latest), *lines):
         say(line)
@@ -59,7 +63,10 @@ def write_report(run: Run, dataset: Dataset, folder: Path, tracker: Tracker | No
     try:
         from solo.reports.page import write_run_report
 
-        galleries = write_run_report(folder, folder / runs.REPORT, dataset.train, run.layout.device)
+        name = run.cfg.backbone.name
+        own = name if names_a_function(name) else run.objects.backbone
+        path = folder / runs.REPORT
+        galleries = write_run_report(folder, path, dataset.train, run.layout.device, own)
         say(f"Report: {folder / runs.REPORT}")
         if tracker and galleries:
             tracker.show({g.name: g.sheet() for g in galleries}, run.length.total_steps)

@@ -1,0 +1,66 @@
+"""torchvision's VisionTransformer."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torchvision.models.vision_transformer import EncoderBlock, VisionTransformer
+
+from solo.backbones.families.patch_transformer import PatchTransformer
+from solo.backbones.families.torchvision_cnn import PREFIX, TorchvisionCNN
+from solo.backbones.spec import BackboneSpec
+
+
+class PaddedBlock(EncoderBlock):
+    """torchvision's block, which can also keep its tokens from attending to padding."""
+
+    def forward(self, input: Tensor, padding: Tensor | None = None) -> Tensor:
+        if padding is None:
+            return super().forward(input)
+        x = self.ln_1(input)
+        attended, _ = self.self_attention(x, x, x, key_padding_mask=padding, need_weights=False)
+        x = input + self.dropout(attended)
+        return x + self.mlp(self.ln_2(x))
+
+
+class TorchvisionViT(PatchTransformer, TorchvisionCNN):
+    @classmethod
+    def accepts(cls, net: nn.Module) -> bool:
+        # With a stem of several convolutions, a patch would see its hidden neighbours.
+        return type(net) is VisionTransformer and isinstance(net.conv_proj, nn.Conv2d)
+
+    @classmethod
+    def builds(cls, name: str) -> bool:
+        return name.startswith(f"{PREFIX}vit_") and super().builds(name)
+
+    @classmethod
+    def size_arguments(cls, spec: BackboneSpec) -> dict[str, Any]:
+        return {"image_size": max(spec.input_shape)}
+
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__(net)
+        for block in self.blocks():
+            if type(block) is EncoderBlock:
+                block.__class__ = PaddedBlock
+
+    @property
+    def patch_embed(self) -> nn.Conv2d:
+        return self.net.conv_proj
+
+    @property
+    def positions(self) -> Tensor:
+        return self.net.encoder.pos_embedding
+
+    def prefix_tokens(self) -> list[Tensor]:
+        return [self.net.class_token]
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.net.encoder.layers)
+
+    def transform(
+        self, x: Tensor, images: Tensor, keep: Tensor | None, valid: Tensor | None
+    ) -> Tensor:
+        padding = None if valid is None else nn.functional.pad(~valid, (1, 0))
+        x = self.net.encoder.dropout(x)
+        for block in self.blocks():
+            x = block(x, padding)
+        return self.net.encoder.ln(x)

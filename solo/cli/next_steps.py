@@ -1,0 +1,88 @@
+"""The commands that a finished pretraining suggests. Each runs as it is printed."""
+
+import importlib.util
+import json
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+from solo import files, runs
+from solo.config import Config
+from solo.config.blocks.data import Data
+
+_COLUMN_KEYS = ("root", "path_column", "label_column", "group_column", "split", "val_split")
+
+
+def next_steps(cfg: Config, folder: Path) -> str:
+    data = cfg.data
+    run = _short(folder)
+    name = files.read_object(folder / "backbone" / "config.json")["architecture"]
+    own = {"backbone": name} if ":" in name else {}
+    model = [run, *(f"--backbone={name}" for name in own.values())]
+    model += [f"--imports={entry}" for entry in cfg.imports]
+    tips = _evaluation(cfg, folder, own)
+    if isinstance(data.train_path, str) and data.dataset == "custom":
+        tips["Embed images"] = [
+            "embed",
+            *model,
+            data.train_path,
+            *_flags(data),
+            "--out",
+            "features.npz",
+        ]
+    has_onnx = all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript")))
+    format, out = ("onnx", "backbone.onnx") if has_onnx else ("state_dict", "backbone.pt")
+    tips["Export it"] = ["export", *model, "--format", format, "--out", out]
+    lines = [f"  {label}:\n    {_program()} {shlex.join(words)}" for label, words in tips.items()]
+    arguments = ", ".join([repr(run), *(f"{key}={value!r}" for key, value in own.items())])
+    load = f"  Use it in Python:\n    backbone = solo.load_backbone({arguments})"
+    return "\n".join(["", "Next:", *lines, load])
+
+
+def _evaluation(cfg: Config, folder: Path, own: dict[str, str]) -> dict[str, list[str]]:
+    data = cfg.data
+    linear = ["linear", f"pretrained_feature_extractor={_short(folder)}"]
+    if data.dataset == "sample":
+        return {
+            "Evaluate it": [*linear, "--config", "linear/quickstart"],
+            "Try another method": ["pretrain", "--config", "quickstart", "method=byol"],
+        }
+    summary = runs.read_summary(folder)
+    keys = {
+        key: getattr(data, key)
+        for key in ("dataset", "train_path", "val_path", "val_fraction", *_COLUMN_KEYS)
+    }
+    if "val_acc1" not in summary:  # so there are no labels on both sides
+        if "val_knn_acc1" not in summary or not data.val_path:
+            return {}
+        keys |= {"train_path": data.val_path, "val_path": None, "val_fraction": 0.5, "split": None}
+    linear += [f"data.{key}={_text(value)}" for key, value in keys.items() if value]
+    linear += [f"backbone.name={name}" for name in own.values()]
+    if cfg.imports:
+        linear.append(f"imports={_text(cfg.imports)}")
+    return {"Evaluate it": linear}
+
+
+def _text(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else str(value)
+
+
+def _flags(data: Data) -> list[str]:
+    flags = []
+    for key in _COLUMN_KEYS[:-1]:
+        value = getattr(data, key) or []
+        for item in value if isinstance(value, list) else [value]:
+            flags.append(f"--{key.replace('_', '-')}={item}")
+    return flags
+
+
+def _program() -> str:
+    beside = Path(sys.executable).with_name("solo")
+    if not beside.exists():
+        return f"{shlex.quote(sys.executable)} -m solo"
+    return "solo" if shutil.which("solo") == str(beside) else shlex.quote(_short(beside))
+
+
+def _short(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

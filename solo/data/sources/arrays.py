@@ -1,0 +1,234 @@
+"""Stacks of images in one array, in a .npy, .npz or HDF5 file."""
+
+import os
+import struct
+import zipfile
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from solo.data.decode import formats
+from solo.data.decode.decoder import UnreadableImage
+from solo.data.decode.formats import Samples
+from solo.data.sources import labels
+from solo.data.sources.base import Chain, Source
+from solo.data.sources.columns import named_column
+from solo.data.sources.naming import IMAGE_WORDS, MASK_WORDS
+from solo.data.sources.options import DEFAULTS, ReadOptions
+from solo.data.sources.splits import put_in_split, role, split_word
+from solo.data.sources.targets import Masks
+from solo.data.sources.text import words
+from solo.errors import DataError, extra
+
+Shapes = Mapping[str, tuple[int, ...]]  # of a file's arrays, by their names
+Opener = Callable[[str, str], Any]  # (file, array's name) -> something that indexes as an array
+
+_IMAGE_NAMES = IMAGE_WORDS | {"x", "data"}
+_LABEL_NAMES = {"y", "label", "labels", "target", "targets", "class", "classes", "ans"}
+_SMALLEST_SIDE = 5  # a shorter axis holds colours
+_READ_ERRORS = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile)
+
+
+class Stack(Source):
+    """(N, H, W), (N, H, W, C) or (N, C, H, W). Each process opens the file for itself."""
+
+    def __init__(self, path: str, array: str, opener: Opener, length: int) -> None:
+        self.path = path
+        self.array = array
+        self.opener = opener
+        self._opened: dict[int, Any] = {}
+        self.label_by([""] * length)
+
+    def _images(self) -> Any:
+        for opened in self._opened.values():
+            if isinstance(opened, np.ndarray):  # a forked worker shares it; a handle it must not
+                return opened
+        if os.getpid() not in self._opened:
+            self._opened[os.getpid()] = _read(self.opener, self.path, self.array)
+        return self._opened[os.getpid()]
+
+    def stored(self, index: int) -> Samples:
+        try:
+            image = np.asarray(self._images()[int(index)])
+            pixels = formats.standard(
+                np.moveaxis(image, 0, 2) if formats.bands_first(image.shape) else image
+            )
+        except (OSError, ValueError) as error:
+            raise UnreadableImage(self.name(index), str(error)) from error
+        return Samples(np.array(pixels), False, f"array {image.dtype.name}")
+
+    def name(self, index: int) -> str:
+        return "/".join(filter(None, [self.path, self.array, str(index)]))
+
+    def _identity(self, rootless: bool = False) -> bytes:
+        return self.array.encode()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_opened": {}}
+
+
+def _read(opener: Opener, path: str, array: str) -> Any:
+    try:
+        return opener(path, array)
+    except _READ_ERRORS as error:
+        raise DataError(f"Cannot read {os.path.join(path, array).rstrip('/')}: {error}") from error
+
+
+def is_stack(shape: tuple[int, ...]) -> bool:
+    return len(shape) in (3, 4) and sorted(shape[1:])[-2] >= _SMALLEST_SIDE
+
+
+def stacks_in(path: str, shapes: Shapes, opener: Opener, options: ReadOptions) -> Source | None:
+    """The stacks among a file's arrays, each with its labels and its split."""
+    names = [name for name, shape in shapes.items() if is_stack(shape)]
+    if options.path_column:
+        chosen = named_column(names, options.path_column, "path_column", path, True)
+        names = [name for name in names if name == chosen or options.path_column in words(name)]
+    names = [name for name in names if not _is_target(name)] or names
+    names = [name for name in names if _IMAGE_NAMES.intersection(words(name))] or names
+    if len({role(name) for name in names}) < len(names):
+        raise DataError(
+            f"{path} holds several stacks of images: {', '.join(names)}. Set data.path_column "
+            "(--path-column) to one of them."
+        )
+    parts = []
+    for name in names:
+        stack = Stack(path, name, opener, shapes[name][0])
+        beside = {
+            other: shape
+            for other, shape in shapes.items()
+            if other != name and shape[:1] == (len(stack),) and role(other) == role(name)
+        }
+        _annotate(stack, beside, lambda array: (path, array), options)
+        if len(names) > 1:
+            put_in_split(stack, split_word(name) or "other")
+        parts.append(stack)
+    return Chain(parts) if parts else None
+
+
+def _is_target(name: str) -> bool:
+    return not (MASK_WORDS | _LABEL_NAMES).isdisjoint(words(name))
+
+
+def _annotate(
+    stack: Stack, beside: Shapes, place: Callable[[str], tuple[str, str]], options: ReadOptions
+) -> None:
+    """`beside` are the arrays with a row for each image, and `place` says where each lies."""
+
+    def find(wanted: str, setting: str) -> str | None:
+        inside = [name for name in beside if set(words(wanted)) <= set(words(name))]
+        name = wanted if wanted in beside or not inside else inside[0]
+        return named_column(list(beside), name, setting, stack.path, options.for_validation)
+
+    def values(name: str) -> np.ndarray:
+        return np.asarray(_read(stack.opener, *place(name)))
+
+    group = options.group_column and find(options.group_column, "group_column")
+    if group:
+        stack.groups = labels.group_ids(map(labels.as_text, values(group).ravel().tolist()))
+    if options.label_columns:
+        name = find(options.label_columns[0], "label_column")
+    else:
+        others = [name for name in beside if name != group]
+        unnamed = [name for name in others if name.startswith("arr_")]  # from savez(x, y)
+        name = next(iter([*filter(_is_target, others), *unnamed]), None)
+    if name and is_stack(beside[name]):
+        masks = Stack(*place(name), stack.opener, len(stack))
+        stack.targets = Masks.at(masks, np.arange(len(stack)))
+    elif name:
+        labels.label_from_array(stack, name, values(name), options.label_type, stack.path)
+
+
+def open_npy(path: str, _: str = "") -> np.ndarray:
+    return np.load(path, mmap_mode="r", allow_pickle=False)
+
+
+def npy_shape(path: str) -> tuple[int, ...]:
+    """Empty for a file that cannot be read. Decoding it will say why."""
+    try:
+        return open_npy(path).shape
+    except _READ_ERRORS:
+        return ()
+
+
+def read_npy(path: str, options: ReadOptions = DEFAULTS) -> Source:
+    """Its labels lie beside it, as `y_train.npy` does beside `x_train.npy`."""
+    stack = Stack(path, "", open_npy, npy_shape(path)[0])
+    folder, file = os.path.split(path)
+    beside = {
+        name: shape
+        for name in sorted(os.listdir(folder))
+        if name.endswith(".npy") and name != file and role(name) == role(file)
+        if (_is_target(name) or options.label_column or options.group_column)
+        and (shape := npy_shape(os.path.join(folder, name)))[:1] == (len(stack),)
+    }
+    _annotate(stack, beside, lambda name: (os.path.join(folder, name), ""), options)
+    return stack
+
+
+def image_stacks_among(root: str, paths: list[str]) -> list[str]:
+    """Those of a folder's few .npy files that hold many images, and not one with many bands."""
+    shapes = {path: npy_shape(os.path.join(root, path)) for path in paths}
+    rows = {shape[0] for path, shape in shapes.items() if len(shape) in (1, 2) and _is_target(path)}
+    return [
+        path
+        for path, shape in shapes.items()
+        if is_stack(shape) and not _is_target(os.path.basename(path))
+        if len(shape) == 4 or shape[0] in rows
+    ]
+
+
+def _member_header(archive: zipfile.ZipFile, name: str) -> tuple[Any, int]:
+    """(shape, Fortran order, dtype), and the length of the header that says so."""
+    with archive.open(f"{name}.npy") as file:
+        is_first_version = npy.read_magic(file) == (1, 0)
+        read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        return read(file), file.tell()
+
+
+def open_npz(path: str, name: str) -> np.ndarray:
+    """Memory-mapped, unless it is compressed."""
+    with zipfile.ZipFile(path) as archive:
+        info = archive.getinfo(f"{name}.npy")
+        (shape, fortran, dtype), length = _member_header(archive, name)
+        if info.compress_type != zipfile.ZIP_STORED or dtype.hasobject:
+            return npy.read_array(archive.open(info), allow_pickle=False)
+    with open(path, "rb") as file:
+        file.seek(info.header_offset)
+        start = info.header_offset + 30 + sum(struct.unpack("<26xHH", file.read(30)))
+    return np.memmap(path, dtype, "r", start + length, shape, "F" if fortran else "C")
+
+
+def _npz_shapes(path: str, _: str) -> Shapes:
+    with zipfile.ZipFile(path) as archive:
+        names = [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
+        return {name: _member_header(archive, name)[0][0] for name in names}
+
+
+def read_npz(path: str, options: ReadOptions = DEFAULTS) -> Source | None:
+    shapes = _read(_npz_shapes, path, "")
+    if "embeddings" in shapes:  # what `solo embed --patches` writes would look like a stack
+        return None
+    return stacks_in(path, shapes, open_npz, options)
+
+
+def open_h5(path: str, name: str = "/") -> Any:
+    h5py = extra("h5py", "hdf5", f"The HDF5 file {path}")
+    return h5py.File(path, "r", locking=False)[name]
+
+
+def h5_shapes(path: str, _: str = "") -> Shapes:
+    """Of the arrays at the top and in its groups, if those are few enough to be splits."""
+    shapes = {}
+    for name, item in open_h5(path).items():
+        members = {name: item}
+        if hasattr(item, "keys"):
+            members = {f"{name}/{key}": item[key] for key in item} if len(item) <= 16 else {}
+        shapes |= {key: array.shape for key, array in members.items() if hasattr(array, "shape")}
+    return shapes
+
+
+def read_h5_stacks(path: str, options: ReadOptions) -> Source | None:
+    return stacks_in(path, _read(h5_shapes, path, ""), open_h5, options)

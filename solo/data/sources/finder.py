@@ -1,0 +1,109 @@
+"""Finding the files that a table's cells name, by their paths or by their ids."""
+
+import os
+from collections.abc import Sequence
+from itertools import islice
+
+from solo.data.decode.decoder import EXTENSIONS
+from solo.data.sources.folders import is_image, is_litter
+from solo.data.sources.naming import MASK_WORDS
+from solo.data.sources.options import option
+from solo.data.sources.splits import role
+from solo.data.sources.text import words
+from solo.errors import DataError
+
+_ENDINGS = ("", *EXTENSIONS, *(extension.upper() for extension in EXTENSIONS))
+_MOST_SUBFOLDERS = 256
+
+
+def native(root: str, path: str) -> str:
+    """A path from Windows, or from the home folder, as this system spells it."""
+    if "\\" in path and not os.path.exists(os.path.join(root, path)):
+        path = path.replace("\\", "/")
+    return os.path.expanduser(path)
+
+
+class Finder:
+    """The cells are paths that start in `root`."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+
+    def existing(self, cell: str) -> str | None:
+        """The path from `root` of the file that `cell` names, if there is one."""
+        path = native(self.root, cell)
+        return path if os.path.isfile(os.path.join(self.root, path)) else None
+
+    def path(self, cell: str) -> str | None:
+        """As `existing`, but an image may be missing: it is then skipped as unreadable."""
+        if "\0" in cell:
+            return None
+        return native(self.root, cell) if is_image(cell) else self.existing(cell)
+
+
+class IdFinder(Finder):
+    """The cells may lack their extension, and lie in any of some `folders` below `root`."""
+
+    def __init__(self, root: str, folders: Sequence[str]) -> None:
+        super().__init__(root)
+        self.folders = list(folders)
+        self.endings = list(_ENDINGS)
+
+    def existing(self, cell: str) -> str | None:
+        name = native(self.root, cell)
+        for ending in [""] if is_image(name) else self.endings:
+            for folder in self.folders if name else ():
+                path = os.path.join(folder, name + ending)
+                if (ending or is_image(name)) and os.path.isfile(os.path.join(self.root, path)):
+                    _move_to_front(self.folders, folder)  # the next row is probably like this one
+                    _move_to_front(self.endings, ending)
+                    return path
+        return None
+
+    def path(self, cell: str) -> str | None:
+        if not cell or "\0" in cell:
+            return None
+        ending = "" if is_image(cell) else self.endings[0]
+        return self.existing(cell) or os.path.join(self.folders[0], cell + ending)
+
+    def leave_out_rivals(self, cells: Sequence[str], table: str) -> None:
+        """Where several folders hold files of these ids, keep the one that the table is about."""
+        for cell in cells:
+            holders = [f for f in self.folders if IdFinder(self.root, [f]).existing(cell)]
+            if len(holders) > 1:
+                chosen = _chosen_folder(sorted(holders), table)
+                self.folders = [f for f in self.folders if f == chosen or f not in holders]
+
+
+def _move_to_front(items: list[str], item: str) -> None:
+    if items[0] != item:
+        items.remove(item)
+        items.insert(0, item)
+
+
+def _chosen_folder(folders: list[str], table: str) -> str:
+    """`train.csv` is about `train_images/`, and not about `test_images/` or `train_masks/`."""
+    if "" in folders:
+        return ""
+    split = role(os.path.basename(table))
+    fitting = [folder for folder in folders if MASK_WORDS.isdisjoint(words(folder))]
+    fitting = [folder for folder in fitting if split and role(folder) == split] or fitting
+    if len(fitting) != 1:
+        raise DataError(
+            f"The ids in {table} name files in {' and in '.join(folders[:3])}. Set "
+            f"{option('root')} to the folder that is meant."
+        )
+    return fitting[0]
+
+
+def nearby_folders(root: str) -> list[str]:
+    """`root` itself as "", its subfolders, and theirs."""
+    children = _subfolders(root, "")
+    grandchildren = (below for child in children for below in _subfolders(root, child))
+    return ["", *children, *islice(grandchildren, _MOST_SUBFOLDERS - len(children))]
+
+
+def _subfolders(root: str, folder: str) -> list[str]:
+    names = next(os.walk(os.path.join(root, folder)), ("", [], []))[1]
+    found = sorted(name for name in names if not is_litter(name))
+    return [os.path.join(folder, name) for name in found[:_MOST_SUBFOLDERS]]

@@ -1,0 +1,59 @@
+"""A tar file's index, made once and then kept in the user's cache folder."""
+
+import contextlib
+import hashlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from solo import files
+from solo.data.sources import tar_index
+from solo.errors import DataError, SoloError
+
+FORMAT_VERSION = 1
+WORTH_A_PROCESS = 1 << 20  # bytes; a smaller shard is listed before a process would have started
+
+
+def cache_folder() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "solo")
+    return Path(os.path.expanduser(os.environ.get("SOLO_CACHE_DIR") or usual))
+
+
+def index_of(path: str) -> dict[str, Any]:
+    """What `tar_index.read_headers` finds. A shard that has changed is listed again."""
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}.") from error
+    stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    digest = hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()
+    cached = cache_folder() / "tar" / digest[:2] / f"{digest[2:32]}.json"
+    with contextlib.suppress(DataError):
+        index = files.read_json(cached, FORMAT_VERSION)
+        if index.get("stamp") == stamp:
+            return index
+    index = _listed(path, status.st_size)
+    if "error" in index:
+        raise DataError(
+            f"Cannot read {path} ({index['error']}). A tar file must be whole and not compressed, "
+            "so that its images can be read in any order."
+        )
+    with contextlib.suppress(OSError, SoloError):  # without a cache, it is listed at each start
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        about = {"format_version": FORMAT_VERSION, "stamp": stamp}
+        files.write_text(cached, json.dumps(index | about))
+    return index
+
+
+def _listed(path: str, size: int) -> dict[str, Any]:
+    if size < WORTH_A_PROCESS:
+        return tar_index.read_headers(path)
+    command = [sys.executable, "-I", "-S", tar_index.__file__, path]
+    done = subprocess.run(command, capture_output=True, check=False)
+    if done.returncode:
+        reason = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        return {"error": reason or f"listing it ended with status {done.returncode}"}
+    return dict(json.loads(done.stdout))

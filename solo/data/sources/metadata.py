@@ -1,0 +1,53 @@
+"""`metadata.csv` or `metadata.jsonl` beside the images, as Hugging Face's imagefolder has them."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from solo.batch import NO_LABEL
+from solo.data.sources.base import NO_GROUP, Chain, Source
+from solo.data.sources.identity import name_ids
+from solo.data.sources.lists import read_list
+from solo.data.sources.options import ReadOptions
+from solo.data.sources.targets import ABSENT, Masks, rows_at
+from solo.data.sources.text import Coded
+from solo.errors import DataError, log
+
+_NAMES = ("metadata.csv", "metadata.jsonl")
+
+
+def with_metadata(images: Source, root: str, paths: Sequence[str], options: ReadOptions) -> Source:
+    """`images` with what the metadata files among `paths` say of them."""
+    tables = []
+    for path in paths:
+        if path.rpartition("/")[2].lower() in _NAMES:
+            try:
+                tables.append(read_list(os.path.join(root, path), options))
+            except DataError as error:
+                log.warning(f"{path} is ignored. {error}")
+    if not tables:
+        return images
+    table = Chain(tables)
+    if isinstance(table.targets, Masks):  # which the folder's listing took for images
+        return table
+    rows = _rows_of(images, table)
+    if table.labelled or table.targets:
+        images.labels = rows_at(table.labels, rows, NO_LABEL)
+        images.classes = table.classes
+        images.targets = table.targets and table.targets.take(rows)
+    if table.groups is not None:
+        images.groups = rows_at(table.groups, rows, NO_GROUP)
+    if table.splits:
+        codes, names = table.splits
+        images.splits = Coded(rows_at(codes, rows, len(names)), [*names, "other"])
+    return images
+
+
+def _rows_of(images: Source, table: Source) -> np.ndarray:
+    """Each image's row in the table."""
+    listed = name_ids(table)
+    order = np.argsort(listed, kind="stable")
+    wanted = name_ids(images)
+    rows = order[np.searchsorted(listed, wanted, sorter=order).clip(max=len(order) - 1)]
+    return np.where(listed[rows] == wanted, rows, ABSENT)

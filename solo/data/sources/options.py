@@ -1,0 +1,70 @@
+"""How to read a collection: which columns of a table, and which split."""
+
+import os
+from dataclasses import dataclass, fields, replace
+from typing import Any, get_args
+
+from solo.config.blocks.data import Data, LabelType
+from solo.errors import ConfigError
+
+__all__ = ["ReadOptions"]
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """Each field is the key of the same name in the `data` block, and a flag of the commands."""
+
+    root: str | os.PathLike[str] | None = None
+    path_column: str | None = None
+    label_column: str | list[str] | None = None
+    group_column: str | None = None
+    label_type: LabelType = "auto"
+    split: str | None = None
+    val_split: str | None = None
+    # Validation images may be stored in another way than the training images, so an option that
+    # does not fit them is passed over.
+    for_validation: bool = False
+
+    def __post_init__(self) -> None:
+        if self.label_type not in get_args(LabelType):
+            choices = ", ".join(get_args(LabelType))
+            raise ConfigError(f"{option('label_type')} is one of {choices}, not {self.label_type}.")
+
+    @classmethod
+    def of(cls, data: Data[Any]) -> "ReadOptions":
+        return cls(**{name: getattr(data, name) for name in NAMES})
+
+    @classmethod
+    def take_from(cls, arguments: dict[str, Any]) -> "ReadOptions":
+        """Remove the options from a function's keyword arguments."""
+        given = {name: arguments.pop(name, None) for name in NAMES}
+        return cls(**{name: value for name, value in given.items() if value is not None})
+
+    def validating(self) -> "ReadOptions":
+        """The same options, for the validation images."""
+        return replace(self, for_validation=True)
+
+    def as_flags(self) -> list[str]:
+        """The options that are set, for a command that a message suggests."""
+        flags = []
+        for name in NAMES:
+            value = getattr(self, name)
+            if value != getattr(DEFAULTS, name):
+                for item in value if isinstance(value, list) else [value]:
+                    flags.append(f"--{name.replace('_', '-')}={item}")
+        return flags
+
+    @property
+    def label_columns(self) -> list[str]:
+        if isinstance(self.label_column, str):
+            return [self.label_column]
+        return list(self.label_column or ())
+
+
+NAMES = tuple(field.name for field in fields(ReadOptions) if field.name != "for_validation")
+DEFAULTS = ReadOptions()
+
+
+def option(name: str) -> str:
+    """An option as messages name it: its config key and its flag."""
+    return f"data.{name} (--{name.replace('_', '-')})"

@@ -1,0 +1,108 @@
+"""What `solo evaluate` asks of a kind of task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+
+from solo import files
+from solo.data.sources.base import Source
+from solo.evaluation.metrics import Metric, Scores
+from solo.tools.features import Extractor
+from solo.tools.intervals import Jackknife
+from solo.tools.predictors import Head, Outputs
+
+MISTAKES_SHOWN = 16
+
+
+@dataclass(frozen=True)
+class Features:
+    """One model's. Each is a tensor or `DiskArrays`, with a row for each image."""
+
+    train: Any
+    val: Any
+
+
+@dataclass(frozen=True)
+class Mistake:
+    index: int  # of the validation image
+    truth: str
+    prediction: str
+
+
+@dataclass(frozen=True)
+class Segmented:
+    index: int  # of the validation image
+    truth: np.ndarray  # each pixel's class; one beyond the last is ignored
+    prediction: np.ndarray
+    caption: str
+
+
+@dataclass
+class Findings:
+    """Where the best model goes wrong, for the report."""
+
+    mistakes: list[Mistake] = field(default_factory=list)  # the worst first
+    confusion: np.ndarray | None = None  # counts, with a row for each true class
+    by_name: dict[str, list[float]] = field(default_factory=dict)  # columns of a table of `names`
+    masks: list[Segmented] = field(default_factory=list)
+
+
+class Task(ABC):
+    """The labelled images of a comparison. Every image of `train` and `val` has a target."""
+
+    name: ClassVar[str]
+    targets: ClassVar[str]  # the kind that it reads: classes, multilabel, numbers or masks
+    allows_overlap: ClassVar[bool] = False  # of the training and the validation images
+    default_draws: ClassVar[int] = 20
+    default_shots: ClassVar[tuple[int, ...]] = (1, 5, 20)
+    needs_full_draws: ClassVar[bool] = False  # or else a rare class gives what it has
+
+    # A subclass sets these.
+    metrics: list[Metric]  # the first is the headline
+    names: list[str]  # of the head's outputs
+    members: dict[str, np.ndarray]  # the training rows of each class from which labels are drawn
+
+    def __init__(self, train: Source, val: Source, ignored: list[int]) -> None:
+        """`ignored` has the values of `--ignore-label`."""
+        self.train = train
+        self.val = val
+        self.groups = train.group_numbers()
+        self.jackknife = Jackknife(val.group_numbers())
+        self.warnings: list[str] = []
+
+    def encode(self, extractor: Extractor, source: Source, title: str) -> tuple[np.ndarray, Any]:
+        """The positions of the readable images, and their features."""
+        return extractor.table(source, title, np.arange(len(source)))
+
+    @abstractmethod
+    def fit(self, features: Features, rows: np.ndarray) -> Head:
+        """A head from the labels of these training rows alone."""
+
+    @abstractmethod
+    def score(self, features: Features, head: Head) -> Scores:
+        """Every metric on the validation images."""
+
+    def trial(self, features: Features, rows: np.ndarray) -> tuple[Scores, Head | None]:
+        """The scores that these training rows give, and the head if that took one."""
+        head = self.fit(features, rows)
+        return self.score(features, head), head
+
+    @abstractmethod
+    def findings(self, features: Features, head: Head) -> Findings: ...
+
+    @abstractmethod
+    def outputs(self, extractor: Extractor) -> Outputs: ...
+
+    def step(self, metric: Metric) -> float:
+        """How far one validation image, or one group, can move `metric`. See `Estimate`."""
+        return 1 / self.jackknife.group_count if metric.is_rate else 0.0
+
+
+def listing(names: Iterable[str]) -> str:
+    """A few of `names`, for a message."""
+    found = [files.printable(name) for name in names]
+    more = f" and {len(found) - 5} more" if len(found) > 5 else ""
+    return ", ".join(found[:5]) + more

@@ -1,0 +1,88 @@
+"""One class for each image: multinomial logistic regression."""
+
+import numpy as np
+import torch
+
+from solo.data.sources.base import Source
+from solo.errors import DataError
+from solo.evaluation import metrics
+from solo.evaluation.metrics import ACCURACY, BALANCED_ACCURACY, Metric, Scores
+from solo.evaluation.probe import Examples, fit_probe
+from solo.evaluation.tasks.base import MISTAKES_SHOWN, Features, Findings, Mistake, Task, listing
+from solo.tools.features import Extractor
+from solo.tools.predictors import Head, Outputs
+
+_UNEVEN_ABOVE = 1.5  # the largest class, as a multiple of the smallest
+
+
+class Classes(Task):
+    name = "classes"
+    targets = "classes"
+    needs_full_draws = True
+
+    def __init__(self, train: Source, val: Source, ignored: list[int]) -> None:
+        super().__init__(train, val, ignored)
+        present = np.unique(train.labels)
+        if unknown := [val.classes[label] for label in np.setdiff1d(val.labels, present)]:
+            raise DataError(
+                f"--val has classes of which --train has no usable image: {listing(unknown)}. "
+                "Add some, or remove those classes from --val."
+            )
+        self.names = [train.classes[label] for label in present]
+        if len(self.names) < 2:
+            raise DataError(f"--train has one class, {listing(self.names)}. It needs two or more.")
+        self.train_labels = np.searchsorted(present, train.labels)
+        self.val_labels = np.searchsorted(present, val.labels)
+        self.members = {
+            name: np.flatnonzero(self.train_labels == label)
+            for label, name in enumerate(self.names)
+        }
+        val_counts = np.bincount(self.val_labels, minlength=len(present))
+        if absent := [self.names[label] for label in np.flatnonzero(val_counts == 0)]:
+            self.warnings.append(f"--val has no image of {listing(absent)}, so no score covers it.")
+        self.is_uneven = _is_uneven(val_counts) or _is_uneven(np.bincount(self.train_labels))
+        self.metrics = [ACCURACY, BALANCED_ACCURACY]
+        if self.is_uneven:
+            self.metrics.reverse()
+
+    def fit(self, features: Features, rows: np.ndarray) -> Head:
+        labels = torch.from_numpy(self.train_labels[rows])
+        weights = 1 / labels.bincount()[labels] if self.is_uneven else torch.ones(len(rows))
+        examples = Examples(features.train[rows], labels, weights, len(self.names), "softmax")
+        return fit_probe(examples, self.groups[rows])
+
+    def score(self, features: Features, head: Head) -> Scores:
+        predicted = head(features.val).argmax(1).numpy()
+        return metrics.of_classes(self.jackknife, self.val_labels, predicted)
+
+    def step(self, metric: Metric) -> float:
+        if metric != BALANCED_ACCURACY:
+            return super().step(metric)
+        pairs = np.unique(np.stack([self.val_labels, self.jackknife.groups]), axis=1)
+        groups_of_each = np.unique(pairs[0], return_counts=True)[1]
+        return float(np.sqrt(np.mean(1 / groups_of_each**2)) / len(groups_of_each))
+
+    def findings(self, features: Features, head: Head) -> Findings:
+        best = head(features.val).softmax(1).max(1)
+        confidence = best.values.numpy()
+        predicted = best.indices.numpy()
+        confusion = np.zeros((len(self.names),) * 2, np.int32)
+        np.add.at(confusion, (self.val_labels, predicted), 1)
+        wrong = np.flatnonzero(predicted != self.val_labels)
+        mistakes = [
+            Mistake(
+                index,
+                truth=self.names[self.val_labels[index]],
+                prediction=f"{self.names[predicted[index]]} ({confidence[index]:.0%})",
+            )
+            for index in wrong[np.argsort(-confidence[wrong])][:MISTAKES_SHOWN].tolist()
+        ]
+        recalls = metrics.ratio(100.0 * confusion.diagonal(), confusion.sum(1))
+        return Findings(mistakes, confusion, {"Accuracy, %": recalls.tolist()})
+
+    def outputs(self, extractor: Extractor) -> Outputs:
+        return Outputs("classes", self.names)
+
+
+def _is_uneven(counts: np.ndarray) -> bool:
+    return bool(counts.max() > _UNEVEN_ABOVE * counts[counts > 0].min())

@@ -1,0 +1,72 @@
+"""Several labels for each image: one logistic regression for each label."""
+
+from typing import cast
+
+import numpy as np
+import torch
+
+from solo.data.sources.base import Source
+from solo.data.sources.targets import MultiLabels
+from solo.errors import DataError
+from solo.evaluation import metrics
+from solo.evaluation.metrics import AUROC, MAP, Scores
+from solo.evaluation.probe import Examples, fit_probe
+from solo.evaluation.tasks.base import MISTAKES_SHOWN, Features, Findings, Mistake, Task, listing
+from solo.tools.features import Extractor
+from solo.tools.predictors import Head, Outputs
+
+
+class MultiLabel(Task):
+    name = "multilabel"
+    targets = "multilabel"
+
+    def __init__(self, train: Source, val: Source, ignored: list[int]) -> None:
+        super().__init__(train, val, ignored)
+        self.metrics = [MAP, AUROC]
+        self.names = cast(MultiLabels, train.targets).names
+        self.train_values = cast(MultiLabels, train.targets).values
+        self.val_values = cast(MultiLabels, val.targets).values
+        columns = zip(self.names, self.train_values.T, strict=True)
+        self.members = {name: np.flatnonzero(column == 1) for name, column in columns}
+        self.members["(no label)"] = np.flatnonzero((self.train_values != 1).all(1))
+        for key, values, effect in (
+            ("--train", self.train_values, "it cannot be learned"),
+            ("--val", self.val_values, "no score covers it"),
+        ):
+            if not ((values == 1).any(0) & (values == 0).any(0)).any():
+                raise DataError(f"{key} needs a label that some images have and others lack.")
+            if absent := [self.names[label] for label in np.flatnonzero((values != 1).all(0))]:
+                self.warnings.append(f"{key} has no image with {listing(absent)}, so {effect}.")
+
+    def fit(self, features: Features, rows: np.ndarray) -> Head:
+        targets = torch.from_numpy(self.train_values[rows]).float()
+        targets[targets < 0] = torch.nan
+        weights = torch.ones(len(rows))
+        examples = Examples(features.train[rows], targets, weights, len(self.names), "sigmoid")
+        return fit_probe(examples, self.groups[rows])
+
+    def score(self, features: Features, head: Head) -> Scores:
+        return metrics.of_labels(self.jackknife, self.val_values, head(features.val).numpy())
+
+    def findings(self, features: Features, head: Head) -> Findings:
+        logits = head(features.val).numpy()
+        errors = np.where(self.val_values == 1, -logits, logits) * (self.val_values >= 0)
+        worst = errors.max(1)
+        mistakes = [
+            Mistake(index, self._text(self.val_values[index] == 1), self._text(logits[index] > 0))
+            for index in np.argsort(-worst)[:MISTAKES_SHOWN].tolist()
+            if worst[index] > 0
+        ]
+        each = [
+            metrics.of_labels(self.jackknife, self.val_values[:, [label]], logits[:, [label]])
+            for label in range(len(self.names))
+        ]
+        columns = {"Average precision": MAP, "AUROC": AUROC}
+        by_name = {title: [s[metric][0] for s in each] for title, metric in columns.items()}
+        return Findings(mistakes, by_name=by_name)
+
+    def _text(self, present: np.ndarray) -> str:
+        return "; ".join(self.names[label] for label in np.flatnonzero(present)) or "no label"
+
+    def outputs(self, extractor: Extractor) -> Outputs:
+        return Outputs("multilabel", self.names)

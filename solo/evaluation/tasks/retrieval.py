@@ -1,0 +1,89 @@
+"""Retrieval: each validation image ranks the training images by cosine. Its own class is right."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from solo.data.sources.base import Source
+from solo.errors import DataError
+from solo.evaluation import metrics
+from solo.evaluation.metrics import MAP, RECALL_AT, Scores
+from solo.evaluation.tasks.base import MISTAKES_SHOWN, Features, Findings, Mistake, listing
+from solo.evaluation.tasks.classes import Classes
+from solo.tools.predictors import Head
+
+_COSINES_AT_A_TIME = 1 << 22
+_NEVER = -2.0  # below every cosine
+
+
+class Retrieval(Classes):
+    name = "retrieval"
+    default_shots = ()
+    allows_overlap = True  # a query never finds itself, or its own group
+
+    def __init__(self, train: Source, val: Source, ignored: list[int]) -> None:
+        super().__init__(train, val, ignored)
+        self.warnings.clear()  # a gallery may hold classes that no query has
+        self.metrics = [*RECALL_AT.values(), MAP]
+        self.train_ids, self.val_ids = _identities(train, val)
+        for label, own in set(zip(self.val_labels.tolist(), self.val_ids.tolist(), strict=True)):
+            if (self.train_ids[self.members[self.names[label]]] == own).all():
+                raise DataError(
+                    f"A query of the class {listing([self.names[label]])} has nothing to find: "
+                    "--train holds only that image, or its group. Add another, or leave it out."
+                )
+
+    def _ranked(self, features: Features, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
+        """For some queries at a time: the cosines in falling order, and each one's class."""
+        gallery = F.normalize(features.train[rows], dim=1)
+        labels = torch.from_numpy(self.train_labels[rows])
+        size = max(1, _COSINES_AT_A_TIME // len(rows))
+        for start in range(0, len(self.val), size):
+            queries = slice(start, start + size)
+            cosines = F.normalize(features.val[queries], dim=1) @ gallery.T
+            itself = torch.from_numpy(self.val_ids[queries, None] == self.train_ids[rows])
+            cosines, order = cosines.masked_fill_(itself, _NEVER).sort(descending=True, stable=True)
+            yield cosines, labels[order].masked_fill_(cosines == _NEVER, -1)
+
+    def trial(self, features: Features, rows: np.ndarray) -> tuple[Scores, None]:
+        parts = []
+        remaining = torch.from_numpy(self.val_labels)
+        for cosines, found in self._ranked(features, rows):
+            right = found == remaining[: len(found), None]
+            remaining = remaining[len(found) :]
+            ranks = torch.searchsorted(-cosines, -cosines, right=True)  # ties share the last
+            precision = right.cumsum(1).gather(1, ranks - 1) / ranks
+            average = (precision * right).sum(1) / right.sum(1).clamp(min=1)
+            parts.append(torch.stack([*(right[:, :k].any(1) for k in RECALL_AT), average]))
+        columns = zip(self.metrics, torch.cat(parts, dim=1).numpy(), strict=True)
+        return {metric: metrics.mean(self.jackknife, values) for metric, values in columns}, None
+
+    def findings(self, features: Features, head: Head) -> Findings:
+        ranked = self._ranked(features, np.arange(len(self.train)))
+        firsts = [(cosines[:, 0].tolist(), found[:, 0].tolist()) for cosines, found in ranked]
+        cosines, found = (np.concatenate(part) for part in zip(*firsts, strict=True))
+        wrong = np.flatnonzero(found != self.val_labels)
+        return Findings(
+            [
+                Mistake(
+                    index,
+                    truth=self.names[self.val_labels[index]],
+                    prediction=f"{self.names[found[index]]} (cosine {cosines[index]:.2f})",
+                )
+                for index in wrong[np.argsort(-cosines[wrong])][:MISTAKES_SHOWN].tolist()
+            ]
+        )
+
+
+def _identities(train: Source, val: Source) -> list[np.ndarray]:
+    """Numbers that are equal for the same image, or the same group, on both sides."""
+    keys = [
+        (source.groups is not None and int(source.groups[index])) or source.name(index)
+        for source in (train, val)
+        for index in range(len(source))
+    ]
+    numbers = {key: number for number, key in enumerate(keys)}
+    return np.split(np.array([numbers[key] for key in keys]), [len(train)])

@@ -1,0 +1,159 @@
+"""A class for each pixel: logistic regression on the patch features of whole images."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from solo import rng
+from solo.data.sources.base import Source
+from solo.errors import DataError
+from solo.evaluation import masks, metrics
+from solo.evaluation.metrics import MIOU, PIXEL_ACCURACY, Scores
+from solo.evaluation.probe import Examples, fit_probe
+from solo.evaluation.storage import DiskArrays
+from solo.evaluation.tasks.base import Features, Findings, Segmented, Task, listing
+from solo.tools import whole_images
+from solo.tools.features import Extractor
+from solo.tools.predictors import Head, Outputs
+
+# A head is fitted on a sample of the patches, which is at most this large.
+_MOST_PATCHES = 50_000
+_MOST_NUMBERS = 1 << 25
+_USUALLY_IGNORED = 255
+_SHOWN = 8
+
+
+class Segmentation(Task):
+    name = "segmentation"
+    targets = "masks"
+    default_draws = 5
+
+    def __init__(self, train: Source, val: Source, ignored: list[int]) -> None:
+        super().__init__(train, val, ignored)
+        self.metrics = [MIOU, PIXEL_ACCURACY]
+        self.train_masks = masks.MaskSet(train, "--train")
+        self.val_masks = masks.MaskSet(val, "--val")
+        colours = self.train_masks.has_colours or self.val_masks.has_colours
+        if colours:
+            self.train_masks.use_colours()
+            self.val_masks.use_colours()
+        left_out = np.array([masks.code_of(value, colours) for value in ignored], np.int64)
+        in_train = np.setdiff1d(np.concatenate(self.train_masks.codes), left_out)
+        in_val = np.setdiff1d(np.concatenate(self.val_masks.codes), left_out)
+        self.codes = np.union1d(in_train, in_val)
+        self.names = list(map(masks.name_of, self.codes.tolist()))
+        self._check_classes(in_train, in_val)
+        holds = np.stack([np.isin(self.codes, codes) for codes in self.train_masks.codes], axis=1)
+        self.members = dict(zip(self.names, map(np.flatnonzero, holds), strict=True))
+        self.aspect = float(np.median([w / h for h, w in self.train_masks.shapes]))
+
+    def _check_classes(self, in_train: np.ndarray, in_val: np.ndarray) -> None:
+        if len(in_train) < 2 or not len(in_val):
+            raise DataError(
+                "Segmentation needs two classes in the masks of --train and one in those of --val. "
+                f"Apart from --ignore-label, they hold {len(in_train)} and {len(in_val)}."
+            )
+        for key, present, effect in (
+            ("--train", in_train, "it cannot be learned, and counts as an IoU of 0"),
+            ("--val", in_val, "it counts only if it is predicted, as an IoU of 0"),
+        ):
+            if absent := np.setdiff1d(self.codes, present).tolist():
+                names = listing(map(masks.name_of, absent))
+                self.warnings.append(f"No mask of {key} holds the class {names}, so {effect}.")
+        if _USUALLY_IGNORED in self.codes and len(self.codes) > 2:
+            self.warnings.append(
+                f"The mask value {_USUALLY_IGNORED} counts as a class. If it marks unlabelled "
+                f"pixels, add --ignore-label {_USUALLY_IGNORED}."
+            )
+
+    def encode(self, extractor: Extractor, source: Source, title: str) -> tuple[np.ndarray, Any]:
+        shape = whole_images.input_shape(extractor, self.aspect)
+        indexes = []
+        stored = DiskArrays()
+        for index, patches in whole_images.patch_grids(extractor, source, title, shape):
+            indexes.append(index)
+            stored.append(patches.numpy())
+        return np.array(indexes), stored
+
+    def fit(self, features: Features, rows: np.ndarray) -> Head:
+        """A patch's target is each class's share of its labelled pixels."""
+        feats = []
+        counts = []
+        for row in rows.tolist():
+            patches = features.train.read(row)
+            pixels = self._pixels_of_each_class(row, *patches.shape[:2])
+            quota = min(_MOST_PATCHES, _MOST_NUMBERS // patches.shape[2]) // len(rows)
+            shuffled = rng.permutation(rng.key("patches", row), len(pixels))
+            chosen = shuffled[pixels[shuffled].any(1)][: max(quota, 1)]
+            feats.append(patches.reshape(len(pixels), -1)[chosen])
+            counts.append(pixels[chosen] / max(pixels.sum(1).max(), 1))
+        shares = torch.from_numpy(np.concatenate(counts)).float()
+        labelled = shares.sum(1)
+        examples = Examples(
+            feats=torch.from_numpy(np.concatenate(feats)),
+            targets=shares / labelled[:, None],
+            weights=labelled,
+            outputs=len(self.names),
+            link="softmax",
+        )
+        return fit_probe(examples, np.repeat(self.groups[rows], list(map(len, feats))))
+
+    def _pixels_of_each_class(self, row: int, lines: int, columns: int) -> np.ndarray:
+        """(patches, classes)"""
+        classes = self.train_masks.classes(row, self.codes)
+        height, width = classes.shape
+        line = (2 * np.arange(height) + 1) * lines // (2 * height)
+        column = (2 * np.arange(width) + 1) * columns // (2 * width)
+        size = len(self.codes) + 1
+        cells = (line[:, None] * columns + column) * size + classes
+        counts = np.bincount(cells.ravel(), minlength=lines * columns * size)
+        return counts.reshape(-1, size)[:, :-1]
+
+    def _segment(self, features: Features, head: Head, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """The true and the predicted class of each pixel of a validation image."""
+        truth = self.val_masks.classes(index, self.codes)
+        return truth, head.mask(torch.from_numpy(features.val.read(index)), truth.shape).numpy()
+
+    def _confusions(self, features: Features, head: Head) -> Iterator[np.ndarray]:
+        size = len(self.codes)
+        for index in range(len(self.val)):
+            truth, predicted = self._segment(features, head, index)
+            counts = np.bincount((truth * size + predicted).ravel(), minlength=(size + 1) * size)
+            yield counts.reshape(size + 1, size)[:-1]
+
+    def score(self, features: Features, head: Head) -> Scores:
+        counts = np.stack([_overlap(confusion) for confusion in self._confusions(features, head)])
+        return metrics.of_masks(self.jackknife, counts[:, 0], counts[:, 1])
+
+    def findings(self, features: Features, head: Head) -> Findings:
+        """The masks are those of evenly spaced ranks, from the worst image to the best."""
+        total = np.zeros((len(self.codes),) * 2, np.int64)
+        accuracies = {}
+        for index, confusion in enumerate(self._confusions(features, head)):
+            total += confusion
+            if confusion.any():
+                accuracies[index] = confusion.trace() / confusion.sum()
+        ranked = sorted(accuracies, key=accuracies.__getitem__)
+        ranks = np.unique(np.linspace(0, len(ranked) - 1, _SHOWN).astype(int))
+        shown = [
+            Segmented(i, *self._segment(features, head, i), f"{accuracies[i]:.0%} of pixels right")
+            for i in map(ranked.__getitem__, ranks)
+        ]
+        by_name = {"IoU, %": (100 * metrics.ratio(*_overlap(total))).tolist()}
+        return Findings(confusion=total, by_name=by_name, masks=shown)
+
+    def outputs(self, extractor: Extractor) -> Outputs:
+        return Outputs(
+            "segmentation",
+            self.names,
+            mask_values=list(map(masks.stored_value, self.codes.tolist())),
+            input_shape=list(whole_images.input_shape(extractor, self.aspect)),
+        )
+
+
+def _overlap(confusion: np.ndarray) -> np.ndarray:
+    """Each class's intersection, and its union."""
+    right = confusion.diagonal()
+    return np.stack([right, confusion.sum(0) + confusion.sum(1) - right])

@@ -1,0 +1,112 @@
+"""Exporting a PREDICTOR: the backbone, with its head and the names of the head's outputs."""
+
+from pathlib import Path
+
+import safetensors.torch
+import timm
+import torch
+from torch import Tensor, nn
+
+from solo import checkpoints, files, rng
+from solo.backbones.build import at_size
+from solo.backbones.families import adapter_for
+from solo.backbones.spec import Stored, Weights
+from solo.backbones.store import EXPORTED, HEAD_TENSORS
+from solo.errors import ConfigError
+from solo.tools.exports import formats, kinds
+from solo.tools.exports.comparing import Written, gap
+from solo.tools.predictors import DESCRIPTION, HEAD, Head, Predictor, save_head
+
+
+class _WithHead(nn.Module):
+    """Images -> (features, logits). For segmentation, the logits are a map of patches."""
+
+    def __init__(self, net: nn.Module, predictor: Predictor) -> None:
+        super().__init__()
+        self.net = net
+        self.classifier = predictor.classifier
+        self.is_dense = predictor.outputs.task == "segmentation"
+        if predictor.head:
+            self.head = nn.Linear(*predictor.head.weight.T.shape)
+            self.head.load_state_dict(vars(predictor.head))
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        adapter = adapter_for(self.net)
+        if self.is_dense:
+            tokens = adapter.tokens(images)
+            return tokens.pooled, self.head(tokens.patches).mT.unflatten(2, self.grid)
+        feats = adapter.features(images)
+        return feats, self.classifier(images) if self.classifier else self.head(feats)
+
+
+def write_with_head(
+    format: str, net: nn.Module, stored: Stored, predictor: Predictor, path: Path
+) -> Written:
+    if format == "onnx":
+        return _to_onnx(net, stored, predictor, path)
+    head = predictor.head
+    if head is None:
+        raise ConfigError(
+            f"--format {format} cannot express this run's probe, which reads more than the "
+            "backbone's features. Use --format onnx, or export the run's backbone/ folder alone."
+        )
+    difference, advice = formats.WRITERS[format](net, stored, path)
+    is_folder = format in kinds.FOLDERS
+    prefix = "" if is_folder else f"{path.stem}."
+    save_head(path if is_folder else path.parent, predictor, prefix)
+    beside = (
+        f"The head is in {prefix}{HEAD}, and the names of its outputs in {prefix}{DESCRIPTION}."
+    )
+    if predictor.outputs.task != "segmentation":
+        if format == "timm" and _add_timm_classifier(head, predictor.outputs.names, path):
+            with rng.seeded("load"):
+                loaded = timm.create_model(f"local-dir:{path}", pretrained=True).eval()
+            difference = gap(lambda images: head(net(images)), loaded, stored.spec)
+            beside = "It returns logits, in the order of `label_names` in config.json."
+        elif format == "torchvision" and "resne" in stored.spec.architecture:
+            state = checkpoints.read_tensors(path) | {
+                "fc.weight": head.weight,
+                "fc.bias": head.bias,
+            }
+            torch.save(state, path)
+            name = stored.spec.architecture.rpartition("/")[2]
+            advice = f"Load it into torchvision's {name}(num_classes={len(head.bias)})."
+    return difference, f"{advice}\n{beside}"
+
+
+def _to_onnx(net: nn.Module, stored: Stored, predictor: Predictor, path: Path) -> Written:
+    with rng.seeded("load"):
+        whole = _WithHead(net, predictor).eval()
+    if shape := predictor.outputs.input_shape:
+        stored = stored._replace(spec=at_size(stored.spec, (shape[0], shape[1])))
+        vars(whole)["grid"] = adapter_for(net).grid(torch.zeros(1, len(stored.spec.mean), *shape))
+    difference, advice = formats.to_onnx(whole, stored, path, predictor.outputs.names)
+    return difference, f"{advice} It also gives `logits`, for the `classes` in its metadata."
+
+
+def _add_timm_classifier(head: Head, names: list[str], folder: Path) -> bool:
+    """False if timm's classifier for this network is more than one linear layer."""
+    config = files.read_object(folder / "config.json")
+    weights: Weights = checkpoints.read_tensors(folder / "model.safetensors")
+    with rng.seeded("load"):
+        net = timm.create_model(
+            config["architecture"], num_classes=len(names), **config["model_args"]
+        )
+    added = {name: tensor for name, tensor in net.state_dict().items() if name not in weights}
+    if [tensor.numel() for tensor in added.values()] != [head.weight.numel(), len(names)]:
+        return False
+    for (name, like), tensor in zip(added.items(), (head.weight, head.bias), strict=True):
+        weights[name] = tensor.reshape(like.shape).contiguous()
+    (folder / "model.safetensors").unlink()  # it may still be mapped
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    config |= {"num_classes": len(names), "label_names": names}
+    config["pretrained_cfg"]["num_classes"] = len(names)
+    config[EXPORTED][HEAD_TENSORS] = list(added)
+    files.write_json(folder / "config.json", config)
+    return True
+
+
+def remove_from(folder: Path) -> None:
+    """An earlier export's head must not stay beside another backbone."""
+    for name in (DESCRIPTION, HEAD):
+        (folder / name).unlink(missing_ok=True)
