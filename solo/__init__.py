@@ -10,6 +10,8 @@ from solo.errors import ConfigError, DataError, Interrupted, SoloError, Training
 if TYPE_CHECKING:
     from solo.backbones import load_backbone
     from solo.config import load_config
+    from solo.curation import curate
+    from solo.evaluation import evaluate, predict
     from solo.reports import report
     from solo.sweeps import sweep
     from solo.tools import check, embed, export, knn, load_weights, pack, search
@@ -23,8 +25,10 @@ __all__ = [
     "SoloError",
     "TrainingError",
     "check",
+    "curate",
     "embed",
     "estimate",
+    "evaluate",
     "export",
     "knn",
     "linear",
@@ -32,6 +36,7 @@ __all__ = [
     "load_config",
     "load_weights",
     "pack",
+    "predict",
     "pretrain",
     "report",
     "search",
@@ -47,6 +52,9 @@ _HOMES = {
     "linear": "train",
     "estimate": "train",
     "verify": "train",
+    "evaluate": "evaluation",
+    "predict": "evaluation",
+    "curate": "curation",
     "report": "reports",
     "sweep": "sweeps",
     **dict.fromkeys(("check", "embed", "export", "knn", "load_weights", "pack", "search"), "tools"),

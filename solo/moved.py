@@ -114,8 +114,8 @@ SOLO_LEARN_BACKBONES = (
     ),
     *(f"poolformer_{size}" for size in ("s12", "s24", "s36", "m36", "m48")),
 )
-# Where solo-learn has what its users import.
-MOVED |= {
+# Where solo-learn has what its users import, in the same notation.
+FROM_SOLO_LEARN = {
     **{f"solo.backbones:{name}": f"solo.from_solo_learn:{name}" for name in SOLO_LEARN_BACKBONES},
     "solo.methods.base:BaseMomentumMethod": "solo.methods.momentum:BaseMomentumMethod",
     "solo.methods.dino:DINOHead": "solo.nn.heads:DINOHead",
@@ -126,6 +126,7 @@ MOVED |= {
     "solo.utils.misc:get_rank": "solo.distributed:rank",
     "solo.utils.momentum": "solo.from_solo_learn",
 }
+_PLACES = MOVED | FROM_SOLO_LEARN
 
 
 def _resolve(place: str) -> Any:
@@ -136,15 +137,15 @@ def _resolve(place: str) -> Any:
 
 def _old_name(module: str, name: str) -> Any:
     """The `__getattr__` of a module that has lost names or submodules."""
-    if f"{module}:{name}" in MOVED:
-        return _resolve(MOVED[f"{module}:{name}"])
-    if f"{module}.{name}" in MOVED:
+    if f"{module}:{name}" in _PLACES:
+        return _resolve(_PLACES[f"{module}:{name}"])
+    if f"{module}.{name}" in _PLACES:
         return importlib.import_module(f"{module}.{name}")
-    if module in MOVED and name == "__all__":  # for `from module import *`
-        renamed = [old.partition(":")[2] for old in MOVED if old.startswith(f"{module}:")]
-        return [each for each in [*vars(_resolve(MOVED[module])), *renamed] if each[0] != "_"]
-    if module in MOVED and not name.startswith("__"):
-        return getattr(_resolve(MOVED[module]), name)
+    if module in _PLACES and name == "__all__":  # for `from module import *`
+        renamed = [old.partition(":")[2] for old in _PLACES if old.startswith(f"{module}:")]
+        return [each for each in [*vars(_resolve(_PLACES[module])), *renamed] if each[0] != "_"]
+    if module in _PLACES and not name.startswith("__"):
+        return getattr(_resolve(_PLACES[module]), name)
     raise AttributeError(f"module {module!r} has no attribute {name!r}")
 
 
@@ -163,8 +164,8 @@ class _Importer:
     """Finds the modules that the table names, and loads those that have no file."""
 
     def __init__(self) -> None:
-        self.modules = {old.partition(":")[0] for old in MOVED}
-        self.packages = {old.rpartition(".")[0] for old in MOVED if ":" not in old}
+        self.modules = {old.partition(":")[0] for old in _PLACES}
+        self.packages = {old.rpartition(".")[0] for old in _PLACES if ":" not in old}
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

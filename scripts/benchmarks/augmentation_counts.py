@@ -62,7 +62,7 @@ def plain_cost(recipe: str) -> Cost:
     view_set = _view_set(recipe)
     normaliser = Normaliser.of([0.5] * 3, [0.25] * 3, torch.device("meta"), torch.float32)
     augment = DeviceAugmentation(view_set, normaliser, crops=_is_resident(recipe))
-    sides = [_input_side(recipe, size) for size in view_set.sizes]
+    sides = [_input_side(recipe, size) for size, _ in view_set.shapes]
     pixels = [torch.empty(BATCH, side, side, 3, dtype=torch.uint8, device="meta") for side in sides]
     rows = torch.empty(len(pixels), BATCH, draws.COLUMNS, device="meta")
     with Counts() as counts:
@@ -73,7 +73,7 @@ def plain_cost(recipe: str) -> Cost:
 def compiled_cost(recipe: str) -> Cost:
     """The kernels of one batch with the compiler. Library calls and joining the views count too."""
     groups = size_groups(_view_set(recipe), crops=_is_resident(recipe))
-    costs = [_group_cost(group, _input_side(recipe, group.size)) for group in groups]
+    costs = [_group_cost(group, _input_side(recipe, group.shape[0])) for group in groups]
     return Cost(
         launches=sum(cost.launches for cost in costs),
         bytes_moved=sum(cost.bytes_moved for cost in costs),

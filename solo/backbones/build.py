@@ -82,7 +82,9 @@ def feature_width(
     """Found by a forward at each of `sizes`, which also shows that the network accepts them."""
     shapes = set()
     for size in sizes:
-        images = torch.zeros(2, len(spec.mean), *as_shape(size))
+        # With two images, an output that lacks the batch's dimension shows.
+        count = 1 if adapter_for(net).is_headless else 2
+        images = torch.zeros(count, len(spec.mean), *as_shape(size))
         try:
             with probing(net):
                 feats = adapter_for(net).features(images)
@@ -127,5 +129,5 @@ def freeze_unused(net: nn.Module, spec: BackboneSpec) -> None:
 def patch_width(net: nn.Module, channels: int, size: int | Shape) -> int:
     """The width of a patch's features, found by a forward. It can differ from `feature_width`."""
     with probing(net):
-        images = torch.zeros(2, channels, *as_shape(size))
+        images = torch.zeros(1, channels, *as_shape(size))
         return adapter_for(net).tokens(images).patches.shape[2]

@@ -126,8 +126,6 @@ def checked(net: Any, origin: str) -> nn.Module:
             raise ConfigError(f"{origin}: {name} has no shape yet. Run the network once first.")
         if value.is_meta:
             raise ConfigError(f"{origin}: {name} is on the meta device, so it has no values.")
-    if not list(net.parameters()):
-        raise ConfigError(f"{origin}: {type(net).__name__} has no parameters.")
     return net
 
 

@@ -177,7 +177,7 @@ def _mask_token_of(folder: Path, method: str | None) -> torch.Tensor | None:
 
 def _read_file(path: Path, hints: Hints) -> Stored:
     is_index = path.name.endswith(weight_files.INDEX)
-    checkpoint = weight_files.read_shards(path) if is_index else checkpoints.read_tensors(path)
+    checkpoint: Any = weight_files.read_shards(path) if is_index else checkpoints.read_tensors(path)
     if not (isinstance(checkpoint, dict) and "format_version" in checkpoint):
         return importers.import_checkpoint(path, checkpoint, hints)
     files.check_version(checkpoint, path, checkpoints.FORMAT_VERSION)

@@ -10,7 +10,7 @@ from types import FrameType
 
 import solo
 from solo import signals
-from solo.cli import images, listing, models, sweeping, training
+from solo.cli import evaluating, images, listing, models, sweeping, training
 from solo.errors import Interrupted, SoloError
 from solo.train.output.console import show_warnings
 
@@ -19,7 +19,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="solo", description=solo.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"solo {solo.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (training, models, sweeping, images, listing):
+    for module in (training, evaluating, models, sweeping, images, listing):
         module.add_commands(commands)
     return parser
 

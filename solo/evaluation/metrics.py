@@ -5,6 +5,7 @@ They agree with scikit-learn's. A class or label that the images lack is left ou
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -42,6 +43,8 @@ MIOU = Metric("mIoU", "mIoU", is_percentage=True, is_rate=False)
 PIXEL_ACCURACY = Metric("pixel_accuracy", "pixel accuracy", is_percentage=True, is_rate=False)
 RECALL_AT = {k: Metric(f"recall@{k}", f"recall@{k}") for k in (1, 5, 10)}
 
+_SIDES: tuple[Literal["left", "right"], ...] = ("left", "left", "right")
+
 Scores = dict[Metric, np.ndarray]
 
 
@@ -75,7 +78,7 @@ def of_labels(jackknife: Jackknife, truth: np.ndarray, scores: np.ndarray) -> Sc
         size = len(thresholds) + 1
         positives, at_least, above = (
             jackknife.histogram(rows, np.searchsorted(thresholds, -values[rows], side), size)
-            for rows, side in ((column == 1, "left"), (column == 0, "left"), (column == 0, "right"))
+            for rows, side in zip((column == 1, column == 0, column == 0), _SIDES, strict=True)
         )
         true = positives.cumsum(1)
         false = at_least.cumsum(1)

@@ -54,7 +54,9 @@ def build(
     name: str, groups: list[dict[str, Any]], lr: float, options: Mapping[str, Any]
 ) -> torch.optim.Optimizer:
     plain_name = name.removeprefix(_LOOKAHEAD)
-    given = {key: tuple(v) if isinstance(v, list) else v for key, v in options.items()}
+    given: dict[str, Any] = {
+        key: tuple(v) if isinstance(v, list) else v for key, v in options.items()
+    }
     if "deterministic" in _arguments(plain_name):  # or each rank would draw its own numbers
         given.setdefault("deterministic", True)
     optimizer = create_optimizer_v2(groups, plain_name, lr=lr, **given)

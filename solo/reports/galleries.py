@@ -44,6 +44,8 @@ class Gallery:
     text: str
     rows: list[list[Tile | None]]
     legend: list[tuple[str, str]] = field(default_factory=list)  # (CSS class, text)
+    colours: list[tuple[str, str]] = field(default_factory=list)  # a legend of (colour, text)
+    tile_width: int = 132
 
     def sheet(self) -> Image.Image:
         size = THUMBNAIL, THUMBNAIL

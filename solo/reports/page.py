@@ -1,12 +1,8 @@
-"""Putting a report together. All text reaches the page through the template's escaping."""
+"""Putting a report together."""
 
-import re
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
-import solo
 from solo import files, runs
 from solo.data.dataset import is_at_hand, open_dataset
 from solo.data.sources.base import Source
@@ -14,6 +10,7 @@ from solo.errors import ConfigError, DataError, SoloError, log
 from solo.files import Place, Places
 from solo.reports import charts
 from solo.reports.galleries import Gallery, galleries
+from solo.reports.rendering import is_page, write_page
 from solo.reports.run import Run
 from solo.reports.sample import Sample
 
@@ -42,17 +39,12 @@ def report(folders: Places, out: Place | None = None, *, backbone: Any = None) -
     if out and Path(out).suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"--out must end in .html, not {out}.")
     default = Path(runs.REPORT) if given[1:] else given[0] / runs.REPORT
-    path = files.output_file(out or default, "--out", kind="a report on runs", is_kind=_is_report)
+    path = files.output_file(out or default, "--out", kind="a report on runs", is_kind=is_page)
     if len(found) == 1:
         write_run_report(found[0], path, backbone=backbone)
     else:
         write_comparison(found, path)
     return path
-
-
-def _is_report(path: Path) -> bool:
-    with path.open("rb") as file:
-        return bool(re.search(rb'<meta name="generator" content="solo \d', file.read(2048)))
 
 
 def _runs_in(folder: Path) -> list[Path]:
@@ -120,20 +112,14 @@ def _write(path: Path, each: list[Run], **content: Any) -> None:
         if (curves := {n: run.curves[name] for n, run in enumerate(each) if name in run.curves})
     ]
     labels = [run.folder.absolute().name for run in each]
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("solo.reports", "."),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    page = environment.get_template("page.html").render(
+    write_page(
+        path,
+        "page.html",
         runs=each,
         labels=labels if len(set(labels)) == len(labels) else [str(run.folder) for run in each],
         curves=[chart for chart in drawn if chart.metric in _MAIN_CURVES],
         more_curves=[chart for chart in drawn if chart.metric not in _MAIN_CURVES],
         names=_MAIN_CURVES,
         frame=charts,
-        version=solo.__version__,
         **content,
     )
-    files.write_text(path, page)

@@ -185,7 +185,7 @@ def read_embeddings(path: Place, fingerprint: str) -> tuple[list[str], Tensor]:
             files.check_version(version, Path(path), FORMAT_VERSION)
             if str(arrays["model"]) != fingerprint:
                 raise DataError(
-                    f"{path} comes from another model, size or --fit. Embed the images again."
+                    f"{path} comes from another model or size, or another --fit. Embed it again."
                 )
             feats = torch.from_numpy(arrays["embeddings"])
             if not feats.isfinite().all():

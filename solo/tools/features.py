@@ -96,9 +96,11 @@ class Extractor:
             self.spec = replace(self.spec, nodata=float(nodata))
         self.net = net.to(self.device).eval()
         self.fit = fit or "center"
+        self.tile_size = tile_size
         self.view_set = _view_set(self.spec, self.fit, tile_size)
         self._warns_of_cropping = fit is None
         self._looked_at: list[Source] = []
+        self.is_quiet = False  # about the images, if another extractor has seen them
         self.pipeline = Pipeline(
             self.spec.mean,
             self.spec.std,
@@ -107,16 +109,29 @@ class Extractor:
             device=self.device,
         )
 
+    def seeing(self, view_set: Whole) -> "Extractor":
+        """The same model and decoder, with another view of each image."""
+        other = copy.copy(self)
+        other.view_set = view_set
+        other.fit = "whole"
+        return other
+
+    def running(self, net: nn.Module) -> "Extractor":
+        """The same input, for another network such as a classifier."""
+        other = copy.copy(self)
+        other.net = net.to(self.device).eval()
+        return other
+
     def _decoder(self) -> Decoder:
         spec = self.spec
         return Decoder(len(spec.mean), value_range=spec.value_range, nodata=spec.nodata)
 
-    def look_at(self, source: Source, title: str) -> None:
+    def look_at(self, source: Source, title: str, warn_of_cropping: bool = True) -> None:
         """Find the value range of deep images, and warn of what the model will not see.
 
         The first range that is found holds for all later sources.
         """
-        if source in self._looked_at:
+        if self.is_quiet or source in self._looked_at:
             return
         self._looked_at.append(source)
         sample = source if source.shuffles else Subset(source, np.arange(len(source))[:_LOOKED_AT])
@@ -144,7 +159,7 @@ class Extractor:
                 "--value-range LOW HIGH to the values that are black and white."
             )
         cut = share_mostly_cut(facts, spec.input_shape[1] / spec.input_shape[0])
-        if self._warns_of_cropping and cut > _FEW_LONG_IMAGES:
+        if warn_of_cropping and self._warns_of_cropping and cut > _FEW_LONG_IMAGES:
             self._warns_of_cropping = False
             log.warning(
                 f"{cut:.0%} of the images in {title} are so long that only their centre, which is "
@@ -187,7 +202,7 @@ class Extractor:
                 bar.update(seen + len(skipped) - bar.n)
         if not seen:
             raise skipping.too_many(skipped, f"{title}: no image can be read.")
-        if skipped:
+        if skipped and not self.is_quiet:
             name, why = next(iter(skipped.items()))
             log.warning(
                 "Left out %d images that cannot be read, such as %s: %s. `solo check` lists them.",

@@ -162,11 +162,11 @@ def _warn_of_partial_batches(run: Run) -> None:
 def _draws_unkeyed_numbers(model: BaseMethod) -> bool:
     net = model.backbone
     norms = [layer for layer in batch_norms(net) if layer.training]
-    with torch.random.fork_rng([]), keyed(drop_layers(net), torch.zeros(2).long()):
+    with torch.random.fork_rng([]), keyed(drop_layers(net), torch.zeros(1).long()):
         for layer in norms:
             layer.eval()
         before = torch.get_rng_state()
-        adapter_for(net).features(torch.zeros(2, len(model.spec.mean), *model.spec.input_shape))
+        adapter_for(net).features(torch.zeros(1, len(model.spec.mean), *model.spec.input_shape))
         for layer in norms:
             layer.train()
         return not torch.equal(before, torch.get_rng_state())

@@ -115,7 +115,6 @@ def test_a_list_of_paths_alone(folder):
     [
         (b"nothing.png\n", "names no image that exists"),
         (b"pics/bee/x/y.png,a\nTotal,1\n", "line 2: 'Total'"),
-        (b"pics/bee/x/y.png,a,b\n", "none is headed `label`"),
         (b"pics/bee/x/y.png\n\xe9.png", "line 2: not UTF-8"),
     ],
 )
@@ -213,8 +212,9 @@ def test_links_litter_and_names(tmp_path):
 
 
 def test_a_folder_of_splits_is_not_taken_for_classes(images):
-    with pytest.raises(solo.ConfigError, match="look like splits"):
-        opened(train_path=images)
+    dataset = opened(train_path=images)
+    assert (len(dataset.train), len(dataset.val)) == (130, 11)
+    assert dataset.train.classes == ["ant", "bee", "cat"]
     assert len(opened(train_path=images, no_labels=True).train) == 141
 
 

@@ -125,7 +125,7 @@ def test_ijepas_padded_masks_have_few_shapes():
     for model.static_shapes in (False, True):
         shapes = set()
         for model.clock.step in range(40):
-            [(context, targets)] = model.draw_masks(views)
+            [(context, targets, _)] = model.draw_masks(views)
             shapes.add((context.shape, targets.shape))
         counts.append(len(shapes))
     assert counts[0] > 20 and counts[1] <= 4

@@ -137,7 +137,7 @@ def test_search(model, images, capsys):
     ("words", "named"),
     [
         ("knn MODEL --train IMAGES/train/ant --val IMAGES/val", "--train must hold"),
-        ("knn MODEL --train IMAGES --val IMAGES/val", "--train must hold"),
+        ("knn MODEL --train IMAGES --val IMAGES --split nothing", "has no split nothing"),
         ("knn MODEL --train IMAGES/train --val IMAGES/val --k 0", "--k"),
         ("knn nothing --train IMAGES/train --val IMAGES/val", "nothing"),
         ("embed MODEL IMAGES/val --out f.csv", ".npz"),

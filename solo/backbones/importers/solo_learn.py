@@ -10,7 +10,8 @@ from timm.models import convnext, metaformer, swin_transformer
 from torch import Tensor
 
 from solo import files
-from solo.backbones.build import ALIASES, build_backbone
+from solo.backbones.build import build_backbone
+from solo.backbones.families.timm_network import ALIASES
 from solo.backbones.importers import lightly
 from solo.backbones.importers.architectures import VIT_SIZES, count, resnet_name
 from solo.backbones.importers.state_dict import under

@@ -65,9 +65,9 @@ class OwnTransform:
         if view.shape[2] == 1 and channels == 3:
             view = view.repeat(3, axis=2)
         if view.shape[2] != channels:
-            shape = tuple(made.shape) if hasattr(made, "shape") else view.shape
+            found = tuple(getattr(made, "shape", view.shape))
             raise ConfigError(
-                f"{self.name} returns {view.shape[2]} channels (shape {shape}), but data.channels "
+                f"{self.name} returns {view.shape[2]} channels (shape {found}), but data.channels "
                 f"is {channels}. {_CONTRACT}"
             )
         if view.dtype == np.uint8:

@@ -221,7 +221,7 @@ def open_h5(path: str, name: str = "/") -> Any:
 
 def h5_shapes(path: str, _: str = "") -> Shapes:
     """Of the arrays at the top and in its groups, if those are few enough to be splits."""
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for name, item in open_h5(path).items():
         members = {name: item}
         if hasattr(item, "keys"):

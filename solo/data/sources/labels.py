@@ -69,6 +69,8 @@ def label_from_text(
     else:
         source.label_by(coded)
         _warn_of_near_twins(source.classes, where)
+        if label_type == "auto":
+            _warn_of_joined_names(source.classes, where)
 
 
 def _are_measurements(name: str, cells: Iterable[str]) -> bool:
@@ -156,6 +158,8 @@ def _recombine(sets: list[list[str]], separator: str) -> bool:
         for place, label in enumerate(labels):
             places[label].add((place, len(labels) > 1))
     several = [labels for labels in sets if len(labels) > 1]
+    if len({frozenset(labels) for labels in several if len(set(labels)) > 1}) < 2:
+        return False
     if all(alone.issuperset(labels) for labels in several):
         return True
     moving = sum(len(found) > 1 for found in places.values())
@@ -290,3 +294,15 @@ def explain_targets(source: Source, key: str) -> str | None:
         f"The labels in {key} are {what}, so its images have no classes. Pretraining ignores "
         f"them, and `solo evaluate` uses them.{'' if source.targets.kind == 'masks' else advice}"
     )
+
+
+def _warn_of_joined_names(classes: list[str], where: str) -> None:
+    known = set(classes)
+    for name in classes:
+        parts = set(re.split(r"[|;, ]+", name))
+        if len(parts) > 1 and parts <= known:
+            log.warning(
+                f"{where}: {name!r} is read as one class. If it is several labels, set "
+                f"{option('label_type')} to multilabel."
+            )
+            return

@@ -76,7 +76,8 @@ def _columns(rows: Iterable[list[str]]) -> list[Names]:
     for chunk in in_chunks(rows):
         columns = list(zip_longest(*chunk, fillvalue=""))
         pieces += [[b"\0" * done] for _ in columns[len(pieces) :]]
-        for piece, cells in zip_longest(pieces, columns, fillvalue=[""] * len(chunk)):
+        columns += [("",) * len(chunk)] * (len(pieces) - len(columns))
+        for piece, cells in zip(pieces, columns, strict=True):
             piece.append(packed(cell.replace("\0", "") for cell in cells))
         done += len(chunk)
     return [Names.of_packed(pieces.pop(0)) for _ in range(len(pieces))]

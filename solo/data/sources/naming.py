@@ -116,7 +116,9 @@ def _pair_masks(
     if not masks or is_mask.all():
         return None
     images = np.flatnonzero(~is_mask)
-    partners = np.array([masks.get((places[codes[i]], _stem(paths[i])), ABSENT) for i in images])
+    partners = np.array(
+        [masks.get((places[codes[i]], _stem(paths[i])), ABSENT) for i in images.tolist()]
+    )
     paired = int((partners != ABSENT).sum())
     if paired >= (len(masks) if by_folder else len(images)) / 2:
         if paired < len(masks):

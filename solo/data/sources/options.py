@@ -44,6 +44,10 @@ class ReadOptions:
         """The same options, for the validation images."""
         return replace(self, for_validation=True)
 
+    def with_label_type(self, label_type: Any) -> "ReadOptions":
+        """Unless the user has stated one."""
+        return replace(self, label_type=label_type) if self.label_type == "auto" else self
+
     def as_flags(self) -> list[str]:
         """The options that are set, for a command that a message suggests."""
         flags = []

@@ -69,6 +69,7 @@ class Segmentation(Task):
             )
 
     def encode(self, extractor: Extractor, source: Source, title: str) -> tuple[np.ndarray, Any]:
+        extractor.look_at(source, title, warn_of_cropping=False)
         shape = whole_images.input_shape(extractor, self.aspect)
         indexes = []
         stored = DiskArrays()

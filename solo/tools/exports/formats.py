@@ -28,11 +28,10 @@ from solo.backbones.families.timm_vit import AnySize
 from solo.backbones.families.torchvision_cnn import PREFIX as TORCHVISION
 from solo.backbones.spec import MASK_TOKEN, BackboneSpec, Stored, Weights, is_own
 from solo.backbones.store import EXPORTED, describe, save_backbone
-from solo.config.blocks.views import as_size
+from solo.config.blocks.views import Shape, as_size
 from solo.config.convert import plain
 from solo.errors import ConfigError, DataError, extra
 from solo.nn.positions import RESIZINGS, resize_positions
-from solo.nn.tokens import Grid
 from solo.tools.exports.comparing import Written, gap, random_images, refusal
 from solo.tools.exports.for_transformers import to_transformers
 
@@ -65,10 +64,7 @@ def to_timm(net: nn.Module, stored: Stored, folder: Path) -> Written:
     if not timm.model_entrypoint(name).__module__.startswith("timm."):
         raise refusal("timm", spec, "of your own, which timm does not know")
     if "pos_embed" in weights and isinstance(net, AnySize):
-        weights["pos_embed"], grid = _positions_for_timm(net, spec)
-        size = as_size(
-            (grid[0] * net.patch_embed.patch_size[0], grid[1] * net.patch_embed.patch_size[1])
-        )
+        weights["pos_embed"], size = _positions_for_timm(net, spec)
         arguments["img_size"] = plain(size)
         kept = {key: value for key, value in spec.kwargs.items() if key != "position_resizing"}
         spec = replace(spec, kwargs=kept | {"img_size": plain(size)})
@@ -96,8 +92,8 @@ def to_timm(net: nn.Module, stored: Stored, folder: Path) -> Written:
     return gap(net, loaded, spec), 'Load it: timm.create_model("local-dir:PATH", pretrained=True)'
 
 
-def _positions_for_timm(net: Any, spec: BackboneSpec) -> tuple[Tensor, Grid]:
-    """Position embeddings at their full size, and their grid.
+def _positions_for_timm(net: Any, spec: BackboneSpec) -> tuple[Tensor, int | Shape]:
+    """Position embeddings at their full size, and the size of the images that they are for.
 
     timm resizes them in one way only. Where that is not this network's, they get the smallest
     change after which timm arrives at the same embeddings for the model's input size.
@@ -105,17 +101,18 @@ def _positions_for_timm(net: Any, spec: BackboneSpec) -> tuple[Tensor, Grid]:
     stored = tuple(net.patch_embed.grid_size)
     used = net.patch_embed.dynamic_feat_size(spec.input_shape)
     positions = net.pos_embed.detach()
+    full_size = as_size(net.patch_embed.img_size)
     if used == stored or net.position_resizing == RESIZINGS[0]:
-        return positions, stored
+        return positions, full_size
     wanted = net.resized(positions, used)
     if used[0] > stored[0] or used[1] > stored[1]:
-        return wanted, used
+        return wanted, spec.size
     count = math.prod(stored)
     resizing = resize_positions(torch.eye(count, dtype=torch.float64), stored, used, RESIZINGS[0])
     error = wanted[0, -len(resizing) :] - resizing @ positions[0, -count:].double()
     corrected = positions.clone()
     corrected[0, -count:] += (torch.linalg.pinv(resizing) @ error).float()
-    return corrected, stored
+    return corrected, full_size
 
 
 def _model_card(net: nn.Module, stored: Stored, name: str) -> str:

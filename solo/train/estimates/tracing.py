@@ -129,7 +129,7 @@ def augmentation_bytes(run: Run) -> int:
     with FakeTensorMode(allow_non_fake_inputs=True), LiveBytes() as tracked:
         for group in size_groups(view_set, crops=False):
             count = run.local_batch_size * len(group.positions)
-            shape = (count, group.size, group.size, len(run.plan.spec.mean))
+            shape = (count, *group.shape, len(run.plan.spec.mean))
             rows = torch.zeros(count, draws.COLUMNS, dtype=_dtype(run))
             plain_views(torch.zeros(shape, dtype=torch.uint8), rows, group)
     return tracked.peak

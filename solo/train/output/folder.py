@@ -74,13 +74,13 @@ def stored_run(folder: Path, plan: Plan, wanted: Manifest) -> StoredRun | None:
     saved = read_manifest(folder)
     if saved is None:
         return None
-    last_step = read_summary(folder).get("step") if plan.cfg.run_dir else None
+    last_step = int(read_summary(folder).get("step", 0)) if plan.cfg.run_dir else 0
     longer = with_length_of(saved, wanted)
     asks_for_more = last_step and plan.length.total_steps > last_step
     if asks_for_more and longer.experiment != saved.experiment and (folder / "last.ckpt").exists():
         comparison = compare(longer, wanted, plan)
         if comparison.same_run:
-            return StoredRun(folder, longer, comparison, int(last_step))
+            return StoredRun(folder, longer, comparison, last_step)
     return StoredRun(folder, saved, compare(saved, wanted, plan))
 
 

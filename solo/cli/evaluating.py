@@ -1,0 +1,65 @@
+"""`solo evaluate`, `solo predict` and `solo curate`."""
+
+import argparse
+import json
+from typing import Any
+
+import solo
+from solo.cli.images import IMAGES
+from solo.cli.models import model_command, model_options
+
+_TASKS = ("classes", "multilabel", "regression", "retrieval", "segmentation")
+
+
+def add_commands(commands: Any) -> None:
+    summary = "compare models on your task, with few labels and with all"
+    parser = model_command(commands, "evaluate", _evaluate, summary, nargs="+")
+    add = parser.add_argument
+    add("--train", metavar="IMAGES", required=True, help="the labelled images to learn from")
+    add("--val", metavar="IMAGES", required=True, help="the labelled images to score on")
+    add("--shots", metavar="N,...", help="labels for each class (1,5,20,all)")
+    add("--draws", type=int, help="draws of the labels (20; 5 for segmentation)")
+    add("--task", choices=_TASKS, help="default: it follows from the targets")
+    explanation = "a mask value or class that is neither learned nor scored; may be repeated"
+    add("--ignore-label", type=_integer, metavar="N", action="append", help=explanation)
+    add("--json", action="store_true", help="print the result as JSON")
+    add("--out", metavar="DIR", help="a folder for report.html and the best model with its head")
+
+    model = {
+        "metavar": "PREDICTOR",
+        "help": "DIR/best of `solo evaluate`, or a run of `solo linear`",
+    }
+    parser = model_command(commands, "predict", _predict, "label new images", **model)
+    parser.add_argument("images", metavar="IMAGES", nargs="+", help=IMAGES)
+    parser.add_argument(
+        "--out", metavar="PATH", required=True, help="a .csv, or a folder for masks"
+    )
+
+    summary = "find near-duplicates, outliers and the images to label next"
+    add = model_command(commands, "curate", _curate, summary).add_argument
+    add("images", metavar="IMAGES", nargs="+", help=f"{IMAGES}; or embed's .npz")
+    add("--out", metavar="DIR", required=True, help="a folder for the lists and report.html")
+    add("--pick", type=int, metavar="N", help="how many diverse images to list in pick.csv (100)")
+    add("--val", metavar="IMAGES", help="validation images, to find copies that leak into them")
+    explanation = "the correlation of edges from which two images are copies (0.85)"
+    add("--threshold", type=float, help=explanation)
+
+
+def _integer(text: str) -> int:
+    """Also 0xRRGGBB, for a colour."""
+    return int(text, 16 if text.lower().startswith("0x") else 10)
+
+
+def _evaluate(args: argparse.Namespace) -> None:
+    own = {name: getattr(args, name) for name in ("shots", "task", "ignore_label", "out", "draws")}
+    evaluation = solo.evaluate(args.model, args.train, args.val, **own, **model_options(args))
+    print(json.dumps(evaluation.as_json(), indent=2) if args.json else evaluation)
+
+
+def _predict(args: argparse.Namespace) -> None:
+    print(f"Predictions: {solo.predict(args.model, args.images, args.out, **model_options(args))}")
+
+
+def _curate(args: argparse.Namespace) -> None:
+    own = {name: getattr(args, name) for name in ("pick", "val", "threshold")}
+    print(solo.curate(args.model, args.images, args.out, **own, **model_options(args)))

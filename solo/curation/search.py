@@ -1,0 +1,64 @@
+"""Each embedding's nearest others: exactly in a small collection, and with faiss in a large one."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from solo import rng
+from solo.errors import extra
+from solo.eval.knn import neighbours
+from solo.progress import activity
+
+EXACT_UP_TO = 20_000  # images
+_CELLS_SEARCHED = 8
+_TRAINED_FOR_EACH_CELL = 40
+_AT_A_TIME = 16_384
+
+
+def library_for(count: int) -> Any:
+    """faiss, if `count` images need it."""
+    if count <= EXACT_UP_TO:
+        return None
+    return extra("faiss", "curate", f"Curating more than {EXACT_UP_TO:,} images")
+
+
+def nearest_others(feats: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """(N, k) cosines and positions for (N, D) unit vectors, the nearest first."""
+    k = min(k, len(feats) - 1)
+    if library_for(len(feats)):
+        cosines, places = _approximate(feats, k + 1)
+    else:
+        cosines, places = neighbours(feats, feats, k + 1, "cosine")
+    is_itself = places == torch.arange(len(feats))[:, None]
+    is_itself[:, -1] |= ~is_itself.any(1)  # among many copies, it may not have been found
+    return cosines[~is_itself].view(len(feats), k), places[~is_itself].view(len(feats), k)
+
+
+def _approximate(feats: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """An inverted file with about √N cells, so the time grows as N^1.5. It holds a byte for each
+    number, which is a quarter of the embeddings' memory."""
+    faiss = library_for(len(feats))
+    count, width = feats.shape
+    cells = math.isqrt(count)
+    index = faiss.index_factory(width, f"IVF{cells},SQ8")
+    index.cp.niter = 10
+    index.nprobe = _CELLS_SEARCHED
+    sample = rng.permutation(rng.key("cells"), count)[: _TRAINED_FOR_EACH_CELL * cells]
+    cosines = torch.empty(count, k)
+    places = torch.empty(count, k, dtype=torch.int64)
+    with activity("Searching for each image's neighbours") as work:
+        index.train(feats[sample].numpy())
+        for part in feats.split(_AT_A_TIME):
+            index.add(part.numpy())
+        for start in range(0, count, _AT_A_TIME):
+            work.detail = f"{start:,} of {count:,}"
+            rows = slice(start, start + _AT_A_TIME)
+            squares, found = map(torch.from_numpy, index.search(feats[rows].numpy(), k))
+            # A cell with too few images leaves -1, for which the last that was found stands.
+            last = ((found >= 0).sum(1, keepdim=True) - 1).clamp(min=0)
+            columns = torch.arange(k).minimum(last)
+            cosines[rows] = 1 - squares.gather(1, columns) / 2
+            places[rows] = found.gather(1, columns).clamp(min=0)
+    return cosines, places

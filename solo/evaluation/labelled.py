@@ -1,0 +1,94 @@
+"""From `--train` and `--val` to the labelled images of a task."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from solo.batch import NO_LABEL
+from solo.data.sources import identity
+from solo.data.sources.base import Source, Subset, in_order
+from solo.data.sources.options import ReadOptions
+from solo.data.sources.targets import MultiLabels, Numbers
+from solo.data.sources.text import Coded
+from solo.errors import ConfigError, DataError, log
+from solo.evaluation.tasks import TASKS, Task
+from solo.evaluation.tasks.base import listing
+from solo.files import Places
+from solo.tools.inputs import training_images, validation_images
+
+
+def open_task(
+    train: Places, val: Places, name: str | None, reading: ReadOptions, ignored: Sequence[int]
+) -> tuple[type[Task], Source, Source]:
+    """The kind of task, and the images of each side that have a target."""
+    if name is not None and name not in TASKS:
+        raise ConfigError(f"--task must be one of {', '.join(TASKS)}, not {name}.")
+    if name and TASKS[name].targets != "masks":
+        reading = reading.with_label_type(TASKS[name].targets)
+    training = training_images(train, reading)
+    kind = _kind(training, "--train")
+    if kind != "masks":  # a few rows may not show what the whole column is
+        reading = reading.with_label_type(kind)
+    validation = validation_images(val, reading)
+    task = TASKS[name] if name else next(each for each in TASKS.values() if each.targets == kind)
+    for key, source in (("--train", training), ("--val", validation)):
+        if _kind(source, key) != task.targets:
+            raise DataError(
+                f"The task {task.name} needs {task.targets}, but {key} has {_kind(source, key)}."
+            )
+    if ignored and kind == "classes":
+        for source in (training, validation):
+            codes, names = source.class_names()
+            kept = ["" if name in map(str, ignored) else name for name in names]
+            source.label_by(Coded(codes, kept))
+    _match_names(training, validation)
+    training = _with_targets(training, "--train")
+    validation = _with_targets(validation, "--val")
+    if not task.allows_overlap:
+        identity.warn_of_overlap(training, validation, "--train", "--val")
+    return task, training, validation
+
+
+def _kind(source: Source, key: str) -> str:
+    if source.targets:
+        return source.targets.kind
+    if not source.labelled:
+        raise DataError(
+            f"{key} has no labels. Give a folder with a folder for each class, a folder with "
+            "images/ and masks/, or a table with a column of labels (--label-column)."
+        )
+    return "classes"
+
+
+def _match_names(train: Source, val: Source) -> None:
+    """Classes and labels are matched by name."""
+    ours = train.targets
+    theirs = val.targets
+    if isinstance(ours, MultiLabels) and isinstance(theirs, MultiLabels):
+        names = list(dict.fromkeys([*ours.names, *theirs.names]))
+        train.targets = ours.with_names(names)
+        val.targets = theirs.with_names(names)
+    elif isinstance(ours, Numbers) and isinstance(theirs, Numbers):
+        if len(ours.names) != len(theirs.names):
+            raise DataError(
+                f"--train has the targets {listing(ours.names)}, and --val {listing(theirs.names)}."
+            )
+        if sorted(ours.names) == sorted(theirs.names):
+            val.targets = Numbers(
+                ours.names, theirs.values[:, [*map(theirs.names.index, ours.names)]]
+            )
+    elif ours is None:
+        classes = in_order({*train.classes, *val.classes})
+        for source in (train, val):
+            source.labels = source.labels_in(classes)
+            source.classes = classes
+
+
+def _with_targets(source: Source, key: str) -> Source:
+    known = source.targets.known if source.targets else source.labels != NO_LABEL
+    if known.sum() < 2:
+        raise DataError(f"{key} has {known.sum()} images with a label, and needs two or more.")
+    if not known.all():
+        example = source.name(int(known.argmin()))
+        log.warning(f"{(~known).sum()} images of {key} have no label, such as {example}.")
+    return Subset(source, np.flatnonzero(known))

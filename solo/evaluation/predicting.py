@@ -1,0 +1,147 @@
+"""`solo predict`: a PREDICTOR's answers for new images."""
+
+import csv
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+from torch import Tensor
+
+from solo import files
+from solo.backbones.store import Model
+from solo.data.sources.base import Source
+from solo.data.sources.options import ReadOptions
+from solo.errors import ConfigError, DataError
+from solo.files import Place, Places
+from solo.tools import whole_images
+from solo.tools.features import Extractor
+from solo.tools.inputs import all_images
+from solo.tools.predictors import Outputs, Predictor, read_predictor
+
+_COLUMNS = ["path", "label", "confidence"]
+_SOFTWARE = "solo predict"
+
+
+def predict(predictor: Model, images: Places, out: Place, **options: Any) -> Path:
+    """Apply `DIR/best` of `solo.evaluate`, or a run of `solo.linear`, to new images.
+
+    `out` becomes a CSV file with `path`, `label` and `confidence`, or for segmentation a folder
+    with a mask for each image. Unreadable images are left out, with a warning. `options` are those
+    of `solo.knn`.
+    """
+    reading = ReadOptions.take_from(options)
+    best = Path(predictor).expanduser() / "best"
+    model = best if best.is_dir() else predictor
+    found = read_predictor(model, backbone=options.get("backbone"))
+    if found is None:
+        raise DataError(
+            f"{predictor} has no head to predict with. Give the folder best/ that `solo evaluate` "
+            "writes into its --out, or a finished run of `solo linear`."
+        )
+    source = all_images(images, reading)
+    outputs = found.outputs
+    if options.get("fit") is None:
+        options |= {"fit": outputs.fit, "tile_size": options.get("tile_size") or outputs.tile_size}
+    extractor = Extractor(model, **options)
+    inputs = [predictor, *files.listed(images)]
+    if outputs.task == "segmentation":
+        return _write_masks(found, extractor, source, out, inputs)
+    if Path(out).suffix.lower() != ".csv":
+        raise ConfigError(f"--out must end in .csv for a predictor of {outputs.task}, not {out}.")
+    path = files.output_file(
+        out, "--out", kind="a table of predictions", is_kind=_is_table, inputs=inputs
+    )
+    rows: list[list[Any]] = [_COLUMNS + (outputs.names if outputs.task != "classes" else [])]
+    for indexes, logits in _logits(found, extractor, source):
+        for index, cells in zip(indexes.tolist(), _cells(logits, outputs), strict=True):
+            rows.append([source.name(index), *cells])
+    rows[0] = _COLUMNS + [f"{name} (output)" if name in _COLUMNS else name for name in rows[0][3:]]
+    files.write_csv(path, rows)
+    return path
+
+
+def _is_table(path: Path) -> bool:
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return next(csv.reader(file))[: len(_COLUMNS)] == _COLUMNS
+
+
+@torch.no_grad()
+def _logits(
+    predictor: Predictor, extractor: Extractor, source: Source
+) -> Iterator[tuple[np.ndarray, Tensor]]:
+    head = predictor.head
+    if head is None:
+        assert predictor.classifier
+        extractor = extractor.running(predictor.classifier)
+    for features in extractor.batches(source, "IMAGES"):
+        yield features.indexes, head(features.pooled) if head else features.pooled
+
+
+def _cells(logits: Tensor, outputs: Outputs) -> Iterator[list[Any]]:
+    """The label, the confidence and any further columns of each image."""
+    for row in logits:
+        if outputs.task == "classes":
+            best = row.softmax(0).max(0)
+            yield [outputs.names[int(best.indices)], round(float(best.values), 6)]
+        elif outputs.task == "multilabel":
+            chances = row.sigmoid()
+            present = [name for name, logit in zip(outputs.names, row, strict=True) if logit > 0]
+            least_sure = float(torch.maximum(chances, 1 - chances).min())
+            yield ["|".join(present), *(round(p, 6) for p in [least_sure, *chances.tolist()])]
+        else:
+            values = [float(f"{value:.7g}") for value in row.tolist()]
+            yield [values[0], "", *values]
+
+
+def _write_masks(
+    predictor: Predictor, extractor: Extractor, source: Source, out: Place, inputs: list[Place]
+) -> Path:
+    outputs = predictor.outputs
+    assert predictor.head and outputs.input_shape and outputs.mask_values
+    stems = _stems(source)
+    values = np.array(outputs.mask_values)
+    if not 0 <= values.min() <= values.max() < 2**16:
+        raise DataError(
+            "A PNG mask cannot hold this predictor's values, which must be 0 to 65,535."
+        )
+    values = values.astype(np.uint8 if values.max() < 256 else np.uint16).squeeze()
+    marked = PngInfo()
+    marked.add_text("Software", _SOFTWARE)
+    shape = (outputs.input_shape[0], outputs.input_shape[1])
+    extractor.look_at(source, "IMAGES", warn_of_cropping=False)
+    with files.output_folder(
+        out, "--out", kind="a folder of predicted masks", is_kind=_holds_predictions, inputs=inputs
+    ) as folder:
+        for index, patches in whole_images.patch_grids(extractor, source, "IMAGES", shape):
+            size = source.read(index, extractor.pipeline.decoder).shape
+            mask = values[predictor.head.mask(patches, size).numpy()]
+            with files.atomic_write(folder / f"{stems[index]}.png") as file:
+                Image.fromarray(mask).save(file, "PNG", pnginfo=marked)
+    return folder
+
+
+def _stems(source: Source) -> list[str]:
+    owners: dict[str, str] = {}
+    stems = []
+    for name in map(source.name, range(len(source))):
+        stem = os.path.splitext(os.path.basename(name))[0]
+        if owners.setdefault(stem, name) != name:
+            raise DataError(
+                f"{owners[stem]} and {name} would both get the mask {stem}.png. Predict them in "
+                "separate commands."
+            )
+        stems.append(stem)
+    return stems
+
+
+def _holds_predictions(folder: Path) -> bool:
+    def is_ours(path: Path) -> bool:
+        with Image.open(path) as image:
+            return image.info.get("Software") == _SOFTWARE
+
+    return all(map(is_ours, folder.glob("[!.]*")))

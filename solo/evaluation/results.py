@@ -1,0 +1,135 @@
+"""The outcome of `solo evaluate`: scores, paired differences and the verdict, as data and text."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from solo import files
+from solo.evaluation.baselines import PIXELS, UNTRAINED
+from solo.evaluation.metrics import Metric
+from solo.tools.intervals import Interval, Outcome
+
+Shots = int | Literal["all"]
+ALL: Literal["all"] = "all"
+
+
+@dataclass(frozen=True)
+class Result:
+    model: str
+    shots: Shots
+    scores: dict[Metric, Interval]  # in the reported unit
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Of the headline metric: `model` less `versus`, on the same labels and images."""
+
+    model: str
+    versus: str
+    shots: Shots
+    interval: Interval
+    outcome: Outcome
+
+
+@dataclass
+class Evaluation:
+    """`as_json()` is what `solo evaluate --json` prints, and `str()` what it prints without."""
+
+    task: str
+    metric: Metric  # the headline
+    results: list[Result]
+    differences: list[Difference]
+    best: str  # of the models that were given, with the most labels
+    train_images: int
+    val_images: int
+    draws: int
+    warnings: list[str] = field(default_factory=list)
+    folder: Path | None = None
+
+    @property
+    def models(self) -> list[str]:
+        return list(dict.fromkeys(result.model for result in self.results))
+
+    @property
+    def shots(self) -> list[Shots]:
+        return list(dict.fromkeys(result.shots for result in self.results))
+
+    def score(self, model: str, shots: Shots = ALL, metric: Metric | None = None) -> Interval:
+        [found] = [r for r in self.results if (r.model, r.shots) == (model, shots)]
+        return found.scores[metric or self.metric]
+
+    def as_json(self) -> dict[str, Any]:
+        results = [
+            {
+                "model": result.model,
+                "shots": result.shots,
+                **_numbers(result.scores[self.metric], "score"),
+                "metrics": {m.name: _numbers(i, "score") for m, i in result.scores.items()},
+            }
+            for result in self.results
+        ]
+        differences = [
+            {"model": d.model, "versus": d.versus, "shots": d.shots, "verdict": d.outcome}
+            | _numbers(d.interval, "difference")
+            for d in self.differences
+        ]
+        return {
+            "task": self.task,
+            "metric": self.metric.name,
+            "results": results,
+            "differences": differences,
+            "best": self.best,
+            "verdict": self.verdicts,
+            "train_images": self.train_images,
+            "val_images": self.val_images,
+            "draws": self.draws,
+            "warnings": self.warnings,
+        }
+
+    @property
+    def verdicts(self) -> list[str]:
+        """The first model beside each other, in a sentence for each."""
+        first = self.models[0]
+        names = {PIXELS: "raw pixels", UNTRAINED: "an untrained network"}
+        sentences = []
+        for other in self.models[1:]:
+            by_outcome: dict[str, list[Difference]] = {}
+            for difference in self.differences:
+                if (difference.model, difference.versus) == (first, other):
+                    by_outcome.setdefault(difference.outcome, []).append(difference)
+            parts = [f"{outcome} {self._where(found)}" for outcome, found in by_outcome.items()]
+            sentences.append(f"{first} beside {names.get(other, other)}: {'; '.join(parts)}.")
+        return sentences
+
+    def _where(self, found: list[Difference]) -> str:
+        each = [f"{d.shots} ({self.metric.text(d.interval.value, '+')})" for d in found]
+        listed = f"{', '.join(each[:-1])} and {each[-1]}" if each[1:] else each[0]
+        return f"with {listed} labels"
+
+    def cell(self, interval: Interval, metric: Metric | None = None, sign: str = "") -> str:
+        value, low, high = (
+            (metric or self.metric).text(number, sign)
+            for number in (interval.value, interval.low, interval.high)
+        )
+        return f"{value} [{low}, {high}]"
+
+    def __str__(self) -> str:
+        cells = [["Labels for each class", *map(str, self.shots)]]
+        for model in self.models:
+            cells.append([model, *(self.cell(self.score(model, shots)) for shots in self.shots)])
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        lines = [
+            f"Task: {self.task}. {self.metric.title} on {self.val_images} images (95% intervals):",
+            *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells),
+            *self.verdicts,
+        ]
+        if self.folder:
+            lines.append(f"Report: {self.folder / 'report.html'}")
+            lines.append(f"The best model, {self.best}, is in {self.folder / 'best'}.")
+        return "\n".join(map(files.printable, lines))
+
+
+def _numbers(interval: Interval, name: str) -> dict[str, float | None]:
+    values = {name: interval.value, "low": interval.low, "high": interval.high}
+    return {key: round(value, 6) if math.isfinite(value) else None for key, value in values.items()}
