@@ -86,7 +86,9 @@ def kinds(tmp_path_factory):
     Path(root, "config.json").write_text('{"model_type": "vit", "num_attention_heads": 2}')
     found["transformers"] = {"weights": str(root)}
     (root / "timm").mkdir()
-    timm.models._hub.save_for_hf(timm.create_model("test_resnet"), root / "timm")
+    fine = {"output_stride": 8}  # dense methods need a feature map of the tiny views
+    cnn = timm.create_model("test_resnet", **fine)
+    timm.models._hub.save_for_hf(cnn, root / "timm", model_args=fine)
     found["timm-cnn"] = {"weights": str(root / "timm")}
     found["own-cnn"] = {"weights": saved_backbone(root / "own", "small_cnn")}
     return found

@@ -102,6 +102,21 @@ def test_residual_branches_start_at_zero(recipe):
     assert scales == ["bn3"] * 5
 
 
+@pytest.mark.parametrize("recipe", ["byol", "simclr"])
+def test_the_online_probe_learns_under_the_recipes_lars(recipe):
+    """The two classes differ in brightness, which even a fresh network shows. The first epoch's
+    labels are swapped: LARS's own steps would be too small to take that back."""
+    model = narrowed(recipe, "data.no_labels=false", "data.num_classes=2", "optimizer.lr=0")
+    optimizer = model.prepare(STEPS, STEPS_PER_EPOCH)
+    labels = torch.arange(IMAGES) % 2
+    for step in range(STEPS):
+        indexes, views, _ = batch_at(model, step)
+        views = [view + 3 * labels.view(-1, 1, 1, 1) for view in views]
+        given = 1 - labels if step < STEPS_PER_EPOCH else labels
+        take_step(model, optimizer, (indexes, views, given))
+    assert torch.nn.functional.cross_entropy(model(views[0])["logits"], labels) < 0.3
+
+
 def test_a_resnet_recipe_takes_another_kind_of_backbone():
     overrides = ["backbone.name=small_cnn", "augmentations.0.crop_size=16"]
     cfg = solo.load_config("imagenet/simclr", [*overrides, "method_kwargs.proj_hidden_dim=8"])
