@@ -34,8 +34,9 @@ class Head:
 
     def mask(self, patches: Tensor, shape: tuple[int, ...]) -> Tensor:
         """The class of each pixel of an image of this `shape`, from (rows, columns, D) patches."""
-        logits = self(patches).permute(2, 0, 1)[None]  # channels last, where argmax is quick
-        return F.interpolate(logits, shape[:2], mode="bilinear")[0].permute(1, 2, 0).argmax(2)
+        logits = self(patches).permute(2, 0, 1).contiguous()
+        resized = F.interpolate(logits[None], shape[:2], mode="bilinear")[0]
+        return resized.max(0).indices  # on a CPU, argmax takes ten times as long
 
 
 @dataclass(frozen=True)
