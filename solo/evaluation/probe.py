@@ -25,6 +25,7 @@ _FOLDS = 3
 _ONE_FOLD_ABOVE = 3000  # rows
 _CURVATURE = {"softmax": 0.5, "sigmoid": 0.25, "identity": 1.0}  # bounds on the loss's Hessian
 _STEPS = 100
+_SEARCH_STEPS = 40  # enough to rank the penalties
 _LOGITS_AT_A_TIME = 1 << 20
 
 
@@ -55,7 +56,8 @@ def fit_probe(examples: Examples, groups: np.ndarray) -> Head:
     losses = torch.zeros(len(penalties))
     for held in _folds(examples, groups):
         kept = examples.rows(~held)
-        losses += _held_out_losses(solve(kept, penalties), examples.rows(held), kept)
+        heads = solve(kept, penalties, _SEARCH_STEPS)
+        losses += _held_out_losses(heads, examples.rows(held), kept)
     penalty = penalties[int(losses.argmin())] if losses.any() else _DEFAULT_PENALTY
     return solve(examples, [penalty])[0]
 
