@@ -57,6 +57,10 @@ def _evaluation(cfg: Config, folder: Path, own: dict[str, str]) -> dict[str, lis
         if "val_knn_acc1" not in summary or not data.val_path:
             return {}
         keys |= {"train_path": data.val_path, "val_path": None, "val_fraction": 0.5, "split": None}
+    if data.label_type != "auto":
+        keys["label_type"] = data.label_type
+    if data.fit != "center":
+        keys["fit"] = data.fit
     linear += [f"data.{key}={_text(value)}" for key, value in keys.items() if value]
     linear += [f"backbone.name={name}" for name in own.values()]
     if cfg.imports:
@@ -69,7 +73,9 @@ def _text(value: object) -> str:
 
 
 def _flags(data: Data) -> list[str]:
-    flags = []
+    flags = [] if data.fit == "center" else [f"--fit={data.fit}"]
+    if data.label_type != "auto":
+        flags.append(f"--label-type={data.label_type}")
     for key in _COLUMN_KEYS[:-1]:
         value = getattr(data, key) or []
         for item in value if isinstance(value, list) else [value]:

@@ -130,7 +130,8 @@ def _open(cfg: Config, given: Given = (None, None), labelled_only: bool = False)
     if data.no_labels or len(train.classes) < 2:
         train.drop_labels()
     if val and val.labelled and data.dataset == "custom":
-        identity.warn_of_overlap(train, val, "data.train_path", "data.val_path")
+        val_key = "data.val_path" if data.val_path or given[1] is not None else "data.val_split"
+        identity.warn_of_overlap(train, val, "data.train_path", val_key)
     split_by_rows = None
     if data.val_fraction:
         train, val, split_by_rows = _held_out(train, cfg, labelled_only)

@@ -20,7 +20,7 @@ from solo.data.order import Job
 from solo.data.partners import Origin
 from solo.data.render import RawBatch, Renderer
 from solo.data.sources.base import Source
-from solo.errors import ConfigError
+from solo.errors import ConfigError, log
 
 _IMAGES_TRIED = 8
 
@@ -41,6 +41,8 @@ def with_own_views(dataset: Dataset, cfg: Config, transform: Any, fewest: int) -
                 "again, as solo.pretrain(cfg, transform=...)."
             )
         return dataset
+    if cfg.view_schedule:
+        log.warning("view_schedule is ignored, because `transform=` makes the views.")
     views = try_transforms(transform, dataset.train, decoder_for(cfg), fewest)
     return replace(dataset, facts=replace(dataset.facts, own_views=views))
 

@@ -28,6 +28,7 @@ from solo.config.checks import global_batch_size
 from solo.config.fields import AUTO, Options
 from solo.config.registry import Declaration, declaration
 from solo.config.schema import Momentum, ResolvedConfig, frozen
+from solo.config.tasks import task_for
 from solo.errors import log
 from solo.nn.batchnorm import batch_norms
 
@@ -112,6 +113,7 @@ def resolve(
     if hardware:
         _make_paths_absolute(cfg, method)
         _fit_to_hardware(cfg, hardware)
+        task_for(cfg.method).fit_batch_size(cfg, facts.num_images, hardware.world_size)
         length = run_length(cfg, facts.num_images, hardware.world_size)
     else:
         batch = global_batch_size(cfg, distributed.world_size())

@@ -34,7 +34,7 @@ def load_weights(
     stored = _read(model, inner, Hints(method, network=network))
     weights = stored.weights
     own = inner.state_dict()
-    if model_type_of(inner) and not own.keys() & weights.keys():
+    if model_type_of(inner) and next(iter(own)) not in weights:
         weights = _under_transformers_names(stored, model, inner)
     weights = {
         name: tensor
@@ -66,5 +66,7 @@ def _under_transformers_names(stored: Stored, model: store.Model, net: Any) -> W
         folder = Path(scratch, "export")
         to_transformers(store.network_of(stored, model), stored, folder)
         state = library(PREFIX).AutoModel.from_pretrained(folder).state_dict()
-    prefix = "" if net.base_model is net else f"{net.base_model_prefix}."
+    # DINOv3ViTModel has no head, but calls its blocks its `base_model`.
+    has_head = not type(net).__name__.endswith("Model")
+    prefix = f"{net.base_model_prefix}." if has_head else ""
     return {prefix + name: t.clone() for name, t in state.items() if not name.startswith("pooler.")}

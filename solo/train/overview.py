@@ -29,6 +29,12 @@ def describe(run: Run, dataset: Dataset | None) -> str:
         "Steps": f"{length.total_steps} ({length.steps_per_epoch} in an epoch, "
         f"{warmup_steps(cfg, length)} of warmup)",
     }
+    if dataset and dataset.train.groups is not None and cfg.data.group_views and cfg.num_views > 1:
+        group = cfg.data.group_column or "group"
+        lines["Groups"] = (
+            f"every second view is of another image with the same {group} "
+            f"(data.group_views={cfg.data.group_views:g}; 0 turns this off)"
+        )
     if optimizer.lr_grid:
         rates = ", ".join(f"{rate:g}" for rate in optimizer.lr_grid)
         lines["Rate grid"] = f"one classifier for each learning rate of {rates}"

@@ -64,7 +64,8 @@ def open_data(cfg: Config, objects: UserObjects = NO_OBJECTS) -> Dataset:
     dataset = task.open_dataset(cfg, objects.datasets)
     if task.module(cfg.method).needs.labels and not dataset.train.labelled:
         raise ConfigError(
-            f"{cfg.method} needs labels: data.train_path must hold one folder for each class."
+            f"{cfg.method} needs labels: data.train_path must hold one folder for each class, or "
+            "be a table with a column of classes."
         )
     if (dataset.val is None or dataset.bank) and cfg.scheduler.name == "reduce":
         raise ConfigError("scheduler.name: reduce follows the validation loss: give data.val_path.")

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from solo.backbones.families.base import Adapter, probing
+from solo.backbones.families.depths import layers_by_block
 from solo.backbones.families.outputs import looks_channels_last, main_output, token_grid
 from solo.backbones.spec import OWN_PREFIX, BackboneSpec, is_own
 from solo.errors import ConfigError
@@ -53,6 +54,9 @@ class AnyModule(Adapter):
         if size not in self._grids:
             self._grids[size] = self._measure_grid(images[:2])
         return self._grids[size]
+
+    def layers(self) -> dict[str, int]:
+        return layers_by_block(self)
 
     def _measure_grid(self, images: Tensor) -> Grid:
         with probing(self.net):

@@ -8,6 +8,7 @@ from timm.models import MetaFormer, ResNet, is_model_in_modules
 from torch import Tensor, nn
 
 from solo.backbones.families.feature_map import FeatureMapAdapter
+from solo.backbones.families.outputs import main_output
 from solo.backbones.families.timm_repairs import make_repeatable
 from solo.backbones.spec import BackboneSpec
 from solo.config.convert import plain
@@ -41,7 +42,9 @@ def is_resnet(name: str) -> bool:
 class TimmNetwork(FeatureMapAdapter):
     def __init__(self, net: nn.Module) -> None:
         super().__init__(net)
-        self.is_headless = not vars(net).get("skip_classifier")
+        self.skips_classifier = bool(vars(net).get("skip_classifier"))
+        # One that the user built may return a feature map, tokens, or a list or dict.
+        self.is_headless = "built_by_solo" in vars(net) and not self.skips_classifier
 
     @classmethod
     def accepts(cls, net: nn.Module) -> bool:
@@ -86,6 +89,7 @@ class TimmNetwork(FeatureMapAdapter):
         return {}
 
     def prepare(self, spec: BackboneSpec) -> None:
+        vars(self.net)["built_by_solo"] = True
         if isinstance(self.net, ResNet) and spec.stem != "standard":
             _use_cifar_stem(self.net, padding=1 if spec.stem == "cifar" else 2)
         else:
@@ -122,15 +126,24 @@ class TimmNetwork(FeatureMapAdapter):
         return {name for name in self.net.state_dict() if name.startswith(prefixes)}
 
     def features(self, images: Tensor) -> Tensor:
-        return self.net(images) if self.is_headless else self.pool(self.feature_map(images))
+        if self.is_headless:
+            return self.net(images)
+        if self.skips_classifier:
+            return self.pool(self.feature_map(images))
+        output = main_output(self.own_output(images), images, type(self.net).__name__)
+        return self._mean_of_patches(output)
 
     def feature_map(self, images: Tensor) -> Tensor:
         return self.net.forward_features(images)
 
     def pool(self, feature_map: Tensor) -> Tensor:
-        if self.is_headless:
-            return self.net.forward_head(feature_map)
-        return self.net.forward_head(feature_map, pre_logits=True)
+        if self.skips_classifier:
+            return self._mean_of_patches(self.net.forward_head(feature_map, pre_logits=True))
+        return self._mean_of_patches(self.net.forward_head(feature_map))
+
+    def _mean_of_patches(self, output: Tensor) -> Tensor:
+        """For a network that does not pool, as with timm's `global_pool=""`."""
+        return output if output.dim() == 2 else self.split(output, output).patches.mean(1)
 
     def is_channels_last(self) -> bool:
         return getattr(self.net, "output_fmt", "NCHW") == "NHWC"

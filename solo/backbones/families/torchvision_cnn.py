@@ -7,6 +7,7 @@ import torchvision
 from torch import Tensor, nn
 from torchvision import models
 
+from solo.backbones.families.depths import layers_by_block
 from solo.backbones.families.feature_map import FeatureMapAdapter
 from solo.backbones.spec import BackboneSpec
 from solo.errors import ConfigError
@@ -79,6 +80,9 @@ class TorchvisionCNN(FeatureMapAdapter):
         if self._has_norm_in_head():
             pooled = self.net.classifier[0](pooled)
         return pooled.flatten(1)
+
+    def layers(self) -> dict[str, int]:
+        return layers_by_block(self)
 
     def classifier_names(self) -> set[str]:
         prefixes = tuple(f"{name}." for name in (*_HEADS, *_AUXILIARY_HEADS))

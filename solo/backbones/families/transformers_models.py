@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from solo.backbones.families.base import Adapter
+from solo.backbones.families.depths import layers_by_block
 from solo.backbones.families.feature_map import FeatureMapAdapter
 from solo.backbones.families.patch_transformer import PatchTransformer
 from solo.backbones.spec import BackboneSpec
@@ -109,6 +110,9 @@ class TransformersResNet(TransformersModel, FeatureMapAdapter):
 
     def blocks(self) -> list[nn.Module]:
         return [block for stage in self.base.encoder.stages for block in stage.layers]
+
+    def layers(self) -> dict[str, int]:
+        return layers_by_block(self)
 
 
 class TransformersViT(TransformersModel, PatchTransformer):

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,16 @@ def generators_in(root: Any) -> list[Any]:
 
     albumentations' transforms count as generators, since each has its own.
     """
+
+    def is_generator(item: Any) -> bool:
+        return isinstance(item, _OWN_GENERATORS) or hasattr(type(item), "set_random_state")
+
+    found = find_in(root, is_generator)
+    return [generator for generator in found if not isinstance(generator, random.SystemRandom)]
+
+
+def find_in(root: Any, is_wanted: Callable[[Any], bool]) -> list[Any]:
+    """The wanted objects among `root` and what it refers to. They are not looked into."""
     found = []
     seen = set()
     level = [root]
@@ -31,12 +41,12 @@ def generators_in(root: Any) -> list[Any]:
             if id(item) in seen:
                 continue
             seen.add(id(item))
-            if isinstance(item, _OWN_GENERATORS) or hasattr(type(item), "set_random_state"):
+            if is_wanted(item):
                 found.append(item)
             else:
                 deeper += _parts(item)
         level = deeper
-    return [generator for generator in found if not isinstance(generator, random.SystemRandom)]
+    return found
 
 
 def _parts(item: Any) -> list[Any]:

@@ -121,6 +121,11 @@ def views_made_by(given: Any, images: dict[str, np.ndarray], fewest: int) -> lis
                 views.append(View(crop_size=(height, width), transform=transform.description))
     if len(views) == 1 and not isinstance(given, _LISTS):
         views[0].num_crops = fewest
+    elif len(views) < fewest:
+        raise ConfigError(
+            f"transform: this method needs {fewest} views, and the list makes {len(views)}. Give "
+            "one callable for each view, or a single one without a list for all of them."
+        )
     return views
 
 
@@ -135,6 +140,11 @@ def _tried(transform: OwnTransform, images: dict[str, np.ndarray]) -> list[tuple
         repeatable &= all(map(np.array_equal, views, transform(pixels, key, name)))
         if pixels.dtype.kind != "f":
             _check_not_normalised(transform, views)
+    if generators.find_in(transform.function, _normalises):
+        raise ConfigError(
+            f"{transform.name} normalises its views, and solo would do so again. Leave out "
+            "Normalize, and set data.mean and data.std if they must have certain values."
+        )
     if not repeatable:
         log.warning(
             f"{transform.name} gives different views for one seed, so the result will depend on "
@@ -154,6 +164,11 @@ def check_shapes(
             f"{', '.join(map(str, shapes))} for another image. A view must have one size: end "
             "the transform with a crop or a resize to a fixed height and width."
         )
+
+
+def _normalises(step: Any) -> bool:
+    """torchvision's, albumentations' or kornia's. With a mean of 0 it may only scale to 0 to 1."""
+    return type(step).__name__ == "Normalize" and bool(np.any(np.asarray(getattr(step, "mean", 0))))
 
 
 def _check_not_normalised(transform: OwnTransform, views: list[np.ndarray]) -> None:

@@ -12,7 +12,7 @@ from solo.data.sources.finder import Finder
 from solo.data.sources.folders import Files, is_image
 from solo.data.sources.naming import MASK_WORDS
 from solo.data.sources.options import ReadOptions, option
-from solo.data.sources.splits import are_splits
+from solo.data.sources.splits import are_splits, split_word
 from solo.data.sources.targets import ABSENT, Masks
 from solo.data.sources.text import Coded, Names, id_of, words
 from solo.errors import ConfigError, did_you_mean, log
@@ -55,7 +55,7 @@ def annotate(
         if name:
             source.groups = labels.group_ids(others.pop(name))
     for name in list(others):
-        if name not in asked and _SPLIT_WORDS.intersection(words(name)):
+        if name not in asked and _may_hold_splits(name, others[name]):
             coded = Coded.of(others[name])
             if are_splits(coded.values):
                 source.splits = coded.renamed(value or "other" for value in coded.values)
@@ -66,6 +66,15 @@ def annotate(
     elif chosen:
         its_columns = {name: columns[name] for name in chosen}
         labels.label_from_text(source, its_columns, options.label_type, where)
+
+
+def _may_hold_splits(header: str, cells: Iterable[str]) -> bool:
+    """By its header, or because it holds nothing but words such as `train` and `test`."""
+    if _SPLIT_WORDS.intersection(words(header)):
+        return True
+    first = set(islice(cells, _CELLS_TRIED)) - {""}
+    only_splits = all(cell.lower() == split_word(cell) for cell in first)
+    return bool(first) and only_splits and not _LABEL.fullmatch(header)
 
 
 def _asked_label_columns(headers: list[str], options: ReadOptions, where: str) -> list[str]:

@@ -1,6 +1,7 @@
 """Finding the files that a table's cells name, by their paths or by their ids."""
 
 import os
+import unicodedata
 from collections.abc import Sequence
 from itertools import islice
 
@@ -17,10 +18,15 @@ _MOST_SUBFOLDERS = 256
 
 
 def native(root: str, path: str) -> str:
-    """A path from Windows, or from the home folder, as this system spells it."""
+    """A path from Windows or macOS, or from the home folder, as this system spells it."""
     if "\\" in path and not os.path.exists(os.path.join(root, path)):
         path = path.replace("\\", "/")
-    return os.path.expanduser(path)
+    path = os.path.expanduser(path)
+    if path.isascii():
+        return path
+    # macOS writes é as two characters, and other systems as one.
+    spellings = (path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
+    return next((each for each in spellings if os.path.exists(os.path.join(root, each))), path)
 
 
 class Finder:

@@ -20,6 +20,9 @@ _MISSING = {"", "na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "-nan", "null
 _MISSING |= {"\\n", "?", "-", "--", "–", "—", ".", "unlabeled", "unlabelled", "missing"}
 _MISSING_NUMBERS = {-1, -9, -99, -100, -999, -9999}
 _NUMBER = re.compile(r"[+−-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
+# 1,234.5 or 1.234,5 or 1 234. A lone comma or point is a decimal one.
+_GROUPED = re.compile(r"[+−-]?[1-9]\d{0,2}([,.'’ ])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
+_DOUBTFUL = re.compile(r"[+−-]?[1-9]\d{0,2},\d{3}")
 _WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}")
 _CLASS_WORDS = {"label", "labels", "class", "classes", "category", "id", "identity", "code"}
 _YES_NO = {"1": 1, "true": 1, "yes": 1, "y": 1, "x": 1, "0": 0, "false": 0, "no": 0, "n": 0}
@@ -33,7 +36,13 @@ def is_missing(text: str) -> bool:
 
 def number(text: str) -> float:
     """NaN if `text` is not a number."""
-    return float(text.replace(",", ".").replace("−", "-")) if _NUMBER.fullmatch(text) else math.nan
+    text = unicodedata.normalize("NFKC", text)
+    if not _NUMBER.fullmatch(text):
+        grouped = _GROUPED.fullmatch(text)
+        if not grouped:
+            return math.nan
+        text = text.replace(grouped[1], "")
+    return float(text.replace(",", ".").replace("−", "-"))
 
 
 def group_ids(cells: Iterable[str]) -> np.ndarray:
@@ -71,6 +80,7 @@ def label_from_text(
         _warn_of_near_twins(source.classes, where)
         if label_type == "auto":
             _warn_of_joined_names(source.classes, where)
+            _warn_of_stray_text(source.classes, name, where)
 
 
 def _are_measurements(name: str, cells: Iterable[str]) -> bool:
@@ -99,6 +109,7 @@ def _numbers(cells: Iterable[str], name: str, where: str) -> np.ndarray:
         return value
 
     values = np.fromiter(map(parse, cells), np.float32)
+    _warn_of_doubtful_commas(cells, name, where)
     negative = values < 0
     marks = set(np.unique(values[negative]).tolist())
     if len(marks) == 1 and marks <= _MISSING_NUMBERS:
@@ -294,6 +305,27 @@ def explain_targets(source: Source, key: str) -> str | None:
         f"The labels in {key} are {what}, so its images have no classes. Pretraining ignores "
         f"them, and `solo evaluate` uses them.{'' if source.targets.kind == 'masks' else advice}"
     )
+
+
+def _warn_of_doubtful_commas(cells: Iterable[str], name: str, where: str) -> None:
+    with_comma = (cell for cell in cells if "," in cell)
+    first = next(with_comma, "")
+    if _DOUBTFUL.fullmatch(first) and all(map(_DOUBTFUL.fullmatch, with_comma)):
+        log.warning(
+            f"{where}: {first!r} in the column {name!r} is read as {number(first):g}. If the comma "
+            "separates thousands, save the table without such separators."
+        )
+
+
+def _warn_of_stray_text(classes: list[str], name: str, where: str) -> None:
+    """One cell such as `#DIV/0!` turns a column of measurements into classes."""
+    fractions = sum(number(value) % 1 > 0 for value in classes)
+    stray = [value for value in classes if math.isnan(number(value))]
+    if 0 < len(stray) < fractions:
+        log.warning(
+            f"{where}: the column {name!r} is read as {len(classes)} classes, because "
+            f"{stray[0]!r} is not a number. If it holds numbers, correct or empty that cell."
+        )
 
 
 def _warn_of_joined_names(classes: list[str], where: str) -> None:

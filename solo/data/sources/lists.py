@@ -98,6 +98,8 @@ def _cell(cells: list[str], column: int) -> str:
 
 def find_layout(samples: dict[str, Rows], path: str, options: ReadOptions) -> Layout:
     """The reading under which the most files exist. `samples` has each separator's first rows."""
+    if not any(cells for rows in samples.values() for _, cells in rows):
+        raise DataError(f"{path} is empty, so it names no image.")
     home = os.path.dirname(path)
     roots = [home, os.getcwd()]
     if options.root:
@@ -176,7 +178,6 @@ def _layout(finder: Finder, separator: str, column: int, rows: Rows, existing: s
     # The first ids may name missing files. A header has no digit where they have one.
     while isinstance(finder, IdFinder) and first > 1 and any(map(str.isdigit, cells[first - 1])):
         first -= 1
-    header = rows[first - 1][1] if first else []
-    return Layout(
-        finder, separator, column, header if _cell(header, column) else [], rows[first][0]
-    )
+    # A row of units, with nothing in this column, may stand between the header and the images.
+    above = [cells for _, cells in rows[max(first - 2, 0) : first] if _cell(cells, column)]
+    return Layout(finder, separator, column, above[-1] if above else [], rows[first][0])

@@ -99,6 +99,8 @@ def export(
 def _writer(
     format: str, model: Model, stored: Stored, backbone: str | nn.Module | None
 ) -> Callable[[Path], formats.Written]:
+    if format in kinds.FOLDERS:
+        stored = formats.with_timms_name(stored)
     # A state dict needs none of the user's code.
     needs_net = format != "state_dict" or not is_own(stored.spec.architecture)
     net = network_of(stored, model) if needs_net else nn.Identity()

@@ -226,6 +226,17 @@ def _torchvision_resnet(format: str, net: nn.Module, spec: BackboneSpec) -> nn.M
     return theirs.eval()
 
 
+def with_timms_name(stored: Stored) -> Stored:
+    """One of torchvision's ResNets as timm's, which has the same layers, less the classifier."""
+    spec = stored.spec
+    name = spec.architecture.removeprefix(TORCHVISION)
+    is_resnet = name != spec.architecture and _RESNETS.fullmatch(name) and timm.is_model(name)
+    if not is_resnet or spec.kwargs.keys() - {"num_classes", "zero_init_residual"}:
+        return stored
+    weights = {key: tensor for key, tensor in stored.weights.items() if not key.startswith("fc.")}
+    return stored._replace(spec=replace(spec, architecture=name, kwargs={}), weights=weights)
+
+
 def to_torchvision(net: nn.Module, stored: Stored, path: Path) -> Written:
     name = stored.spec.architecture
     if name.startswith(TORCHVISION):  # which has kept its untrained classifier

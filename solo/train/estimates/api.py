@@ -20,6 +20,8 @@ def estimate(
     timed: bool = True,
     dataset: Any = None,
     val_dataset: Any = None,
+    backbone: Any = None,
+    transform: Any = None,
 ) -> Estimate:
     """The memory and the time that `solo.pretrain` would take. It writes no run folder.
 
@@ -27,11 +29,14 @@ def estimate(
         task: "linear" estimates `solo.linear` instead.
         timed: whether to run a few steps for the time, if they fit in this machine.
         dataset: a torch Dataset to use in place of the config's path, as is `val_dataset`.
+        backbone: as for `solo.pretrain`, and so is `transform`. The network is not changed.
     """
     config = config_for(task, cfg, overrides)
     objects = UserObjects(
         dataset=dataset,
         val_dataset=val_dataset,
+        backbone=backbone,
+        transform=transform,
     )
     return estimate_config(config, objects, timed)
 

@@ -81,6 +81,7 @@ def stored_run(folder: Path, plan: Plan, wanted: Manifest) -> StoredRun | None:
         comparison = compare(longer, wanted, plan)
         if comparison.same_run:
             return StoredRun(folder, longer, comparison, last_step)
+        return StoredRun(folder, saved, comparison)  # so that the length is not blamed
     return StoredRun(folder, saved, compare(saved, wanted, plan))
 
 
@@ -201,6 +202,9 @@ def changed_validation(saved: Manifest, wanted: Manifest) -> str | None:
     knn_keys = [key for key in saved.experiment if key.startswith("knn_eval.")]
     if any(saved.experiment[key] != wanted.experiment.get(key) for key in knn_keys):
         return "the knn_eval settings"
+    for key, before_the_key in (("data.fit", "center"), ("limit_val_batches", None)):
+        if saved.experiment.get(key, before_the_key) != wanted.experiment.get(key):
+            return f"the validation's settings ({key})"
     return None
 
 

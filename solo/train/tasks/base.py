@@ -44,6 +44,9 @@ class Task:
     def check_config(self, cfg: Config) -> None:
         """Raise a ConfigError for keys that do not go together."""
 
+    def fit_batch_size(self, cfg: Config, num_images: int, world_size: int) -> None:
+        """Change a batch size that the user has not stated, now that the images are counted."""
+
     def auto_adam_rate(self, cfg: Config, usual: float) -> float:
         """`optimizer.lr: auto` for Adam at a batch of 256. `usual` suits the backbone."""
         return usual

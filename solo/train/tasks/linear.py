@@ -5,6 +5,7 @@ from typing import Any
 
 from solo import files
 from solo.config import Config, merge
+from solo.config.command import command_of
 from solo.config.fields import AUTO
 from solo.config.files import Tree
 from solo.config.schema import PRECOMPUTED_EPOCHS, ResizedCrop, View
@@ -81,6 +82,14 @@ class LinearEvaluation(Task):
         if cfg.precompute and cfg.strategy == "fsdp":
             raise ConfigError("precompute cannot go with strategy=fsdp.")
         _check_protocol(cfg)
+
+    def fit_batch_size(self, cfg: Config, num_images: int, world_size: int) -> None:
+        """A labelled set is often smaller than the default batch."""
+        size = cfg.optimizer.global_batch_size
+        if size and size > num_images and "optimizer.global_batch_size" not in command_of(cfg).keys:
+            # Even on each GPU, as mixup needs.
+            unit = 2 * world_size * cfg.accumulate_grad_batches
+            cfg.optimizer.global_batch_size = num_images - num_images % unit or size
 
     def auto_adam_rate(self, cfg: Config, usual: float) -> float:
         return 5e-4 if cfg.finetune else 1e-2
