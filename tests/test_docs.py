@@ -1,14 +1,17 @@
 """The manual is current, and its commands and examples run."""
 
+import functools
 import glob
 import re
 import runpy
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from PIL import Image
 
 import solo
@@ -123,7 +126,7 @@ def test_yaml_examples_load():
 @pytest.mark.matrix
 @pytest.mark.filterwarnings("ignore")
 def test_the_python_page():
-    first, trainer, loop = (code for _, code in blocks("docs/python.md"))
+    first, trainer, loop, with_callbacks = (code for _, code in blocks("docs/python.md"))
     scope = {}
     exec(
         first.replace('"method=byol"', '"method=byol", "max_steps=2", "knn_eval.enabled=false"'),
@@ -134,3 +137,37 @@ def test_the_python_page():
     exec(trainer.replace("=100", "=2"), scope | {"images": batches[0].views[0]})
     exec(loop, scope := scope | {"model": solo.methods.BYOL(scope["cfg"])})
     assert scope["model"].step == 46
+    exec(with_callbacks.replace("(cfg,", '(cfg, ["run_dir=with_callbacks"],'), scope)
+    assert list(Path("logs").rglob("metrics.csv"))
+
+
+@pytest.mark.slow
+@pytest.mark.matrix
+@pytest.mark.parametrize("page", ["docs/models.md", "docs/images.md", "docs/augmentation.md"])
+def test_the_pages_on_own_networks_images_and_views(page, monkeypatch):
+    """Training is cut to one small step."""
+    short = ["max_steps=1", "optimizer.global_batch_size=8", "report.enabled=false"]
+    short.append("precision=32-true")
+    for folder in ("photos", "before", "after", "strips", "scans"):
+        Path(folder).mkdir()
+    for number in range(16):
+        pixels = photo(32, 32, number)
+        for name in (f"photos/{number}.jpg", f"before/{number}.png", f"after/{number}.png"):
+            Image.fromarray(pixels).save(name)
+        Image.fromarray(photo(32, 128, number)).save(f"strips/{number}.png")
+        Image.fromarray(pixels[..., 0].astype("float32") * 4 - 500).save(f"scans/{number}.tif")
+    rows = [f"photos/{number}.jpg,{number // 4}\n" for number in range(16)]
+    Path("frames.csv").write_text("path,video\n" + "".join(rows))
+    saved_backbone("MODEL", "small_cnn", 32)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(solo, "pretrain", functools.partial(solo.pretrain, overrides=short))
+    scope = {}
+    for language, code in blocks(page):
+        if language == "yaml":
+            assert solo.load_config(yaml.safe_load(code)).num_views == 2
+        if language == "python":
+            exec(code, scope)
+            if "def make_encoder" in code:
+                Path("my_nets.py").write_text(code.partition("\nnet = ")[0])
+        for words in commands(code) if language == "bash" else ():
+            assert main(words[1:] + short * (words[1] == "pretrain")) == 0, words
