@@ -38,6 +38,9 @@ class Part:
 
 _PYTEST = ["-m", "pytest", "-q", "-rfEs", "--tb=short", "--show-capture=log", "-n", "4", "-m"]
 _BENCH = ["-m", "benchmarks.utilisation"]
+# CIFAR-10 is no part of solo. Without a copy, the comparison uses the shipped sample.
+_CIFAR10 = [f"--data={os.environ['CIFAR10']}"] if os.environ.get("CIFAR10") else []
+_FAST = ["scripts/fast.py", "resnet18", *_CIFAR10]
 
 PARTS = [
     Part("tests", "CUDA tests", 3.5, [*_PYTEST, "gpu and not compiles"]),
@@ -45,6 +48,7 @@ PARTS = [
     Part("simclr", "Speed of cifar10/simclr", 2, [*_BENCH, "cifar10/simclr", "--batch=256"]),
     Part("byol", "Speed of imagenet/byol", 3.5, [*_BENCH, "imagenet/byol", "--batch=128"]),
     Part("dino", "Speed of imagenet/dino", 3.5, [*_BENCH, "imagenet/dino", "--batch=64"]),
+    Part("fast", "The fast recipe beside the defaults, on a ResNet-18", 3, _FAST),
 ]
 
 

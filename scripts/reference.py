@@ -103,11 +103,16 @@ def _method_row(name: str) -> str:
     cells = [
         f"[`{name}`](#{name})",
         re.findall(r"\(([^()]*\d{4})\)", " ".join(method.__doc__.split()))[-1],
-        f"`{views}`" if isinstance(views, str) else "one crop",
+        f"`{views}`" if isinstance(views, str) else _crops(views),
         "yes" if needs.teacher else "no",
         ", ".join(text for text, required in requirements.items() if required),
     ]
     return f"| {' | '.join(cells)} |"
+
+
+def _crops(views: list[dict[str, Any]]) -> str:
+    count = sum(view.get("num_crops", 1) for view in views)
+    return "one crop" if count == 1 else f"{count} views"
 
 
 def _method_options(name: str) -> str:

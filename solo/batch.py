@@ -14,6 +14,7 @@ from solo.errors import ConfigError
 __all__ = ["Batch", "Geometry", "Output", "cross_view_pairs"]
 
 NO_LABEL = -1
+MAX_REGIONS = 256  # of one image, in `Geometry.regions`
 
 
 @dataclass
@@ -37,6 +38,9 @@ class Geometry:
     image_sizes: Tensor  # (V, B, 2) the image's height and width
     # (V, B) equal for two views of a sample if they show one image, as without pairs or groups.
     image_numbers: Tensor
+    # For a method that `needs.masks`: (B, S, S) numbers of the regions in each image's mask, which
+    # is resized to a square, or -1 for an image that has none.
+    regions: Tensor | None = None
 
     @classmethod
     def of_whole_images(cls, views: Sequence[Tensor]) -> "Geometry":

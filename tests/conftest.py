@@ -9,6 +9,8 @@ if "SOLO_TEST_SCRATCH" not in os.environ:
     os.environ["SOLO_TEST_SCRATCH"] = tempfile.mkdtemp(prefix="solo-tests-")
     atexit.register(shutil.rmtree, os.environ["SOLO_TEST_SCRATCH"], ignore_errors=True)
 
+os.environ["SOLO_CACHE_DIR"] = os.path.join(os.environ["SOLO_TEST_SCRATCH"], "cache")
+
 import pytest
 import torch
 from hypothesis import settings

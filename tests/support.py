@@ -12,12 +12,15 @@ import filelock
 import numpy as np
 import torch
 from PIL import Image
+from torch.utils._pytree import tree_map
 
 import solo
 from solo import distributed, rng
 from solo.backbones import BackboneSpec, build_backbone
 from solo.backbones.spec import Stored
 from solo.backbones.store import save_backbone
+from solo.batch import Batch, Geometry
+from solo.config.blocks.views import as_shape
 from solo.config.convert import keys_of
 from solo.config.merge import merge
 from solo.config.registry import declaration, method_names
@@ -46,6 +49,12 @@ SMALL = {
 }
 SMALL_FOR = {
     "deepclusterv2": {"num_prototypes": [5, 3]},
+    "dinov3": {"gram_start": 0.3, "gram_every": 2, "gram_scale": 2, "weight_norm": False},
+    "mmcr": {"lamb": 0.1},
+    "dcl": {"sigma": 0.5},
+    "smog": {"regroup_every": 2},
+    "vicregl": {"num_matches": [3, 2]},
+    "pixio": {"mask_block": 2},
     "dinov2": {"gram_weight": 1.0, "gram_start": 0.3, "gram_every": 2},
     # So rare that some ranks have no hidden patch in some steps.
     "ibot": {"mask_probability": 0.05},
@@ -58,11 +67,15 @@ def backbones_of(method):
     return ["vit"] if declaration(method).needs.vit else list(BACKBONES)
 
 
-# `make test` tries every method on one backbone, and these three in every way. `make test-all`
-# tries every method in every way.
+# `make test` tries one method of each kind on one backbone, and three of them in every way. Every
+# method has its own tests and its stored curve there too. `make test-all` tries all in every way.
 WIDE = bool(os.environ.get("SOLO_TEST_ALL"))
 THOROUGH = ALL_METHODS if WIDE else ["byol", "dino", "simclr"]
-CASES = [(m, b) for m in ALL_METHODS for b in backbones_of(m)[: 2 if m in THOROUGH else 1]]
+_OTHER_KINDS = (
+    "capi deepclusterv2 detcon dinov2 distill ijepa mae mocov2plus smog swav vicregl wmse"
+)
+TRIED = sorted({*THOROUGH, *_OTHER_KINDS.split()})
+CASES = [(m, b) for m in TRIED for b in backbones_of(m)[: 2 if m in THOROUGH else 1]]
 
 
 def make_folders(root, train=130, val=11, classes=("ant", "bee", "cat"), size=(20, 24)):
@@ -150,9 +163,13 @@ def tiny(images, method="simclr", backbone=None, /, **changes):
 
 def random_batch(cfg, size=32, seed=0, dtype=torch.float32):
     generator = torch.Generator().manual_seed(seed)
-    sizes = [view.crop_size for view in cfg.augmentations for _ in range(view.num_crops)]
-    views = [torch.randn(size, 3, s, s, generator=generator).to(dtype) for s in sizes]
-    return torch.arange(size), views, torch.arange(size) % 3
+    shapes = [as_shape(view.crop_size) for view in cfg.augmentations for _ in range(view.num_crops)]
+    views = [torch.randn(size, 3, *shape, generator=generator).to(dtype) for shape in shapes]
+    return Batch(torch.arange(size), views, torch.arange(size) % 3, Geometry.of_whole_images(views))
+
+
+def moved(batch, device):
+    return tree_map(lambda tensor: tensor.to(device), batch)
 
 
 def build(method="simclr", backbone=None, /, **changes):

@@ -30,6 +30,7 @@ from tests.support import (
     build,
     checkpoint,
     make_folders,
+    moved,
     random_batch,
     rows,
     saved_backbone,
@@ -98,8 +99,7 @@ def test_mixed_precision_resumes_exactly(images, case, precision):
 @pytest.mark.parametrize("optimizer_name", ["adamw", "lars"])
 def test_a_step_never_waits_for_the_gpu(case, optimizer_name):
     model = build(*case, optimizer={"name": optimizer_name}).cuda()
-    indexes, views, targets = random_batch(model.cfg)
-    batch, optimizer = (indexes.cuda(), [v.cuda() for v in views], targets.cuda()), model.prepare(6)
+    batch, optimizer = moved(random_batch(model.cfg), "cuda"), model.prepare(6)
     try:
         for mode in ("default", "error"):
             torch.cuda.set_sync_debug_mode(mode)
@@ -257,8 +257,7 @@ def test_compiled_dropout_draws_the_plain_masks():
 def test_fsdp_gathers_blocks_in_bf16_and_keeps_float32_gradients():
     """On a group of one, so that one GPU is enough."""
     plain, sharded = (build("mae", "vit").cuda() for _ in range(2))
-    indexes, views, targets = random_batch(plain.cfg)
-    batch = indexes.cuda(), [view.cuda() for view in views], targets.cuda()
+    batch = moved(random_batch(plain.cfg), "cuda")
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     try:
         blocks = adapter_for(sharded.backbone).blocks()

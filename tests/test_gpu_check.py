@@ -7,7 +7,7 @@ import pytest
 
 from scripts import gpu_check
 from scripts.gpu_check import PARTS, Part, seconds_for
-from tests.support import ROOT, members, wait_for
+from tests.support import ROOT, finish, members, start, wait_for
 
 
 def part(name, code):
@@ -81,6 +81,17 @@ def utilisation(monkeypatch):
     from benchmarks import utilisation
 
     return utilisation
+
+
+@pytest.mark.slow
+@pytest.mark.matrix
+def test_the_fast_comparison_runs_on_a_cpu_at_a_small_size(images):
+    [command] = [each.command for each in PARTS if each.name == "fast"]
+    small = ["backbone.name=small_cnn", "max_steps=2", f"--data={images}", "--out=runs"]
+    words = [command[1], *small, "accelerator=cpu"]
+    printed, _ = finish(start(*words, program=[ROOT / command[0]]))
+    assert len(re.findall(r"^\| (fast|simclr).* \| \d+\.\d \|", printed, re.M)) == 3
+    assert Path("runs/resnet18.svg").read_text().count("<circle") == 5
 
 
 def test_kernels_that_overlap_count_once(utilisation):

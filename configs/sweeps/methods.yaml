@@ -27,12 +27,34 @@ points:
   - {method: all4one}
   - {method: lejepa}
   - {method: distill}
+  - {method: dcl}
+  - {method: densecl}
+  - {method: detcon}
+  - {method: directclr}
+  - {method: fastsiam}
+  - {method: frossl}
+  - {method: mmcr}
+  - {method: smog}
+  - {method: tico}
+  - {method: vicregl}
+  - {method: visreg}
   - method: mae
     backbone: &vit {name: vit_tiny, kwargs: {embed_dim: 96, depth: 4}}
     method_kwargs: {decoder_embed_dim: 64, decoder_depth: 1, decoder_num_heads: 2}
   - method: ijepa
     backbone: *vit
     method_kwargs: {predictor_dim: 64, predictor_depth: 1, predictor_num_heads: 2}
-  # These two run far more patches through the network, so theirs is smaller.
+  - method: pixio
+    backbone: *vit
+    method_kwargs: {decoder_embed_dim: 64, decoder_depth: 2, decoder_num_heads: 2}
+  - method: capi
+    backbone: *vit
+    method_kwargs: {predictor_dim: 64, predictor_depth: 1, predictor_num_heads: 2}
+  - {method: simmim, backbone: *vit}
+  - {method: aim, backbone: *vit, method_kwargs: {decoder_embed_dim: 64, decoder_depth: 1}}
+  # These run far more patches through the network, so theirs is smaller.
   - {method: ibot, backbone: &smaller {name: vit_tiny, kwargs: {embed_dim: 64, depth: 2, num_heads: 2}}}
   - {method: dinov2, backbone: *smaller}
+  - {method: dinov3, backbone: *smaller}
+  - {method: msn, backbone: *smaller}
+  - {method: pmsn, backbone: *smaller}

@@ -20,6 +20,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from solo.batch import Batch, Geometry
+
 # These read values on the host, or give a result whose shape depends on values.
 _WAITING = {
     "_local_scalar_dense",
@@ -179,12 +181,12 @@ def fake_ranks(count: int) -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def random_batch(model: Any, images: int, device: str = "cpu") -> tuple[Any, ...]:
-    """`(indexes, views, targets)` with the views that the model's config asks for."""
+def random_batch(model: Any, images: int, device: str = "cpu") -> Batch:
+    """With the views that the model's config asks for."""
     sizes = [view.crop_size for view in model.cfg.augmentations for _ in range(view.count)]
     views = [torch.randn(images, 3, size, size, device=device) for size in sizes]
     indexes = torch.arange(images, device=device)
-    return indexes, views, indexes % 2
+    return Batch(indexes, views, indexes % 2, Geometry.of_whole_images(views))
 
 
 def take_step(model: Any, optimizer: Any, batch: Any, training_step: Any = None) -> None:

@@ -154,6 +154,8 @@ def tokens_of(
     if mask is None:
         return adapter_for(net).tokens(images)
     vit = vit_adapter_for(net)
+    if mask.dim() == 3:
+        return vit.restricted_tokens(images, mask)
     if mask_token is not None:
         return vit.masked_tokens(images, mask, mask_token)
     if padded:

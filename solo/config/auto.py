@@ -24,6 +24,10 @@ CONTINUED_RATE = 0.1  # of the learning rate for fresh weights
 WIDE = 384  # features of a ViT-Small
 WARMUP_SHARE = 0.05
 RATE_GRID = (0.1, 0.3, 1, 3, 10, 30, 100)  # times a linear evaluation's automatic learning rate
+# From fresh weights, Muon gains most with a learning rate and a weight decay that suit the length.
+_MUON_LONG_RUN = 24_000  # steps, below which its rate is AdamW's times the root of the shortfall
+_MUON_MOST_BOOST = 15
+_MUON_DECAY = 4.5  # peak learning rate × weight decay × steps
 _ADAMS = ("adam", "adamw")
 _WEIGHT_DECAY = {"adamw": 0.05, "adam": 1e-6, "sgd": 1e-4, "lars": 1e-6}
 
@@ -233,7 +237,7 @@ def fit_to_length(
     optimizer.batch_size = None
     optimizer.global_batch_size = length.global_batch_size
     if optimizer.lr == AUTO:
-        optimizer.lr = _base_learning_rate(cfg, length.global_batch_size, batch_norm, width, method)
+        optimizer.lr = _base_learning_rate(cfg, length, batch_norm, width, method)
     if optimizer.lr_grid == AUTO:
         optimizer.lr_grid = [_three_digits(factor * float(optimizer.lr)) for factor in RATE_GRID]
     if isinstance(optimizer.lr_grid, list) and optimizer.lr not in optimizer.lr_grid:
@@ -242,6 +246,9 @@ def fit_to_length(
         optimizer.classifier_lr = 1e-2 if family in _ADAMS else 0.1
     if optimizer.weight_decay == AUTO:
         usual = _WEIGHT_DECAY[family]
+        if _is_fresh_muon(cfg) and optimizer.lr:
+            peak = float(optimizer.lr) * rate_factor(cfg, length.global_batch_size)
+            usual = _three_digits(min(max(_MUON_DECAY / (peak * length.total_steps), usual), 1))
         optimizer.weight_decay = task_for(cfg.method).auto_weight_decay(cfg, usual)
     if optimizer.exclude_bias_n_norm_wd == AUTO:
         optimizer.exclude_bias_n_norm_wd = family == "adamw"
@@ -253,14 +260,21 @@ def fit_to_length(
     return cfg
 
 
+def _is_fresh_muon(cfg: Config) -> bool:
+    return cfg.optimizer.name == "muon" and not cfg.backbone.weights
+
+
 def _base_learning_rate(
-    cfg: Config, batch: int, batch_norm: bool, width: int, method: type[Declaration]
+    cfg: Config, length: Length, batch_norm: bool, width: int, method: type[Declaration]
 ) -> float:
+    batch = length.global_batch_size
     family = optimizer_family(cfg.optimizer.name)
     if family in _ADAMS:
         usual = 4e-3 if batch_norm else 7e-4 * min(max(WIDE / width, 1), 4)
         if cfg.backbone.weights:
             usual *= CONTINUED_RATE
+        if _is_fresh_muon(cfg):
+            usual *= min(max(math.sqrt(_MUON_LONG_RUN / length.total_steps), 1), _MUON_MOST_BOOST)
         # Adam's best learning rate grows with the root of the batch, whichever scaling is chosen.
         rate = task_for(cfg.method).auto_adam_rate(cfg, usual)
         rate *= method.needs.rate * math.sqrt(batch / REFERENCE_BATCH)

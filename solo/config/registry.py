@@ -28,6 +28,7 @@ class Needs:
     rate: float = 1.0  # multiplies the learning rate that `optimizer.lr: auto` picks for Adam
     # `momentum.base_tau: auto` makes the EMA teacher average over the run's steps divided by this.
     teacher_turnovers: float = 20
+    masks: bool = False  # it reads the images' segmentation masks, where they have any
 
 
 @dataclass

@@ -15,6 +15,7 @@ from solo import distributed
 from solo.batch import NO_LABEL, Batch, Geometry
 from solo.config import Config
 from solo.config.fields import AUTO
+from solo.config.registry import declaration
 from solo.config.schema import ResolvedConfig
 from solo.data import resident
 from solo.data.augment import draws
@@ -26,6 +27,7 @@ from solo.data.dataset import decoder_for
 from solo.data.decode.decoder import Decoder
 from solo.data.order import Job, eval_jobs
 from solo.data.partners import Partners
+from solo.data.regions import has_masks
 from solo.data.render import RawBatch, Renderer
 from solo.data.skipping import Skipped
 from solo.data.sources.base import Source
@@ -61,6 +63,7 @@ class Pipeline:
     local_ranks: int = 1  # on this node, whose workers share its /dev/shm
     group_views: float = 0.0  # as `data.group_views`
     transform: Any = None  # the caller's own, which then makes training's views
+    reads_masks: bool = False  # training's batches then have the regions of images with masks
     _kept: dict[tuple[Source, Centred, int], resident.KeptBatches] = field(
         default_factory=dict, init=False, repr=False
     )
@@ -90,6 +93,7 @@ class Pipeline:
             local_ranks=local_ranks,
             group_views=cfg.data.group_views,
             transform=transform,
+            reads_masks=declaration(cfg.method).needs.masks,
         )
 
     def training(self, source: Source, view_set: Augmented, jobs: Iterable[Job]) -> Batches:
@@ -98,7 +102,7 @@ class Pipeline:
                 f"The dataset gives {1 + len(source.companions)} images for each sample, but only "
                 f"the first {len(view_set.shapes)} are used, since there are no more views."
             )
-        if self.executor == "device" and not source.companions:
+        if self.executor == "device" and not (source.companions or self._with_regions(source)):
             if source not in self._resident:  # each stage of `view_schedule` comes here
                 images = resident.load_training_images(source, self.decoder)
                 self._resident[source] = None if images is None else images.to(self.device)
@@ -153,7 +157,7 @@ class Pipeline:
                     views = augment(raw.views, self.send(raw.rows.to(self.dtype)))
                 else:
                     views = _normalised(raw, normalise)
-                geometry = self._geometry(raw.rows) if raw.rows.ndim == 3 else None
+                geometry = self._geometry(raw.rows, raw.regions) if raw.rows.ndim == 3 else None
                 yield Batch(raw.indexes, views, raw.targets, geometry)
 
     def send(self, tensor: Tensor) -> Tensor:
@@ -189,9 +193,12 @@ class Pipeline:
             return Renderer(source, view_set, self.decoder, crop_only)
         partners = Partners(source, view_set.seed, self.group_views)
         if self.transform is None:
-            return Renderer(source, view_set, self.decoder, crop_only, partners)
+            with_regions = self._with_regions(source)
+            return Renderer(source, view_set, self.decoder, crop_only, partners, with_regions)
         transforms = own_transforms(self.transform)
-        return TransformRenderer(source, view_set, self.decoder, False, partners, transforms)
+        return TransformRenderer(
+            source, view_set, self.decoder, False, partners, transforms=transforms
+        )
 
     def _from_resident(
         self, images: Tensor, source: Source, view_set: Augmented, jobs: Iterable[Job]
@@ -212,7 +219,10 @@ class Pipeline:
             views = augment(pixels, self.send(rows.to(self.dtype)))
             yield Batch(indexes, views, labels[indexes], self._geometry(rows))
 
-    def _geometry(self, rows: Tensor) -> Geometry:
+    def _with_regions(self, source: Source) -> bool:
+        return self.reads_masks and has_masks(source)
+
+    def _geometry(self, rows: Tensor, regions: Tensor | None = None) -> Geometry:
         """From the (V, B, columns) parameters on the host, in one copy to the device."""
         table = self.send(rows.int())
         return Geometry(
@@ -220,6 +230,7 @@ class Pipeline:
             flips=table[..., draws.FLIP : draws.TRANSPOSE + 1],
             image_sizes=table[..., draws.IMAGE_HEIGHT : draws.IMAGE_WIDTH + 1],
             image_numbers=table[..., draws.IMAGE_NUMBER],
+            regions=None if regions is None else self.send(regions),
         )
 
     def _normaliser(self) -> Normaliser:

@@ -18,6 +18,7 @@ from solo.data.decode.decoder import Decoder, Picture, UnreadableImage
 from solo.data.decode.values import full_scale
 from solo.data.order import Job
 from solo.data.partners import Origin, Partners
+from solo.data.regions import regions_of
 from solo.data.sources.base import Source
 
 _THREADED_ABOVE = 128 * 128  # pixels; a smaller image is done before a thread could take it
@@ -29,6 +30,7 @@ class RawBatch(NamedTuple):
     targets: Tensor
     rows: Tensor  # (V, B, columns)
     skipped: skipping.Skipped
+    regions: Tensor | None = None  # as in Geometry
 
 
 @dataclass(eq=False)
@@ -40,6 +42,7 @@ class Renderer:
     decoder: Decoder
     crop_only: bool
     partners: Partners | None = None  # None: all views of a sample are of its own image
+    with_regions: bool = False
 
     @property
     def channels(self) -> int:
@@ -114,6 +117,8 @@ class _Rendering:
         self.crop_only = renderer.crop_only
         self.channels = renderer.channels
         self.job = job
+        self.with_regions = renderer.with_regions and origin.source is renderer.source
+        self.shown = origin.indexes.copy()  # with stand-ins for the unreadable images
         self.skipped = skipping.Skipped()
         self.targets = self.source.labels[origin.indexes].astype(np.int64)
         self.pictures = [self._open(index) for index in origin.indexes.tolist()]
@@ -152,6 +157,7 @@ class _Rendering:
         for other in others:
             if decoded := self._decode(self._open(other), 1):
                 self.targets[position] = self.source.labels[other]
+                self.shown[position] = other
                 return decoded
         raise skipping.too_many(self.skipped, "Hardly any of the images can be read.")
 
@@ -179,12 +185,14 @@ class _Rendering:
             for view, output in zip(views, outputs, strict=True):
                 view[position] = torch.from_numpy(output)
         self.rows[:, :, draws.IMAGE_NUMBER] = self.origin.image_numbers
+        regions = regions_of(self.source, self.shown) if self.with_regions else None
         return RawBatch(
             indexes=torch.from_numpy(self.job.indexes),
             views=views,
             targets=torch.from_numpy(self.targets),
             rows=torch.from_numpy(self.rows),
             skipped=self.skipped,
+            regions=None if regions is None else torch.from_numpy(regions),
         )
 
 

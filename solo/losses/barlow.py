@@ -11,14 +11,19 @@ def gather_pair(z1: Tensor, z2: Tensor) -> tuple[Tensor, Tensor]:
     return first, second
 
 
+def gather_views(z: Tensor) -> Tensor:
+    """(V, B, D) on every rank -> (V, W·B, D), in one collective."""
+    return distributed.gather(z.transpose(0, 1)).transpose(0, 1)
+
+
 def off_diagonal_squares(a: Tensor, b: Tensor) -> Tensor:
-    """The sum of the squares of aᵀb outside its diagonal, for (N, D) `a` and `b`."""
-    if len(a) >= a.shape[1]:
-        product = a.T @ b
-        return (product - product.diagonal().diag()).square().sum()
+    """The sum of the squares of aᵀb outside its diagonal, for (..., N, D) `a` and `b`."""
+    if a.shape[-2] >= a.shape[-1]:
+        product = a.mT @ b
+        return (product - product.diagonal(dim1=-2, dim2=-1).diag_embed()).square().sum()
     # ‖aᵀb‖² is the inner product of the two N×N Gram matrices, so the D×D one is never formed.
-    gram = a @ a.T
-    return (gram * (gram if b is a else b @ b.T)).sum() - (a * b).sum(0).square().sum()
+    gram = a @ a.mT
+    return (gram * (gram if b is a else b @ b.mT)).sum() - (a * b).sum(-2).square().sum()
 
 
 @full_precision

@@ -17,7 +17,8 @@ from solo import checkpoints, distributed, rng
 from solo.backbones.build import at_size, feature_width, freeze_unused
 from solo.backbones.configured import backbone_for
 from solo.backbones.encoder import Encoder
-from solo.backbones.families import is_vit, vit_adapter_for
+from solo.backbones.families import adapter_for, is_vit, vit_adapter_for
+from solo.backbones.families.base import probing
 from solo.backbones.spec import OWN_PREFIX, OwnSpec
 from solo.batch import NO_LABEL, Batch, Output
 from solo.config.convert import convert
@@ -195,6 +196,14 @@ class BaseMethod(Stepping):
         size for a ResNet-50 cost more than the backbone and learn more slowly."""
         return 2 * self.features_dim if asked == "auto" else asked
 
+    def sample_tokens(self) -> tuple[Tokens, Grid]:
+        """For `build`: a blank global view's tokens, which show their widths, and its grid."""
+        adapter = adapter_for(self.backbone)
+        weight = next(self.backbone.parameters())
+        blank = weight.new_zeros((1, len(self.spec.mean), *self.spec.input_shape))
+        with probing(self.backbone):
+            return adapter.tokens(blank), adapter.grid(blank)
+
     def compute_loss(self, batch: Batch) -> Output:
         raise NotImplementedError(f"{type(self).__name__} must implement compute_loss")
 
@@ -231,7 +240,8 @@ class BaseMethod(Stepping):
 
         Args:
             masks: for a ViT. For each view, the (B, K) positions of the patches that it may see,
-                or (B, L) booleans for those that `mask_token` replaces.
+                (B, L) booleans for those that `mask_token` replaces, or (B, L, L) booleans for
+                those that each patch attends to.
             tokens: give each view's `Tokens`, which add the features of the patches.
             padded: positions of -1 in `masks` are padding, which no other token sees.
         """

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 
 from solo.batch import Batch, Output, cross_view_pairs
-from solo.config.fields import Size
+from solo.config.fields import Size, Width
 from solo.config.registry import Needs
 from solo.losses import byol_loss_func
 from solo.methods.base import register
@@ -17,12 +17,12 @@ class BYOL(BaseMomentumMethod):
 
     @dataclass
     class Config:
-        proj_hidden_dim: Size = 4096  # The hidden width of the projection head.
+        proj_hidden_dim: Width = 4096  # The hidden width of the projection head.
         proj_output_dim: Size = 256  # The output width of the projection head.
         # End the projection head with BatchNorm. The paper does not; short runs learn faster with
         # it.
         proj_last_batchnorm: bool = True
-        pred_hidden_dim: Size = 4096  # The hidden width of the prediction head.
+        pred_hidden_dim: Width = 4096  # The hidden width of the prediction head.
         last_bias: bool = True  # Give the last layer of each head a bias. The authors do not.
 
     defaults = {"augmentations": "asymmetric"}
@@ -31,13 +31,16 @@ class BYOL(BaseMomentumMethod):
     def build(self, cfg: Config) -> None:
         self.projector = mlp(
             self.features_dim,
-            cfg.proj_hidden_dim,
+            self.width(cfg.proj_hidden_dim),
             cfg.proj_output_dim,
             last_norm="plain" if cfg.proj_last_batchnorm else None,
             last_bias=cfg.last_bias,
         )
         self.predictor = mlp(
-            cfg.proj_output_dim, cfg.pred_hidden_dim, cfg.proj_output_dim, last_bias=cfg.last_bias
+            cfg.proj_output_dim,
+            self.width(cfg.pred_hidden_dim),
+            cfg.proj_output_dim,
+            last_bias=cfg.last_bias,
         )
 
     def compute_loss(self, batch: Batch) -> Output:

@@ -17,8 +17,23 @@ from solo.nn.heads import normal_init
 from solo.nn.precision import widened_dtype
 
 
+class Sliced(BaseMethod):
+    """A method that tests the batch along `num_slices` random directions."""
+
+    def directions(self, z: Tensor) -> Tensor:
+        """(M, D) unit vectors: fresh at each step, and the same on every rank."""
+        slices = torch.arange(self.options.num_slices, device=z.device)
+        uniform = rng.uniform(rng.split(self.directions_key(), slices), z.shape[2])
+        uniform = uniform.to(widened_dtype(z.dtype))
+        return F.normalize(torch.erfinv(2 * uniform - 1 + 2**-24), dim=1)
+
+    @per_step
+    def directions_key(self) -> int:
+        return rng.key(self.cfg.seed, self.step)
+
+
 @register("lejepa")
-class LeJEPA(BaseMethod):
+class LeJEPA(Sliced):
     """Pull views together, and the batch towards a Gaussian (Balestriero and LeCun, 2025)."""
 
     @dataclass
@@ -52,14 +67,3 @@ class LeJEPA(BaseMethod):
         sigreg = sigreg_loss_func(z, self.directions(z), cfg.num_knots)
         loss = (1 - cfg.lamb) * invariance + cfg.lamb * sigreg
         return Output(loss, feats, {"invariance_loss": invariance, "sigreg_loss": sigreg}, z[0])
-
-    def directions(self, z: Tensor) -> Tensor:
-        """(M, D) unit vectors: fresh at each step, and the same on every rank."""
-        slices = torch.arange(self.options.num_slices, device=z.device)
-        uniform = rng.uniform(rng.split(self.directions_key(), slices), z.shape[2])
-        uniform = uniform.to(widened_dtype(z.dtype))
-        return F.normalize(torch.erfinv(2 * uniform - 1 + 2**-24), dim=1)
-
-    @per_step
-    def directions_key(self) -> int:
-        return rng.key(self.cfg.seed, self.step)

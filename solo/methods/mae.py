@@ -12,6 +12,7 @@ from solo.errors import ConfigError
 from solo.losses import mae_loss_func
 from solo.methods.base import BaseMethod, register
 from solo.nn.masks import random_patches
+from solo.nn.tokens import Grid
 from solo.nn.vit import PatchDecoder, xavier_init
 
 
@@ -36,6 +37,7 @@ class MAE(BaseMethod):
         "optimizer": {"kwargs": {"betas": [0.9, 0.95]}},
     }
     needs = Needs(vit=True, small_views=False)
+    learns_positions = False
 
     def build(self, cfg: Config) -> None:
         vit = vit_adapter_for(self.backbone)
@@ -43,7 +45,8 @@ class MAE(BaseMethod):
             raise ConfigError("method_kwargs.decoder_num_heads must divide decoder_embed_dim.")
         if self.starts_fresh:
             xavier_init(self.backbone)
-            vit.use_fixed_positions()
+            if not self.learns_positions:
+                vit.use_fixed_positions()
         self.patch_size = vit.patch_size
         self.decoder = PatchDecoder(
             inputs=vit.width,
@@ -56,10 +59,14 @@ class MAE(BaseMethod):
 
     def reconstruct(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """(features, predicted patches, a mask that is 1 where they were hidden)."""
-        rows, columns = vit_adapter_for(self.backbone).grid(images)
-        keep, mask = random_patches(self.uniform(images, rows * columns), self.options.mask_ratio)
+        grid = vit_adapter_for(self.backbone).grid(images)
+        keep, mask = self.draw_mask(images, grid)
         [tokens] = self.encode([images], masks=[keep], tokens=True)
-        return tokens.pooled, self.decoder(tokens, keep, (rows, columns)), mask
+        return tokens.pooled, self.decoder(tokens, keep, grid), mask
+
+    def draw_mask(self, images: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
+        """The (B, K) positions that the backbone sees, and (B, L) ones for the rest."""
+        return random_patches(self.uniform(images, grid[0] * grid[1]), self.options.mask_ratio)
 
     def compute_loss(self, batch: Batch) -> Output:
         feats = []

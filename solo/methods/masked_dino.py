@@ -5,15 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from solo import rng
 from solo.backbones.families import vit_adapter_for
 from solo.batch import Batch
 from solo.config.auto import SMALL_SIDE
-from solo.config.fields import Auto, NonNegative, Probability, Share, Size
+from solo.config.fields import Auto, NonNegative, Probability, Share, Width
 from solo.errors import ConfigError
 from solo.losses import DINOLoss, IBOTPatchLoss
+from solo.methods.mask_token import new_mask_token
 from solo.methods.self_distillation import SelfDistillation
 from solo.nn import masks
 from solo.nn.precision import widened_dtype
@@ -37,7 +38,7 @@ class Matched(NamedTuple):
 class MaskedDINO(SelfDistillation):
     @dataclass
     class Config(SelfDistillation.Config):
-        proj_hidden_dim: Size = 512  # The hidden width of the projection head.
+        proj_hidden_dim: Width = 512  # The hidden width of the projection head.
         # BatchNorm in the class token's head. `auto` uses it for small images.
         use_bn_in_head: bool | Auto = "auto"
         patch_loss_weight: NonNegative = 1.0  # The weight of the loss on masked patches.
@@ -51,12 +52,7 @@ class MaskedDINO(SelfDistillation):
         if cfg.min_mask_ratio > cfg.max_mask_ratio:
             raise ConfigError("method_kwargs.min_mask_ratio must not be above max_mask_ratio.")
         vit = vit_adapter_for(self.backbone)
-        start = self.starting_weights.backbone
-        token = torch.zeros(vit.width)
-        if start and start.mask_token is not None and start.mask_token.numel() == vit.width:
-            token = start.mask_token.flatten().float().clone()
-        trains_input = next(vit.patch_embed.parameters()).requires_grad
-        self.mask_token = nn.Parameter(token, requires_grad=trains_input)
+        self.mask_token = new_mask_token(self)
         # Without BatchNorm, a short run's head gives all small images nearly the same targets.
         small = self.spec.input_size <= SMALL_SIDE
         use_bn = small if cfg.use_bn_in_head == "auto" else cfg.use_bn_in_head

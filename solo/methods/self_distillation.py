@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from solo import schedules
 from solo.config.auto import SMALL_SIDE
-from solo.config.fields import Auto, NonNegative, Positive, Probability, Repeats, Size
+from solo.config.fields import Auto, NonNegative, Positive, Probability, Repeats, Size, Width
 from solo.methods.momentum import BaseMomentumMethod
 from solo.methods.per_step import per_step
 from solo.nn import DINOHead
@@ -16,7 +16,7 @@ from solo.nn import DINOHead
 class SelfDistillation(BaseMomentumMethod):
     @dataclass
     class Config:
-        proj_hidden_dim: Size = 2048  # The hidden width of the projection head.
+        proj_hidden_dim: Width = 2048  # The hidden width of the projection head.
         proj_output_dim: Size = 128  # The output width of the projection head.
         num_prototypes: Size = 1024  # The number of prototypes.
         num_layers: Repeats | Auto = "auto"  # The head's layers: 3, or 2 for small images.
@@ -37,6 +37,7 @@ class SelfDistillation(BaseMomentumMethod):
 
     head: DINOHead
     momentum_head: DINOHead
+    weight_norm = True  # in the heads' last layers
 
     def add_head(self, name: str, width: int, use_bn: bool = False) -> None:
         """Creates `NAME` and `momentum_NAME`, for features of that `width`."""
@@ -50,8 +51,9 @@ class SelfDistillation(BaseMomentumMethod):
             use_bn=use_bn,
             norm_last_layer=cfg.norm_last_layer,
             num_layers=layers,
-            hidden_dim=cfg.proj_hidden_dim,
+            hidden_dim=self.width(cfg.proj_hidden_dim),
             bottleneck_dim=cfg.proj_output_dim,
+            weight_norm=self.weight_norm,
         )
         self.add_module(name, head)
         self.add_module(f"momentum_{name}", self.add_teacher(head))

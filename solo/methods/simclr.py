@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 
 from solo.batch import Batch, Output
-from solo.config.fields import Positive, Size
+from solo.config.fields import Positive, Size, Width
 from solo.config.registry import Needs
 from solo.losses import simclr_loss_func
 from solo.methods.base import BaseMethod, register
@@ -16,7 +16,7 @@ class SimCLR(BaseMethod):
 
     @dataclass
     class Config:
-        proj_hidden_dim: Size = 2048  # The hidden width of the projection head.
+        proj_hidden_dim: Width = 2048  # The hidden width of the projection head.
         proj_output_dim: Size = 256  # The output width of the projection head.
         proj_batchnorm: bool = True  # Use BatchNorm in the projection head.
         # End the projection head with BatchNorm, which learns a scale and no shift.
@@ -32,7 +32,7 @@ class SimCLR(BaseMethod):
     def build(self, cfg: Config) -> None:
         self.projector = mlp(
             self.features_dim,
-            cfg.proj_hidden_dim,
+            self.width(cfg.proj_hidden_dim),
             cfg.proj_output_dim,
             batch_norm=cfg.proj_batchnorm,
             last_norm="scale" if cfg.proj_last_batchnorm else None,

@@ -29,13 +29,13 @@ def sinkhorn(scores: Tensor, epsilon: float = 0.05, iterations: int = 3) -> Tens
 
 @torch.no_grad()
 def sinkhorn_across_ranks(log_q: Tensor, valid: Tensor | None, iterations: int = 3) -> Tensor:
-    """`sinkhorn` on this rank's (N, K) logits, of which ranks may hold different numbers. Only K
-    sums cross ranks. Rows for which (N,) `valid` is false are not counted."""
+    """`sinkhorn` on this rank's (N, ..., K) logits, of which ranks may hold different numbers.
+    Only sums over N cross ranks. Rows of (N, K) for which (N,) `valid` is false are not counted."""
     absent = 0 if valid is None else torch.where(valid, 0, -1e30)[:, None]
     for _ in range(iterations):
         totals = distributed.gather((log_q + absent).logsumexp(0, keepdim=True)).logsumexp(0)
-        log_q = (log_q - totals).log_softmax(1)
-    return log_q.softmax(1)
+        log_q = (log_q - totals).log_softmax(-1)
+    return log_q.softmax(-1)
 
 
 @torch.no_grad()

@@ -56,6 +56,17 @@ class Prototypes(nn.Module):
         return F.linear(x, self.weight_g * F.normalize(self.weight_v, dim=1))
 
 
+class PlainPrototypes(nn.Module):
+    """A linear layer without a bias. Muon leaves it to AdamW, as it does all prototypes."""
+
+    def __init__(self, dim: int, count: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(0.02 * torch.randn(count, dim))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight)
+
+
 class DINOHead(nn.Module):
     """An MLP down to a bottleneck, then its cosine with each prototype (Caron et al., 2021)."""
 
@@ -68,12 +79,17 @@ class DINOHead(nn.Module):
         num_layers: int = 3,
         hidden_dim: int = 2048,
         bottleneck_dim: int = 256,
+        weight_norm: bool = True,
     ) -> None:
         super().__init__()
         hidden = [hidden_dim] * (num_layers - 1)
         self.mlp = mlp(in_dim, *hidden, bottleneck_dim, batch_norm=use_bn, activation=nn.GELU)
         normal_init(self.mlp)
-        self.last_layer = Prototypes(bottleneck_dim, num_prototypes, norm_last_layer)
+        self.last_layer: Prototypes | PlainPrototypes
+        if weight_norm:
+            self.last_layer = Prototypes(bottleneck_dim, num_prototypes, norm_last_layer)
+        else:
+            self.last_layer = PlainPrototypes(bottleneck_dim, num_prototypes)
 
     def forward(self, feats: Tensor) -> Tensor:
         return self.last_layer(F.normalize(self.mlp(feats), dim=-1))

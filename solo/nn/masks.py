@@ -13,6 +13,7 @@ from torch import Tensor
 
 from solo import rng
 from solo.config.blocks.views import as_shape
+from solo.errors import ConfigError
 from solo.nn.precision import widened_dtype
 from solo.nn.tokens import Grid
 from solo.nn.transfer import to_device
@@ -28,6 +29,47 @@ def random_patches(noise: Tensor, ratio: float) -> tuple[Tensor, Tensor]:
     order = noise.argsort(dim=1, stable=True)
     keep = order[:, : max(1, int(noise.shape[1] * (1 - ratio)))]
     return keep, torch.ones_like(order).scatter(1, keep, 0)
+
+
+def block_grid(grid: Grid, block: int) -> Grid:
+    """The grid of squares of `block` patches on a side that covers `grid`."""
+    return math.ceil(grid[0] / block), math.ceil(grid[1] / block)
+
+
+def check_block(block: int | str, grid: Grid) -> None:
+    """A single square would leave nothing to hide."""
+    if isinstance(block, int) and block >= max(grid):
+        raise ConfigError(
+            f"method_kwargs.mask_block is {block}, but a view has {grid[0]} × {grid[1]} patches."
+        )
+
+
+def random_blocks(noise: Tensor, grid: Grid, block: int, ratio: float) -> tuple[Tensor, Tensor]:
+    """`random_patches` in squares of `block` patches on a side, with a random number for each.
+
+    Where the squares overhang the grid, one is cut so that every image keeps as many patches.
+    """
+    across = block_grid(grid, block)[1]
+    rows, columns = (torch.arange(side, device=noise.device) // block for side in grid)
+    order = noise[:, (rows[:, None] * across + columns).flatten()].argsort(dim=1, stable=True)
+    squares = noise.shape[1]
+    kept = max(1, int(squares * (1 - ratio) + 1e-9))
+    keep = order[:, : order.shape[1] * kept // squares]
+    return keep, torch.ones_like(order).scatter(1, keep, 0)
+
+
+def rolled_block(noise: Tensor, grid: Grid, count: int) -> Tensor:
+    """From (B, 3) random numbers, the (B, count) positions of a block that is filled row by row.
+
+    Its aspect ratio is from 1/2 to 2, and it wraps around the edges of the grid.
+    """
+    rows, columns = grid
+    aspect = 2 ** (2 * noise[:, :1] - 1) * rows / columns
+    width = (count / aspect).sqrt().ceil().long().clamp(math.ceil(count / rows), columns)
+    numbers = torch.arange(count, device=noise.device)
+    row = (numbers // width + (noise[:, 1:2] * rows).long()) % rows
+    column = (numbers % width + (noise[:, 2:] * columns).long()) % columns
+    return row * columns + column
 
 
 def _extent(area: np.ndarray, aspect: np.ndarray, most: Grid) -> tuple[np.ndarray, np.ndarray]:

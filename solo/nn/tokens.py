@@ -22,7 +22,12 @@ def take(tokens: Tensor, positions: Tensor) -> Tensor:
 def padding_bias(valid: Tensor, num_prefix: int, dtype: torch.dtype) -> Tensor:
     """What to add to attention scores so that no token attends to padding.
 
-    (B, K) booleans for the tokens that follow `num_prefix` others -> (B, 1, 1, num_prefix + K).
+    (B, K) booleans for the tokens that follow `num_prefix` others -> (B, 1, 1, N), for N in all.
+    (B, K, K) booleans give each token a row of its own -> (B, 1, N, N). The first token's row also
+    serves for the prefix tokens.
     """
     bias = torch.zeros_like(valid, dtype=dtype).masked_fill(~valid, -torch.inf)
-    return nn.functional.pad(bias, (num_prefix, 0))[:, None, None]
+    bias = nn.functional.pad(bias, (num_prefix, 0))
+    if valid.dim() == 2:
+        return bias[:, None, None]
+    return torch.cat([bias[:, :1].expand(-1, num_prefix, -1), bias], dim=1)[:, None]

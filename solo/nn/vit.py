@@ -1,10 +1,13 @@
 """Parts for methods on vision transformers: fixed positions, and decoders of hidden patches."""
 
+import math
+
 import torch
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
-from solo.nn.positions import sincos
+from solo.config.blocks.views import as_shape
+from solo.nn.positions import resize_positions, sincos
 from solo.nn.tokens import Grid, Tokens, padding_bias
 
 
@@ -51,6 +54,22 @@ class _Completer(nn.Module):
 class PatchDecoder(_Completer):
     """Predicts every patch at once (He et al., 2022)."""
 
+    learned_grid: Grid | None = None
+
+    def learn_positions(self, grid: Grid, num_prefix: int) -> None:
+        """Use learned position embeddings, for the prefix tokens too, in place of fixed ones."""
+        width = self.mask_token.shape[2]
+        self.learned_grid = grid
+        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, num_prefix + math.prod(grid), width))
+
+    def positions(self, side: int | Grid) -> Tensor:
+        if self.learned_grid is None:
+            return super().positions(side)
+        learned = self.pos_embed[0, -math.prod(self.learned_grid) :]
+        if as_shape(side) == self.learned_grid:
+            return learned
+        return resize_positions(learned, self.learned_grid, as_shape(side), "antialiased")
+
     def forward(self, tokens: Tokens, keep: Tensor, side: int | Grid) -> Tensor:
         """The tokens of the (B, K) positions `keep` -> (B, L, outputs).
 
@@ -60,7 +79,10 @@ class PatchDecoder(_Completer):
         visible = self.embed(tokens.patches)
         blank = self.mask_token.expand(len(keep), len(positions), -1)
         patches = blank.scatter(1, keep[..., None].expand_as(visible), visible.to(blank.dtype))
-        return self.complete(self.embed(tokens.prefix), patches + positions)
+        prefix = self.embed(tokens.prefix)
+        if self.learned_grid is not None:
+            prefix = prefix + self.pos_embed[:, : prefix.shape[1]]
+        return self.complete(prefix, patches + positions)
 
 
 class PatchPredictor(_Completer):

@@ -55,13 +55,13 @@ def peak_rate(cfg: ResolvedConfig, length: Length, probe: bool = False) -> float
 
 def warmup_is_too_long(cfg: ResolvedConfig, length: Length) -> bool:
     epochs = cfg.scheduler.warmup_epochs
-    if cfg.scheduler.name != "warmup_cosine" or epochs == AUTO:
+    if not cfg.scheduler.name.startswith("warmup") or epochs == AUTO:
         return False
     return float(epochs) * length.steps_per_epoch >= length.total_steps
 
 
 def warmup_steps(cfg: ResolvedConfig, length: Length) -> int:
-    if cfg.scheduler.name != "warmup_cosine":
+    if not cfg.scheduler.name.startswith("warmup"):
         return 0
     if cfg.scheduler.warmup_epochs == AUTO or warmup_is_too_long(cfg, length):
         return round(WARMUP_SHARE * length.total_steps)
@@ -91,6 +91,9 @@ def rate_at(step: int, peak: float, cfg: ResolvedConfig, length: Length) -> floa
         peak_step = max(warmup - 1, 1) if scheduler.warmup_includes_peak else warmup
         return schedules.linear(min(scheduler.warmup_start_lr, peak), peak, step, peak_step)
     floor = min(scheduler.min_lr, peak)
+    if scheduler.name == "warmup_stable_decay":
+        decay = scheduler.decay_share * (length.total_steps - warmup)
+        return schedules.linear(peak, floor, max(step - (length.total_steps - decay), 0), decay)
     return schedules.cosine(peak, floor, step - warmup, length.total_steps - warmup)
 
 

@@ -81,7 +81,8 @@ def test_lists_as_they_are_saved(folder, content):
     st.lists(
         st.tuples(
             st.sampled_from(NAMES),
-            st.text('ab ,;"é', min_size=1, max_size=4).filter(lambda t: t == t.strip()),
+            # Only one name has a separator, or the cells might be lists of labels.
+            st.text('ab"é', min_size=1, max_size=4) | st.just('a, "b"; é'),
         ),
         min_size=1,
     ),

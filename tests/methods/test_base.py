@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_map
 
 from solo import SoloError
 from solo.losses import byol_loss_func
@@ -21,8 +22,8 @@ methods = pytest.mark.parametrize("method", ALL_METHODS)
 def trained(model, steps=3, relabel=lambda targets: targets):
     optimizer = model.double().prepare(6, steps_per_epoch=2)
     for step in range(steps):
-        indexes, views, targets = random_batch(model.cfg, seed=step, dtype=torch.float64)
-        take_step(model, optimizer, (indexes, views, relabel(targets)))
+        batch = random_batch(model.cfg, seed=step, dtype=torch.float64)
+        take_step(model, optimizer, batch._replace(targets=relabel(batch.targets)))
     return model.state_dict()
 
 
@@ -194,13 +195,10 @@ def test_a_step_keeps_to_its_device_and_never_waits_for_it(method, backbone, opt
     model = copy.deepcopy(real).to("meta")
     with FakeTensorMode(allow_non_fake_inputs=True):
         model._apply(lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"))
-        indexes, targets, *views = (
-            torch.empty(t.shape, dtype=t.dtype, device="meta")
-            for t in (batch[0], batch[2], *batch[1])
-        )
+        batch = tree_map(lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"), batch)
         optimizer = model.prepare(6)
         for _ in range(2):
-            loss = model.training_step((indexes, views, targets))
+            loss = model.training_step(batch)
             loss.backward()
             model.before_step()
             optimizer.step()

@@ -2,12 +2,14 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 from solo import rng
+from solo.batch import Batch, Geometry
 from tests.support import ALL_METHODS, build, take_step
 
 STORED = Path(__file__).with_name("curves.json")
@@ -28,6 +30,13 @@ def set_weights_to_noise(model):
                 tensor.copy_(name.endswith(("weight", "var")) + 0.1 * noise(tensor, name))
 
 
+def crops(views, step):
+    """A different part of a square image for each view and sample."""
+    geometry = Geometry.of_whole_images(views)
+    sizes = (400 + 300 * noise(geometry.boxes, "boxes", step)).int()
+    return replace(geometry, boxes=sizes, image_sizes=torch.full_like(geometry.image_sizes, 1400))
+
+
 def curve(method):
     model = build(method, optimizer={"lr": 0.5}).double()
     set_weights_to_noise(model)
@@ -37,7 +46,7 @@ def curve(method):
     for step in range(8):
         indexes = torch.arange(32) + 32 * (step % 2)
         views = [noise(torch.empty(32, 3, s, s), step, v) for v, s in enumerate(sizes)]
-        take_step(model, optimizer, (indexes, views, indexes % 3))
+        take_step(model, optimizer, Batch(indexes, views, indexes % 3, crops(views, step)))
         losses.append(float(f"{model.step_log.reduce().metrics['train_loss']:.10g}"))
     return losses
 

@@ -14,7 +14,13 @@ from solo.methods import METHODS, BaseMethod, BaseMomentumMethod
 from solo.nn import sinkhorn
 from tests.support import ALL_METHODS, ROOT, backbones_of, build, random_batch, take_step, tiny
 
-FORWARD = dict.fromkeys(ALL_METHODS, "z") | {"mocov3": "q z", "mae": "mask pred", "ijepa": ""}
+FORWARD = dict.fromkeys(ALL_METHODS, "z") | {
+    "mocov3": "q z",
+    "mae": "mask pred",
+    "pixio": "mask pred",
+}
+FORWARD |= dict.fromkeys(["aim", "capi", "detcon", "ijepa", "simmim"], "")
+FORWARD |= dict.fromkeys(["fastsiam", "smog"], "p z")
 FORWARD |= dict.fromkeys(
     ["all4one", "byol", "deepclusterv2", "nnbyol", "nnclr", "nnsiam", "simsiam", "swav"], "p z"
 )
@@ -28,7 +34,7 @@ def test_names(method):
     if model.needs.teacher:
         assert model.momentum_forward(images).keys() == {
             "feats",
-            *{"mocov3": "k", "ijepa": ""}.get(method, "z"),
+            *{"mocov3": "k"}.get(method, "z" if FORWARD[method] else ""),
         }
 
 

@@ -15,7 +15,7 @@ from scripts.benchmarks.counting import cuda_source, take_step
 from solo.losses.dinov2 import koleo_loss_func
 from solo.methods.own_trainer import OwnTrainerCallback
 from solo.nn.dropout import KeyedDrop
-from tests.support import ALL_METHODS, build, random_batch
+from tests.support import ALL_METHODS, build, moved, random_batch
 
 
 class Float64Makers(TorchDispatchMode):
@@ -39,8 +39,7 @@ def test_a_float32_step_makes_no_float64_on_the_device(method):
     """MPS has none."""
     model = build(method).to("meta")
     optimizer = model.prepare(6)
-    indexes, views, targets = random_batch(model.cfg)
-    batch = (indexes.to("meta"), [view.to("meta") for view in views], targets.to("meta"))
+    batch = moved(random_batch(model.cfg), "meta")
     with Float64Makers() as found:
         take_step(model, optimizer, batch)
     assert found.operators == set()

@@ -7,9 +7,10 @@ import torch
 from lightning import Fabric, Trainer
 from lightning.pytorch.plugins import MixedPrecision
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from solo import distributed
+from solo.batch import Batch, Geometry
 from tests.support import (
     ALL_METHODS,
     CASES,
@@ -38,12 +39,9 @@ def trainer(**options):
 
 
 def share(batch):
-    indexes, views, targets = batch
-    return (
-        distributed.own_rows(indexes),
-        list(map(distributed.own_rows, views)),
-        distributed.own_rows(targets),
-    )
+    views = list(map(distributed.own_rows, batch.views))
+    indexes, targets = map(distributed.own_rows, (batch.indexes, batch.targets))
+    return Batch(indexes, views, targets, Geometry.of_whole_images(views))
 
 
 def batches(model, steps=3, dtype=torch.float64):
@@ -290,6 +288,11 @@ class OwnShare:
         return 16
 
 
+def with_geometry(samples):
+    batch = Batch.of(default_collate(samples))
+    return batch._replace(geometry=Geometry.of_whole_images(batch.views))
+
+
 SPAWNING = """
 import sys, torch
 from lightning.pytorch.loggers import WandbLogger
@@ -300,7 +303,7 @@ if __name__ == "__main__":
         model = build(method).double()
         [(indexes, views, targets)] = batches(model, 1)
         samples = list(zip(indexes, zip(*views), targets))
-        whole = DataLoader(samples, 16, sampler=OwnShare())
+        whole = DataLoader(samples, 16, sampler=OwnShare(), collate_fn=with_geometry)
         options = dict(devices=2, strategy=sys.argv[1], logger=WandbLogger(offline=True))
         options["use_distributed_sampler"] = False
         trainer(precision="64-true", max_steps=1, **options).fit(model, whole)

@@ -15,7 +15,7 @@ from solo.nn import IterNorm, per_view, sync_batchnorm
 from solo.nn.batchnorm import batch_norms
 from solo.nn.checkpointing import checkpoint_block
 from solo.nn.views import joined_views
-from tests.support import ALL_METHODS, build, on_ranks, random_batch
+from tests.support import ALL_METHODS, build, moved, on_ranks, random_batch
 
 
 def compare_with_whole_batch(layer, shape, dtype, memory_format, mode):
@@ -81,8 +81,7 @@ def test_joined_views_on_two_ranks_match_separate_calls_on_one():
 def test_a_layer_has_one_collective_for_each_direction_and_size_of_view(method):
     model = build(method).to("meta")
     model.prepare(6)
-    indexes, views, targets = random_batch(model.cfg, size=4)
-    batch = indexes.to("meta"), [view.to("meta") for view in views], targets.to("meta")
+    batch = moved(random_batch(model.cfg, size=4), "meta")
     sizes = collections.defaultdict(list)
     for layer in model.modules():
         if layer in batch_norms(model) or isinstance(layer, IterNorm):

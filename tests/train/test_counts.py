@@ -73,7 +73,7 @@ def by_speed(values, quick):
 def test_the_whole_step_compiles_no_graph_after_the_third_step(method, tmp_path):
     graphs = counts.graphs_of_whole_step(counts.tiny_model(method, tmp_path))
     assert graphs.at_first >= 1
-    if method in ("dinov2", "ibot", "ijepa"):  # their masks come in a few lengths
+    if method in ("dinov2", "dinov3", "ibot", "ijepa"):  # their masks come in a few lengths
         assert graphs.later <= 3
     else:
         assert graphs.later == 0

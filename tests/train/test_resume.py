@@ -1,5 +1,6 @@
 """Stopping anywhere and continuing, on the same layout and on another."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -27,11 +28,17 @@ def signalled(hook, step, rank=0):
     return mock.patch.object(BaseMethod, hook, wrapper)
 
 
-def stop_after(step, config, *overrides, rank=0):
+@contextlib.contextmanager
+def stopped_after(step, rank=0):
     with (
         signalled("training_step", step - 1, rank),
         pytest.raises(solo.Interrupted, match=f"Step {step} is saved"),
     ):
+        yield
+
+
+def stop_after(step, config, *overrides, rank=0):
+    with stopped_after(step, rank):
         solo.pretrain(config, overrides)
 
 

@@ -171,6 +171,13 @@ class ViTAdapter(Adapter):
         """
 
     @abstractmethod
+    def restricted_tokens(self, images: Tensor, sees: Tensor) -> Tokens:
+        """Run with each patch attending only to those that its row of (B, L, L) booleans marks.
+
+        The class and register tokens see what the first patch sees, and all patches see them.
+        """
+
+    @abstractmethod
     def masked_tokens(self, images: Tensor, mask: Tensor, mask_token: Tensor) -> Tokens:
         """Run with the (W,) `mask_token` in place of each patch that the (B, L) `mask` marks."""
 

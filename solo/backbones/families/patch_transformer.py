@@ -67,6 +67,9 @@ class PatchTransformer(ViTAdapter):
     def visible_tokens(self, images: Tensor, keep: Tensor, valid: Tensor | None = None) -> Tokens:
         return self._run(self._embedded(images), images, keep, valid)
 
+    def restricted_tokens(self, images: Tensor, sees: Tensor) -> Tokens:
+        return self._run(self._embedded(images), images, None, sees)
+
     def masked_tokens(self, images: Tensor, mask: Tensor, mask_token: Tensor) -> Tokens:
         patches = self._embedded(images)
         patches = torch.where(mask[..., None], mask_token.to(patches.dtype), patches)

@@ -157,6 +157,10 @@ class TimmViT(TimmNetwork, ViTAdapter):
         x = self.transform(self.patch_embed(images), keep, valid)
         return self.split(x, self.pool(x) if valid is None else self._pool_valid(x, valid))
 
+    def restricted_tokens(self, images: Tensor, sees: Tensor) -> Tokens:
+        x = self.transform(self.patch_embed(images), None, sees)
+        return self.split(x, self.pool(x))
+
     def masked_tokens(self, images: Tensor, mask: Tensor, mask_token: Tensor) -> Tokens:
         patches = self.patch_embed(images)
         hidden = mask.view(*patches.shape[:-1], 1)

@@ -8,16 +8,18 @@ from torchvision.models.vision_transformer import EncoderBlock, VisionTransforme
 from solo.backbones.families.patch_transformer import PatchTransformer
 from solo.backbones.families.torchvision_cnn import PREFIX, TorchvisionCNN
 from solo.backbones.spec import BackboneSpec
+from solo.nn.tokens import padding_bias
 
 
 class PaddedBlock(EncoderBlock):
     """torchvision's block, which can also keep its tokens from attending to padding."""
 
-    def forward(self, input: Tensor, padding: Tensor | None = None) -> Tensor:
-        if padding is None:
+    def forward(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
+        if bias is None:
             return super().forward(input)
         x = self.ln_1(input)
-        attended, _ = self.self_attention(x, x, x, key_padding_mask=padding, need_weights=False)
+        for_each_head = bias.expand(-1, self.num_heads, x.shape[1], -1).flatten(0, 1)
+        attended, _ = self.self_attention(x, x, x, attn_mask=for_each_head, need_weights=False)
         x = input + self.dropout(attended)
         return x + self.mlp(self.ln_2(x))
 
@@ -59,8 +61,8 @@ class TorchvisionViT(PatchTransformer, TorchvisionCNN):
     def transform(
         self, x: Tensor, images: Tensor, keep: Tensor | None, valid: Tensor | None
     ) -> Tensor:
-        padding = None if valid is None else nn.functional.pad(~valid, (1, 0))
+        bias = None if valid is None else padding_bias(valid, 1, x.dtype)
         x = self.net.encoder.dropout(x)
         for block in self.blocks():
-            x = block(x, padding)
+            x = block(x, bias)
         return self.net.encoder.ln(x)

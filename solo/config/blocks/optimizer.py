@@ -129,9 +129,12 @@ def optimizer_family(name: str) -> str:
 
 @dataclass(slots=True)
 class Scheduler(Block, Generic[A]):
-    # The learning rate schedule: linear warmup and then cosine decay (`warmup_cosine`), step decay,
-    # exponential decay, a cut when `val_loss` reaches a plateau (`reduce`), or constant (`none`).
-    name: Literal["warmup_cosine", "step", "exponential", "reduce", "none"] = "warmup_cosine"
+    # The learning rate schedule: linear warmup and then cosine decay (`warmup_cosine`), warmup, a
+    # constant rate and then linear decay (`warmup_stable_decay`), step decay, exponential decay, a
+    # cut when `val_loss` reaches a plateau (`reduce`), or constant (`none`).
+    name: Literal[
+        "warmup_cosine", "warmup_stable_decay", "step", "exponential", "reduce", "none"
+    ] = "warmup_cosine"
     # The length of the learning rate warmup, in epochs. If that would be the whole run, `auto` is
     # used instead, with a warning.
     warmup_epochs: NonNegative | A = AUTO_DEFAULT
@@ -140,7 +143,7 @@ class Scheduler(Block, Generic[A]):
     # Reach the peak in the warmup's last step and not in the step after it, as DINO, iBOT and
     # DINOv2 do. Their teacher's temperature warms up in the same way.
     warmup_includes_peak: bool = False
-    # The learning rate at the end of the cosine decay. It is not scaled with the batch size.
+    # The learning rate at the end of the cosine or linear decay. It is not scaled with the batch size.
     min_lr: NonNegative = 0.0
     # Where a layer has a factor on its learning rate, as from `layer_decay`, apply the factor to
     # `min_lr` and `warmup_start_lr` too.
@@ -153,3 +156,5 @@ class Scheduler(Block, Generic[A]):
     gamma: Share | A = AUTO_DEFAULT
     # Whether the learning rate is updated at every step or once an epoch.
     interval: Literal["step", "epoch"] = "step"
+    # With `warmup_stable_decay`: the fraction of the steps after the warmup in which it decays.
+    decay_share: Share = 0.2

@@ -1,0 +1,21 @@
+# Adapt DINOv3 to your own images. Give data.train_path. Its weights are gated: accept their licence
+# on the Hugging Face Hub and log in, or give your copy as backbone.weights.
+name: continue-dinov3
+method: dinov3
+backbone:
+  weights: facebook/dinov3-vits16-pretrain-lvd1689m
+  frozen_share: 0.1  # the fresh heads train alone first
+method_kwargs:
+  num_layers: 3
+  use_bn_in_head: false
+  warmup_teacher_temperature_epochs: 0
+  # The released weights are the anchor throughout, which keeps their patch features sharp.
+  gram_start: 0
+  gram_every: 0
+optimizer:
+  global_batch_size: 64
+  lr: 1e-4
+  lr_scaling: sqrt
+  layer_decay: 0.9
+  weight_decay: 0.04
+max_epochs: 10

@@ -1,0 +1,4 @@
+defaults: [_base]
+name: fast-dino
+method: dino
+method_kwargs: {proj_hidden_dim: auto, proj_output_dim: 64, num_prototypes: 512}

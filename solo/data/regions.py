@@ -1,0 +1,28 @@
+"""Segmentation masks as small squares of region numbers, for the methods that train on regions."""
+
+import numpy as np
+
+from solo.batch import MAX_REGIONS
+from solo.data.sources.base import Source
+from solo.data.sources.targets import Masks
+
+_SIDE = 128
+
+
+def has_masks(source: Source) -> bool:
+    return isinstance(source.targets, Masks)
+
+
+def regions_of(source: Source, indexes: np.ndarray) -> np.ndarray:
+    """(B, S, S). Each value or colour of a mask is one region, and -1 stands for no mask."""
+    masks = source.targets
+    assert isinstance(masks, Masks)
+    regions = np.full((len(indexes), _SIDE, _SIDE), -1, np.int16)
+    for position in np.flatnonzero(masks.places[indexes, 1] >= 0):
+        mask = masks.read(int(indexes[position]))
+        rows, columns = (((np.arange(_SIDE) + 0.5) * n / _SIDE).astype(int) for n in mask.shape[:2])
+        small = mask[np.ix_(rows, columns)].reshape(_SIDE**2, -1).astype(np.int64)
+        codes = small @ (1 << 16 * np.arange(small.shape[1]))
+        numbers = np.unique(codes, return_inverse=True)[1]
+        regions[position] = numbers.reshape(_SIDE, _SIDE) % MAX_REGIONS
+    return regions

@@ -1,0 +1,28 @@
+import torch.nn.functional as F
+from torch import Tensor
+
+from solo.nn import full_precision
+from solo.nn.clustering import sinkhorn_across_ranks
+from solo.nn.tokens import take
+
+
+@full_precision
+def capi_loss_func(
+    student: Tensor,
+    teacher: Tensor,
+    predicted: Tensor,
+    student_temperature: float = 0.12,
+    teacher_temperature: float = 0.06,
+    sk_iters: int = 3,
+) -> tuple[Tensor, Tensor]:
+    """The student's loss, and that of the clustering which gives its targets (Darcet et al., 2025).
+
+    `teacher` holds the (B, L, K) logits of all patches, and `student` those of the (B, P) positions
+    `predicted`. Each position is balanced by itself, so that no cluster can stand for a position.
+    """
+    targets = sinkhorn_across_ranks(teacher.detach() / teacher_temperature, None, sk_iters)
+
+    def cross_entropy(logits: Tensor, wanted: Tensor) -> Tensor:
+        return -(wanted * F.log_softmax(logits / student_temperature, dim=2)).sum(2).mean()
+
+    return cross_entropy(student, take(targets, predicted)), cross_entropy(teacher, targets)

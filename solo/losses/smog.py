@@ -1,0 +1,45 @@
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from solo import distributed
+from solo.nn import full_precision
+from solo.nn.precision import exact_matmul
+
+
+class SMoGLoss(nn.Module):
+    """Cross-entropy over groups whose features follow their members, with a gradient through that
+    update (Pang et al., 2022). `finish_step` keeps the update, after the optimizer's step."""
+
+    groups: Tensor
+
+    def __init__(
+        self, count: int, width: int, beta: float = 0.99, temperature: float = 0.1
+    ) -> None:
+        super().__init__()
+        self.beta = beta
+        self.temperature = temperature
+        self.register_buffer("groups", F.normalize(torch.randn(count, width), dim=1))
+        self._updated: list[Tensor] = []  # one for each accumulated batch
+
+    @full_precision
+    def forward(self, z: Tensor, p: Tensor, teacher: Tensor) -> Tensor:
+        """The student's (B, D) projection and prediction, and the teacher's of another view."""
+        z = distributed.gather(z)
+        members = self._membership(z).T
+        sizes = members.sum(1, keepdim=True)
+        moved = self.beta * self.groups + (1 - self.beta) * (members @ z) / sizes.clamp(min=1)
+        groups = torch.where(sizes > 0, moved, self.groups)
+        self._updated.append(groups.detach())
+        logits = F.normalize(p, dim=1) @ F.normalize(groups, dim=1).T / self.temperature
+        return F.cross_entropy(logits, self._membership(teacher))
+
+    def _membership(self, z: Tensor) -> Tensor:
+        """(B, K), with a 1 for each row's nearest group."""
+        nearest = exact_matmul(z.detach(), F.normalize(self.groups, dim=1).T).argmax(1)
+        return (nearest[:, None] == torch.arange(len(self.groups), device=z.device)).to(z.dtype)
+
+    def finish_step(self) -> None:
+        if self._updated:
+            self.groups.copy_(torch.stack(self._updated).mean(0))
+            self._updated.clear()
