@@ -88,7 +88,8 @@ def curate(
     ) as folder:
         source, feats, count, decoder = _embedded(model, images, val, options)
         cosines, places = search.nearest_others(feats, _NEIGHBOURS)
-        groups, areas = _copies(source, feats, cosines, places, decoder, threshold)
+        groups, areas = _copies(source, _closeness(cosines, feats), places, decoder, threshold)
+        groups = _with_crowds_joined(groups, source, feats, decoder, threshold)
         leaking = np.isin(groups[:count], groups[count:])
         keep = _one_of_each(groups[:count], areas[:count], ~leaking)
         distances = choosing.isolation(cosines, places, groups)[:count]
@@ -148,18 +149,17 @@ def _embedded(
     return source, feats, count, extractor.pipeline.decoder
 
 
+def _closeness(cosines: Tensor, feats: Tensor) -> np.ndarray:
+    """Of the neighbours that are proposed as copies: 0 for unrelated images, and 1 for equal."""
+    unrelated = min(float(feats.mean(0).square().sum()), 1 - 1e-4)  # the cosine of a random pair
+    return ((cosines[:, :_PROPOSED] - unrelated) / (1 - unrelated)).numpy()
+
+
 def _copies(
-    source: Source,
-    feats: Tensor,
-    cosines: Tensor,
-    places: Tensor,
-    decoder: Decoder,
-    threshold: float,
+    source: Source, closeness: np.ndarray, places: Tensor, decoder: Decoder, threshold: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each image's group, named by its first image, and its number of pixels where that is read."""
-    unrelated = min(float(feats.mean(0).square().sum()), 1 - 1e-4)  # the cosine of a random pair
-    closeness = ((cosines - unrelated) / (1 - unrelated))[:, :_PROPOSED].numpy()
-    rows, columns = np.nonzero((closeness > _MAY_BE_COPIES) | (len(feats) <= _FEW_IMAGES))
+    rows, columns = np.nonzero((closeness > _MAY_BE_COPIES) | (len(source) <= _FEW_IMAGES))
     pairs = np.sort(np.stack([rows, places.numpy()[rows, columns]], axis=1), axis=1)
     pairs, firsts = np.unique(pairs, axis=0, return_index=True)
     are_close = closeness[rows, columns][firsts] > _ARE_COPIES
@@ -170,9 +170,28 @@ def _copies(
     are_copies = are_close & ~have_edges
     compared = torch.from_numpy(positions[have_edges])
     are_copies[have_edges] = copies.are_copies(small.pixels, compared, threshold).numpy()
-    areas = np.zeros(len(feats), np.int64)
+    areas = np.zeros(len(source), np.int64)
     areas[involved] = small.areas
-    return copies.grouped(len(feats), pairs[are_copies]), areas
+    return copies.grouped(len(source), pairs[are_copies]), areas
+
+
+def _with_crowds_joined(
+    groups: np.ndarray, source: Source, feats: Tensor, decoder: Decoder, threshold: float
+) -> np.ndarray:
+    """In a large group, an image's nearest are all of that group. So two large groups of one
+    picture meet only when one image stands for each."""
+    while True:
+        firsts = np.flatnonzero(np.bincount(groups) > _PROPOSED)
+        if len(firsts) < 2:
+            return groups
+        cosines, places = search.nearest_others(feats[firsts], _PROPOSED)
+        closeness = _closeness(cosines, feats)
+        joined, _ = _copies(Subset(source, firsts), closeness, places, decoder, threshold)
+        if np.array_equal(firsts[joined], firsts):
+            return groups
+        renamed = np.arange(len(groups))
+        renamed[firsts] = firsts[joined]
+        groups = renamed[groups]
 
 
 def _one_of_each(groups: np.ndarray, areas: np.ndarray, allowed: np.ndarray) -> np.ndarray:

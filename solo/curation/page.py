@@ -1,5 +1,6 @@
 """The report of `solo curate`, with contact sheets."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
@@ -13,7 +14,8 @@ from solo.reports.rendering import is_page, write_page
 from solo.reports.thumbnails import thumbnail
 
 _KIND = "curate"
-_COLUMNS = 10
+_COLUMNS = 11  # four pairs, with their gaps
+_GAP = -1
 _MOST_ROWS = 20
 
 
@@ -43,26 +45,20 @@ def write_report(folder: Path, source: Source, found: Found, decoder: Decoder) -
     is_kept = np.zeros(len(source), bool)
     is_kept[found.keep] = True
 
-    def sheet(name: str, title: str, text: str, rows: list[np.ndarray], marks: bool) -> Gallery:
-        tiles: list[list[Tile | None]] = []
-        for row in rows[:_MOST_ROWS]:
-            tiles.append([])
-            for index in row[:_COLUMNS].tolist():
-                path = source.name(index)
-                style = (
-                    "other"
-                    if index >= found.first_val
-                    else "query" * bool(marks and is_kept[index])
-                )
-                tiles[-1].append(
-                    Tile(thumbnail(source, index, decoder), path, PurePath(path).name, style)
-                )
-            tiles[-1] += [None] * (_COLUMNS - len(tiles[-1]))
+    def tile(index: int, marks_kept: bool) -> Tile:
+        path = source.name(index)
+        style = "query" if marks_kept and is_kept[index] else ""
+        if index >= found.first_val:
+            style = "other"
+        return Tile(thumbnail(source, index, decoder), path, PurePath(path).name, style)
+
+    def sheet(name: str, title: str, text: str, rows: list[list[int]]) -> Gallery:
+        tiles = [
+            [None if index == _GAP else tile(index, name == "duplicates") for index in row]
+            for row in rows[:_MOST_ROWS]
+        ]
         more = f" These are the first {_MOST_ROWS} rows." if len(rows) > _MOST_ROWS else ""
         return Gallery(name, title, text + more, tiles)
-
-    def in_rows(indexes: np.ndarray) -> list[np.ndarray]:
-        return [indexes[start : start + _COLUMNS] for start in range(0, len(indexes), _COLUMNS)]
 
     within = [group for group in found.duplicates if group[-1] < found.first_val]
     galleries = [
@@ -70,29 +66,25 @@ def write_report(folder: Path, source: Source, found: Found, decoder: Decoder) -
             "leaks",
             "Copies among the validation images",
             "Red captions mark validation images. The others are not kept.",
-            [group[::-1] for group in found.leaking],
-            marks=False,
+            _in_rows(group[::-1] for group in found.leaking),
         ),
         sheet(
             "duplicates",
             "Near-duplicates",
-            "A group in each row. The framed image is kept.",
-            within,
-            marks=True,
+            "The framed image of each group is kept.",
+            _in_rows(within),
         ),
         sheet(
             "outliers",
             "Outliers",
             "The images that are least like any other. They are kept.",
-            in_rows(found.outliers),
-            marks=False,
+            _in_rows(_split(found.outliers)),
         ),
         sheet(
             "pick",
             "To label next",
             "The most typical image of each cluster.",
-            in_rows(found.pick),
-            marks=False,
+            _in_rows(_split(found.pick)),
         ),
     ]
     figures = {
@@ -110,3 +102,18 @@ def write_report(folder: Path, source: Source, found: Found, decoder: Decoder) -
         figures=figures,
         galleries=shown,
     )
+
+
+def _split(indexes: np.ndarray) -> list[np.ndarray]:
+    return [indexes[start : start + _COLUMNS] for start in range(0, len(indexes), _COLUMNS)]
+
+
+def _in_rows(groups: Iterable[np.ndarray]) -> list[list[int]]:
+    """As many groups in a row as fit, with a gap between two. A long group is cut."""
+    rows: list[list[int]] = []
+    for group in groups:
+        if rows and len(rows[-1]) + 1 + len(group) <= _COLUMNS:
+            rows[-1] += [_GAP, *group.tolist()]
+        else:
+            rows.append(group[:_COLUMNS].tolist())
+    return [row + [_GAP] * (_COLUMNS - len(row)) for row in rows]

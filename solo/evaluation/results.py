@@ -12,6 +12,7 @@ from solo.tools.intervals import Interval, Outcome
 
 Shots = int | Literal["all"]
 ALL: Literal["all"] = "all"
+_BASELINES = {PIXELS: "raw pixels", UNTRAINED: "an untrained network"}
 
 
 @dataclass(frozen=True)
@@ -88,10 +89,25 @@ class Evaluation:
         }
 
     @property
+    def headline(self) -> str:
+        """How sure the choice of `best` is, beside every other model and both baselines."""
+        most = self.shots[-1]
+        rivals = []
+        for difference in self.differences:
+            pair = [difference.model, difference.versus]
+            if difference.shots == most and self.best in pair:
+                winning = "better" if self.best == difference.model else "worse"
+                pair.remove(self.best)
+                if difference.outcome != winning:
+                    rivals.append(_BASELINES.get(pair[0], pair[0]))
+        if not rivals:
+            return f"With {most} labels, {self.best} is the best."
+        return f"With {most} labels, {self.best} is not clearly better than {' or '.join(rivals)}."
+
+    @property
     def verdicts(self) -> list[str]:
         """The first model beside each other, in a sentence for each."""
         first = self.models[0]
-        names = {PIXELS: "raw pixels", UNTRAINED: "an untrained network"}
         sentences = []
         for other in self.models[1:]:
             by_outcome: dict[str, list[Difference]] = {}
@@ -99,7 +115,7 @@ class Evaluation:
                 if (difference.model, difference.versus) == (first, other):
                     by_outcome.setdefault(difference.outcome, []).append(difference)
             parts = [f"{outcome} {self._where(found)}" for outcome, found in by_outcome.items()]
-            sentences.append(f"{first} beside {names.get(other, other)}: {'; '.join(parts)}.")
+            sentences.append(f"{first} beside {_BASELINES.get(other, other)}: {'; '.join(parts)}.")
         return sentences
 
     def _where(self, found: list[Difference]) -> str:
@@ -123,10 +139,11 @@ class Evaluation:
             f"Task: {self.task}. {self.metric.title} on {self.val_images} images (95% intervals):",
             *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells),
             *self.verdicts,
+            self.headline,
         ]
         if self.folder:
             lines.append(f"Report: {self.folder / 'report.html'}")
-            lines.append(f"The best model, {self.best}, is in {self.folder / 'best'}.")
+            lines.append(f"{self.best} with its head: {self.folder / 'best'}")
         return "\n".join(map(files.printable, lines))
 
 
