@@ -27,7 +27,7 @@ from solo.config import Config
 
 CNN = ("backbone.name=small_cnn",)
 RESNET = ("backbone.name=resnet18", "backbone.kwargs.channels=[16,32,64,128]")
-VIT = ("backbone.name=vit_tiny", "backbone.kwargs.embed_dim=96", "backbone.kwargs.depth=4")
+VIT = ("backbone.name=vit_tiny", "backbone.kwargs.embed_dim=96", "backbone.kwargs.depth=3")
 AT_32_PX = ("augmentations.0.crop_size=32",)
 _ADAMW = ("optimizer.name=adamw", "optimizer.kwargs=null")
 
@@ -61,17 +61,17 @@ def without(part: str, *overrides: str) -> Trial:
 
 SECTIONS: dict[str, list[Trial]] = {
     "headline": [
-        with_linear(defaults("simclr", 600, *CNN, seeds=3)),
         with_linear(fast("fast/simclr", 160, *CNN, seeds=3)),
-        fast("fast/simclr", 1200, *CNN, seeds=3),
+        fast("fast/simclr", 1100, *CNN, seeds=3),
+        with_linear(fast("fast/simclr", 5400, *CNN)),
+        with_linear(defaults("simclr", 600, *CNN, seeds=3)),
         with_linear(defaults("simclr", 2400, *CNN)),
-        with_linear(fast("fast/simclr", 6000, *CNN)),
+        fast("fast/byol", 180, *CNN),
+        fast("fast/byol", 800, *CNN),
         defaults("byol", 600, *CNN),
-        fast("fast/byol", 200, *CNN, seeds=3),
-        fast("fast/byol", 1200, *CNN),
+        fast("fast/dino", 180, *CNN),
+        fast("fast/dino", 800, *CNN),
         defaults("dino", 600, *CNN),
-        fast("fast/dino", 200, *CNN, seeds=3),
-        fast("fast/dino", 1200, *CNN),
     ],
     "parts": [
         without("Muon", *_ADAMW),
@@ -82,10 +82,10 @@ SECTIONS: dict[str, list[Trial]] = {
         without("small heads", "method_kwargs.proj_hidden_dim=2048"),
         without("linear decay", "scheduler.name=warmup_cosine"),
     ],
-    "resnet": [defaults("simclr", 300, *RESNET), fast("fast", 200, *RESNET)],
-    "vit": [defaults("simclr", 300, *VIT), fast("fast", 200, *VIT)],
-    "ibot": [fast("fast/ibot", 3000, *VIT)],
-    "small": [defaults("simclr", 300, *CNN, *AT_32_PX), fast("fast", 200, *CNN, *AT_32_PX)],
+    "resnet": [defaults("simclr", 200, *RESNET), fast("fast", 150, *RESNET)],
+    "vit": [defaults("simclr", 200, *VIT), fast("fast", 150, *VIT)],
+    "dinov2": [fast("fast/dinov2", 1000, *VIT)],
+    "small": [defaults("simclr", 200, *CNN, *AT_32_PX), fast("fast", 150, *CNN, *AT_32_PX)],
     "resnet18": [defaults("simclr", 2400), fast("fast", 500), fast("fast", 1200)],
 }
 

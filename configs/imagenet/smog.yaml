@@ -1,7 +1,7 @@
 # The 400-epoch ResNet-50 setting of Pang et al. (2022), without multi-crop.
 defaults: [_base, ../_views/asymmetric]
 method: smog
-method_kwargs: {num_prototypes: 3000, regroup_every: 300, queue_size: 614400}
+method_kwargs: {num_prototypes: 3000, beta: 0.99, regroup_every: 300, queue_size: 614400}
 momentum: {base_tau: 0.999, final_tau: 0.999}
 optimizer:
   name: lars

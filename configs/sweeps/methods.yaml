@@ -47,13 +47,13 @@ points:
   - method: pixio
     backbone: *vit
     method_kwargs: {decoder_embed_dim: 64, decoder_depth: 2, decoder_num_heads: 2}
-  - method: capi
-    backbone: *vit
-    method_kwargs: {predictor_dim: 64, predictor_depth: 1, predictor_num_heads: 2}
-  - {method: simmim, backbone: *vit}
-  - {method: aim, backbone: *vit, method_kwargs: {decoder_embed_dim: 64, decoder_depth: 1}}
   # These run far more patches through the network, so theirs is smaller.
   - {method: ibot, backbone: &smaller {name: vit_tiny, kwargs: {embed_dim: 64, depth: 2, num_heads: 2}}}
+  - {method: simmim, backbone: *smaller}
+  - {method: aim, backbone: *smaller, method_kwargs: {decoder_embed_dim: 64, decoder_depth: 1}}
+  - method: capi
+    backbone: *smaller
+    method_kwargs: {predictor_dim: 64, predictor_depth: 1, predictor_num_heads: 2}
   - {method: dinov2, backbone: *smaller}
   - {method: dinov3, backbone: *smaller}
   - {method: msn, backbone: *smaller}

@@ -105,8 +105,8 @@ class Momentum(Block, Generic[A]):
     base_tau: Probability | A = AUTO_DEFAULT
     # The EMA momentum at the end of the run.
     final_tau: Probability = 1.0
-    # How the EMA momentum moves from `base_tau` to `final_tau`.
-    schedule: Literal["cosine", "linear"] = "cosine"
+    # How the EMA momentum moves from `base_tau` to `final_tau`, or `constant` to keep `base_tau`.
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
 
 
 @dataclass(slots=True)

@@ -151,7 +151,11 @@ class BaseMethod(Stepping):
 
     def _build_backbone(self, given: nn.Module | None) -> None:
         start = self.starting_weights.backbone
-        self.backbone = backbone_for(self.cfg, self.spec, start) if given is None else given
+        if given is None:
+            self.backbone = backbone_for(self.cfg, self.spec, start)
+        else:
+            self.backbone = given
+            adapter_for(given).take_over(self.spec)
         if self.needs.vit and not is_vit(self.backbone):
             raise ConfigError(
                 f"backbone.name: {self.cfg.method} needs a vision transformer such as vit_small, "

@@ -18,7 +18,6 @@ from solo.nn import Prototypes
 from solo.nn.masks import rolled_block
 from solo.nn.predictors import CrossPredictor
 from solo.nn.tokens import Grid
-from solo.nn.vit import xavier_init
 
 
 @register("capi")
@@ -46,7 +45,12 @@ class CAPI(BaseMomentumMethod):
         "optimizer": {"weight_decay": 0.1, "kwargs": {"betas": [0.9, 0.95]}},
     }
     needs = Needs(
-        vit=True, teacher=True, keeps_teacher=True, small_views=False, compares_samples=True
+        vit=True,
+        teacher=True,
+        keeps_teacher=True,
+        small_views=False,
+        compares_samples=True,
+        teacher_turnovers=4,
     )
 
     def build(self, cfg: Config) -> None:
@@ -55,8 +59,6 @@ class CAPI(BaseMomentumMethod):
                 "method_kwargs.predictor_dim must be a multiple of 4 × predictor_num_heads."
             )
         vit = vit_adapter_for(self.backbone)
-        if self.starts_fresh:
-            xavier_init(self.backbone)
         self.scale_rate(vit.patch_embed, cfg.patch_embed_rate)
         self.predictor = CrossPredictor(
             vit.width, cfg.predictor_dim, cfg.predictor_depth, cfg.predictor_num_heads

@@ -24,13 +24,16 @@ class NNBYOL(BaseMomentumMethod):
     def build(self, cfg: Config) -> None:
         self.projector = mlp(
             self.features_dim,
-            cfg.proj_hidden_dim,
+            self.width(cfg.proj_hidden_dim),
             cfg.proj_output_dim,
             last_norm="plain" if cfg.proj_last_batchnorm else None,
             last_bias=cfg.last_bias,
         )
         self.predictor = mlp(
-            cfg.proj_output_dim, cfg.pred_hidden_dim, cfg.proj_output_dim, last_bias=cfg.last_bias
+            cfg.proj_output_dim,
+            self.width(cfg.pred_hidden_dim),
+            cfg.proj_output_dim,
+            last_bias=cfg.last_bias,
         )
         self.queue = Queue(cfg.queue_size, cfg.proj_output_dim)
 

@@ -159,6 +159,8 @@ class Stepping(LightningModule, Declaration):
         """The EMA teacher's momentum in the update that ends `step`."""
         momentum = self.cfg.momentum
         assert momentum, "this method has no EMA teacher"
+        if momentum.schedule == "constant":
+            return momentum.base_tau
         schedule = schedules.linear if momentum.schedule == "linear" else schedules.cosine
         return schedule(momentum.base_tau, momentum.final_tau, step, self.length.total_steps)
 

@@ -18,9 +18,9 @@ class TiCo(BaseMomentumMethod):
         proj_hidden_dim: Size = 2048  # The hidden width of the projection head.
         proj_output_dim: Size = 256  # The output width of the projection head.
         beta: Probability = 0.9  # The EMA momentum of the covariance.
-        rho: NonNegative = 8.0  # The weight of the covariance term.
+        rho: NonNegative = 24.0  # The weight of the covariance term.
 
-    needs = Needs(views=2, max_views=2, teacher=True, compares_samples=True)
+    needs = Needs(views=2, max_views=2, teacher=True, compares_samples=True, teacher_turnovers=150)
 
     def build(self, cfg: Config) -> None:
         self.projector = mlp(self.features_dim, cfg.proj_hidden_dim, cfg.proj_output_dim)

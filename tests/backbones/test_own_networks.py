@@ -123,6 +123,11 @@ def test_a_method_stores_the_true_spec_and_its_teacher_drops_nothing():
     assert torch.equal(model.momentum_backbone(IMAGES), model.momentum_backbone(IMAGES))
 
 
+def test_a_method_trains_a_timm_classifiers_features_and_not_its_logits():
+    net = timm.create_model("test_resnet", num_classes=5)
+    assert solo.methods.BYOL(short(None, "byol"), backbone=net).features_dim == net.num_features
+
+
 def _small_vit():
     return torchvision.models.VisionTransformer(16, 4, 2, 2, 12, 24, num_classes=5)
 

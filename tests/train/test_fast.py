@@ -44,7 +44,7 @@ def test_warmup_stable_decay():
         ("fast/dino", "vit"),
         pytest.param("fast/simclr", "vit", marks=pytest.mark.matrix),
         pytest.param("fast/byol", "cnn", marks=pytest.mark.matrix),
-        pytest.param("fast/ibot", "vit", marks=pytest.mark.matrix),
+        pytest.param("fast/dinov2", "vit", marks=pytest.mark.matrix),
     ],
 )
 def test_a_recipe_needs_only_images_and_resumes(images, recipe, backbone):
