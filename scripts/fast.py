@@ -6,6 +6,7 @@ so the same command goes on after a stop.
 
 import argparse
 import contextlib
+import functools
 import json
 import statistics
 import sys
@@ -29,6 +30,7 @@ CNN = ("backbone.name=small_cnn",)
 RESNET = ("backbone.name=resnet18", "backbone.kwargs.channels=[16,32,64,128]")
 VIT = ("backbone.name=vit_tiny", "backbone.kwargs.embed_dim=96", "backbone.kwargs.depth=3")
 AT_32_PX = ("augmentations.0.crop_size=32",)
+_TIMED_STEPS = 40
 _ADAMW = ("optimizer.name=adamw", "optimizer.kwargs=null")
 
 
@@ -112,24 +114,33 @@ def _now(device: torch.device) -> float:
     return time.perf_counter()
 
 
+def trained(trial: Trial, seed: int, data: list[str], folder: Path) -> tuple[Path, float]:
+    """The run's folder, and its seconds of training."""
+    watch = Stopwatch()
+    quiet = ["report.enabled=false", "enable_progress_bar=false", "checkpoint.enabled=false"]
+    quiet += ["val_check_interval=1000000", "devices=1", "compile=false"]
+    own = [f"max_steps={trial.steps}", f"seed={seed}", f"run_dir={folder / str(time.time_ns())}"]
+    with contextlib.redirect_stdout(sys.stderr):
+        run = solo.pretrain(trial.recipe, [*trial.overrides, *quiet, *own, *data], callbacks=watch)
+    return run, watch.seconds
+
+
+@functools.cache
+def seconds_a_step(recipe: str | None, overrides: tuple[str, ...], data: tuple[str, ...]) -> float:
+    """Of a short run, which spends the same fraction of its steps at each size as a long one."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for steps in (3, _TIMED_STEPS):  # the first run warms the kernels up
+            short = Trial("", recipe, steps, overrides)
+            _, seconds = trained(short, 0, [*data, "check_val_every_n_epoch=0"], Path(scratch))
+    return seconds / _TIMED_STEPS
+
+
 def measured(trial: Trial, seed: int, data: list[str], folder: Path) -> dict[str, float]:
     """The seconds of training, and the kNN and linear accuracy."""
     if not (folder / "result.json").exists():
-        watch = Stopwatch()
-        quiet = ["report.enabled=false", "enable_progress_bar=false", "checkpoint.enabled=false"]
-        quiet += ["val_check_interval=1000000", "devices=1", "compile=false"]
-        quiet += [] if torch.cuda.is_available() else ["data.num_workers=0"]
-        own = [
-            f"max_steps={trial.steps}",
-            f"seed={seed}",
-            f"run_dir={folder / str(time.time_ns())}",
-        ]
-        with contextlib.redirect_stdout(sys.stderr):
-            run = solo.pretrain(
-                trial.recipe, [*trial.overrides, *quiet, *own, *data], callbacks=watch
-            )
+        run, seconds = trained(trial, seed, data, folder)
         cfg = solo.load_config(run / runs.CONFIG)
-        result = {"seconds": watch.seconds, "knn": knn_accuracy(run, cfg)}
+        result = {"seconds": seconds, "knn": knn_accuracy(run, cfg)}
         if trial.linear and seed == 0:
             result["linear"] = evaluated(run, cfg, folder)["val_acc1"]
         files.write_json(folder / "result.json", result)
@@ -143,18 +154,20 @@ def knn_accuracy(run: Path, cfg: Config) -> float:
     return solo.knn(run, cfg.data.train_path, cfg.data.val_path, precision="auto")["acc1"]
 
 
-def section_rows(name: str, data: list[str], out: Path) -> Iterator[dict[str, Any]]:
+def section_rows(name: str, data: list[str], out: Path, retime: bool) -> Iterator[dict[str, Any]]:
     for trial in SECTIONS[name]:
         stem = f"{trial.label}-{trial.steps}".replace("/", "-").replace(" ", "-")
         seeds = [measured(trial, s, data, out / name / f"{stem}-{s}") for s in range(trial.seeds)]
         means = {key: statistics.fmean(seed[key] for seed in seeds) for key in ("seconds", "knn")}
+        if retime:
+            means["seconds"] = trial.steps * seconds_a_step(trial.recipe, trial.overrides, (*data,))
         yield seeds[0] | means | {"trial": trial, "by_seed": [seed["knn"] for seed in seeds]}
 
 
-def print_section(name: str, data: list[str], out: Path) -> None:
+def print_section(name: str, data: list[str], out: Path, retime: bool) -> None:
     print(f"\n{name}\n\n| Run | Steps | Seconds | kNN | By seed | Linear |\n{'| --- ' * 6}|")
     curves: dict[str, list[tuple[float, float]]] = {}
-    for row in section_rows(name, data, out):
+    for row in section_rows(name, data, out, retime):
         trial = row["trial"]
         by_seed = ", ".join(f"{knn:.1f}" for knn in row["by_seed"] if trial.seeds > 1)
         linear = f"{row['linear']:.1f}" if trial.linear else ""
@@ -171,6 +184,11 @@ def main(argv: list[str] | None = None) -> None:
         "--data", help="a folder with train/ and val/ (default: the shipped sample)"
     )
     parser.add_argument("--out", type=Path, help="a folder for the runs (default: a temporary one)")
+    parser.add_argument(
+        "--retime",
+        action="store_true",
+        help=f"take the seconds from {_TIMED_STEPS} new steps, if the runs shared their machine",
+    )
     args = parser.parse_args(argv)
     names = [word for word in args.words if "=" not in word]
     if not set(names) <= SECTIONS.keys():
@@ -182,7 +200,7 @@ def main(argv: list[str] | None = None) -> None:
     print(f"Images: {args.data or 'the shipped sample of Fashion-MNIST'}")
     with tempfile.TemporaryDirectory() as scratch:
         for name in names:
-            print_section(name, data, args.out or Path(scratch))
+            print_section(name, data, args.out or Path(scratch), args.retime)
 
 
 if __name__ == "__main__":

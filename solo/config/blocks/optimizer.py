@@ -143,7 +143,7 @@ class Scheduler(Block, Generic[A]):
     # Reach the peak in the warmup's last step and not in the step after it, as DINO, iBOT and
     # DINOv2 do. Their teacher's temperature warms up in the same way.
     warmup_includes_peak: bool = False
-    # The learning rate at the end of the cosine or linear decay. It is not scaled with the batch size.
+    # The learning rate at the end of the decay. It is not scaled with the batch size.
     min_lr: NonNegative = 0.0
     # Where a layer has a factor on its learning rate, as from `layer_decay`, apply the factor to
     # `min_lr` and `warmup_start_lr` too.
