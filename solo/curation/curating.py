@@ -30,6 +30,7 @@ _DEFAULT_PICK = 100
 _FEW_IMAGES = 200  # among so few, every proposed pair is compared
 # How far two features lie from those of unrelated images towards being equal.
 _MAY_BE_COPIES = 0.5
+_NEAREST_MAY_BE_A_COPY = 0.3
 _ARE_COPIES = 0.97  # where the pixels cannot decide
 
 
@@ -159,7 +160,9 @@ def _copies(
     source: Source, closeness: np.ndarray, places: Tensor, decoder: Decoder, threshold: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each image's group, named by its first image, and its number of pixels where that is read."""
-    rows, columns = np.nonzero((closeness > _MAY_BE_COPIES) | (len(source) <= _FEW_IMAGES))
+    are_proposed = (closeness > _MAY_BE_COPIES) | (len(source) <= _FEW_IMAGES)
+    are_proposed[:, 0] |= closeness[:, 0] > _NEAREST_MAY_BE_A_COPY
+    rows, columns = np.nonzero(are_proposed)
     pairs = np.sort(np.stack([rows, places.numpy()[rows, columns]], axis=1), axis=1)
     pairs, firsts = np.unique(pairs, axis=0, return_index=True)
     are_close = closeness[rows, columns][firsts] > _ARE_COPIES

@@ -14,7 +14,8 @@ from solo.progress import activity
 EXACT_UP_TO = 20_000  # images
 _CELLS_SEARCHED = 8
 _TRAINED_FOR_EACH_CELL = 40
-_AT_A_TIME = 16_384
+_CANDIDATES = 3  # for each neighbour
+_AT_A_TIME = 512
 
 
 def library_for(count: int) -> Any:
@@ -37,12 +38,13 @@ def nearest_others(feats: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def _approximate(feats: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """An inverted file with about √N cells, so the time grows as N^1.5. It holds a byte for each
-    number, which is a quarter of the embeddings' memory."""
+    """An inverted file with about √N cells, so the time grows as N^1.5 at most. Its codes of a few
+    bits for each number find the candidates, and the embeddings themselves rank those."""
     faiss = library_for(len(feats))
     count, width = feats.shape
     cells = math.isqrt(count)
-    index = faiss.index_factory(width, f"IVF{cells},SQ8")
+    numbers_in_a_code = math.gcd(width, 4 if width >= 256 else 1)
+    index = faiss.index_factory(width, f"IVF{cells},PQ{width // numbers_in_a_code}x4fs")
     index.cp.niter = 10
     index.nprobe = _CELLS_SEARCHED
     sample = rng.permutation(rng.key("cells"), count)[: _TRAINED_FOR_EACH_CELL * cells]
@@ -55,10 +57,12 @@ def _approximate(feats: Tensor, k: int) -> tuple[Tensor, Tensor]:
         for start in range(0, count, _AT_A_TIME):
             work.detail = f"{start:,} of {count:,}"
             rows = slice(start, start + _AT_A_TIME)
-            squares, found = map(torch.from_numpy, index.search(feats[rows].numpy(), k))
-            # A cell with too few images leaves -1, for which the last that was found stands.
+            found = torch.from_numpy(index.search(feats[rows].numpy(), _CANDIDATES * k)[1])
+            exact = torch.stack([(feats[column] * feats[rows]).sum(1) for column in found.T], dim=1)
+            exact, order = exact.masked_fill_(found < 0, -torch.inf).topk(k)
+            # Cells with too few images leave -1, for which the last that was found stands.
             last = ((found >= 0).sum(1, keepdim=True) - 1).clamp(min=0)
             columns = torch.arange(k).minimum(last)
-            cosines[rows] = 1 - squares.gather(1, columns) / 2
-            places[rows] = found.gather(1, columns).clamp(min=0)
+            cosines[rows] = exact.gather(1, columns).clamp(min=-1)
+            places[rows] = found.gather(1, order.gather(1, columns)).clamp(min=0)
     return cosines, places

@@ -123,6 +123,15 @@ def test_mistakes_in_the_flags(model, photos, capsys, flag):
     assert flag.split("=")[0] in capsys.readouterr().err
 
 
+def test_a_crop_of_a_detailed_picture_is_a_copy_and_another_picture_is_not():
+    noise = np.random.default_rng(0).integers(0, 256, (2, 16, 16), np.uint8)
+    first, other = (Image.fromarray(each).resize((128, 128)) for each in noise)
+    pictures = [first, first.crop((12, 0, 128, 117)), other]
+    pixels = torch.tensor(np.stack([picture.resize((32, 32)) for picture in pictures]))
+    pairs = torch.tensor([[0, 1], [1, 0], [0, 2]])
+    assert copies.are_copies(pixels, pairs, copies.THRESHOLD).tolist() == [True, True, False]
+
+
 def test_groups_are_the_connected_components():
     pairs = np.random.default_rng(0).integers(0, 300, (200, 2))
     graph = coo_array((np.ones(200), tuple(pairs.T)), (300, 300))
