@@ -63,7 +63,7 @@ def evaluate(
         draws: how often each number of labels is drawn.
         options: those of `solo.knn`.
     """
-    names = list(dict.fromkeys(map(os.fspath, files.listed(models))))
+    names = list(dict.fromkeys(os.fspath(model) for model in files.listed(models)))
     if not names or {baselines.PIXELS, baselines.UNTRAINED} & set(names):
         raise ConfigError("Name at least one MODEL. Write a folder `pixels` or `untrained` with ./")
     if draws is not None and draws < 2:

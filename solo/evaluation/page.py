@@ -27,7 +27,7 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 90, 590, 12, 272
 
 @dataclass
 class _Curve:
-    lines: list[list[tuple[float, ...]]]  # for each model: x, and y of the score, its low and high
+    lines: list[list[tuple[float, float, float, float]]]  # x, and y of the score, its low and high
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
 
