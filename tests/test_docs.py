@@ -18,7 +18,7 @@ import solo
 from solo.cli import main
 from solo.config.experiment import INCIDENTAL
 from solo.config.sweep import load_sweep
-from tests.support import ROOT, photo, saved_backbone, tiny
+from tests.support import ROOT, make_folders, photo, saved_backbone, tiny
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -69,23 +69,26 @@ def test_tables_have_one_heading_and_whole_rows(path):
 
 
 @pytest.mark.slow
-def test_the_tutorial():
+def test_the_tutorial(monkeypatch):
+    """Training is cut to one small step, and a tiny model stands in for the Hub's."""
+    make_folders(Path("steel"), train=60, val=9)
+    saved_backbone("MODEL", "vit_tiny", 28, patch_size=14, embed_dim=12, depth=4)
+    monkeypatch.setattr("solo.backbones.hub.download", lambda _: Path("MODEL"))
+    short = ["max_steps=1", "optimizer.global_batch_size=8", "report.enabled=false"]
     scope = {}
-    with torch.random.fork_rng([]):
-        torch.manual_seed(0)
-        for language, code in blocks("docs/tutorial.md"):
-            if language == "python":
-                exec(code, scope)
-            for words in commands(code) if language == "bash" else ():
-                assert main(words[1:]) == 0, words
-    assert "view matching" in Path("run/report.html").read_text()
-    assert scope["losses"][-1] < scope["losses"][0] / 2
+    for language, code in blocks("docs/tutorial.md"):
+        if language == "python":
+            exec(code, scope)
+        for words in commands(code) if language == "bash" else ():
+            assert main(words[1:] + short * (words[1] == "pretrain")) == 0, words
+    assert Path("predictions.csv").read_text().splitlines()[1].split(",")[1] == scope["label"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [
+        "docs/curation.md",
         "docs/evaluation.md",
         "docs/linear.md",
         "docs/sweeps.md",
