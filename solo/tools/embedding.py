@@ -188,7 +188,7 @@ def read_embeddings(path: Place, fingerprint: str) -> tuple[list[str], Tensor]:
                     f"{path} comes from another model or size, or another --fit. Embed it again."
                 )
             feats = torch.from_numpy(arrays["embeddings"])
-            if not feats.isfinite().all():
+            if not all(rows.isfinite().all() for rows in feats.split(65536)):  # in little memory
                 raise DataError(f"{path} holds NaN or infinity. Embed the images again.")
             return arrays["paths"].tolist(), feats
     except _READ_ERRORS as error:

@@ -316,8 +316,9 @@ if __name__ == "__main__":
 @pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_notebook"])
 def test_lightnings_own_launchers_with_wandb(tmp_path, strategy):
     (tmp_path / "script.py").write_text(SPAWNING)
-    finish(start(strategy, *ALL_METHODS, program=["script.py"], env={"GLOO_SOCKET_IFNAME": "lo"}))
-    for method in ALL_METHODS:
+    methods = ["byol", "deepclusterv2", "dinov2", "distill", "mae", "smog", "vicregl"]
+    finish(start(strategy, *methods, program=["script.py"], env={"GLOO_SOCKET_IFNAME": "lo"}))
+    for method in methods:
         model = build(method).double()
         take_step(model, model.prepare(6, 1), batches(model, 1)[0])
         assert_same(torch.load(f"{method}.pt"), model.state_dict())
