@@ -31,7 +31,6 @@ RESNET = ("backbone.name=resnet18", "backbone.kwargs.channels=[16,32,64,128]")
 VIT = ("backbone.name=vit_tiny", "backbone.kwargs.embed_dim=96", "backbone.kwargs.depth=3")
 AT_32_PX = ("augmentations.0.crop_size=32",)
 _TIMED_STEPS = 40
-_ADAMW = ("optimizer.name=adamw", "optimizer.kwargs=null")
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ SECTIONS: dict[str, list[Trial]] = {
         defaults("dino", 600, *CNN),
     ],
     "parts": [
-        without("Muon", *_ADAMW),
+        without("Muon", "optimizer.name=adamw"),
         without("small views", "view_schedule=[]"),
         without(
             "the rate and decay by length", "optimizer.lr=0.004", "optimizer.weight_decay=0.05"

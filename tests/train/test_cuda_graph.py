@@ -18,7 +18,7 @@ from tests.train.test_resume import stop_after
 
 ON = {"performance": {"cuda_graph": True}}
 ONE_PROCESS = Layout((), 1, 1)
-MASKED_ON_THE_HOST = ("dinov2", "ibot", "ijepa")
+MASKED_ON_THE_HOST = ("dinov2", "dinov3", "ibot", "ijepa")
 STEPS = 9
 
 
