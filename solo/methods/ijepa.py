@@ -119,16 +119,19 @@ class IJEPA(BaseMomentumMethod):
     @torch.compiler.disable  # it runs on the host
     def draw_masks(self, views: list[Tensor]) -> list[_Masks]:
         """The masks of each view. Their lengths change from step to step, so for the compiler they
-        are padded to a few."""
+        are padded to a few, which all views share."""
         cfg = self.options
         grid = vit_adapter_for(self.backbone).grid(views[0])
+        sampled = [
+            self._sample_masks(rng.key(self.cfg.seed, "masks", self.step, number), len(view), grid)
+            for number, view in enumerate(views)
+        ]
+        longest = max(context.shape[1] for context, _ in sampled)
         drawn = []
-        for number, view in enumerate(views):
-            key = rng.key(self.cfg.seed, "masks", self.step, number)
-            context, targets = self._sample_masks(key, len(view), grid)
+        for view, (context, targets) in zip(views, sampled, strict=True):
             if self.static_shapes:
                 multiple = math.ceil(math.prod(grid) / _CONTEXT_LENGTHS)
-                context = masks.padded(context, math.ceil(context.shape[1] / multiple) * multiple)
+                context = masks.padded(context, math.ceil(longest / multiple) * multiple)
                 largest = masks.largest_target(grid, cfg.target_scale, cfg.target_aspect)
                 targets = masks.padded(targets, max(largest, targets.shape[2]))
             padded = self.static_shapes or bool((context < 0).any())
