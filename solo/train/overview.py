@@ -24,7 +24,7 @@ def describe(run: Run, dataset: Dataset | None) -> str:
         "Views": f"{views}, mean {spec.mean}, std {spec.std}, executor {cfg.data.executor}",
         "Devices": _devices(run),
         "Global batch": _batch(run),
-        "Scaled rate": f"{peak_rate(cfg, length):.6g} ({optimizer.name}, base learning rate "
+        "Learning rate": f"{peak_rate(cfg, length):.6g} ({optimizer.name}, base learning rate "
         f"{optimizer.lr:g}, scaling {optimizer.lr_scaling})",
         "Steps": f"{length.total_steps} ({length.steps_per_epoch} in an epoch, "
         f"{warmup_steps(cfg, length)} of warmup)",
@@ -37,12 +37,12 @@ def describe(run: Run, dataset: Dataset | None) -> str:
         )
     if optimizer.lr_grid:
         rates = ", ".join(f"{rate:g}" for rate in optimizer.lr_grid)
-        lines["Rate grid"] = f"one classifier for each learning rate of {rates}"
+        lines["LR grid"] = f"one classifier for each learning rate of {rates}"
     if cfg.backbone.frozen_share:
         lines["Head warmup"] = f"the backbone is frozen for {frozen_steps(cfg, length)} steps"
     if cfg.momentum:
         lines["EMA teacher"] = f"momentum {cfg.momentum.base_tau:g} to {cfg.momentum.final_tau:g}"
-    return "\n".join(f"{label + ':':14}{text}" for label, text in lines.items())
+    return "\n".join(f"{label + ':':15}{text}" for label, text in lines.items())
 
 
 def _data(run: Run, dataset: Dataset | None) -> str:

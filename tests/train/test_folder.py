@@ -22,7 +22,7 @@ def test_contents(images, capsys):
     )
     folder = solo.pretrain(config)
     out = " ".join(capsys.readouterr().out.split())
-    for fact in ("130 images, 3 classes", "Global batch: 32", "Scaled rate: 0.025", "Steps: 6"):
+    for fact in ("130 images, 3 classes", "Global batch: 32", "Learning rate: 0.025", "Steps: 6"):
         assert fact in out
     assert folder.parent == Path.cwd() / "trained_models" and folder.name.startswith("byol-")
 
