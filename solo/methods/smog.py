@@ -26,14 +26,14 @@ class SMoG(BaseMomentumMethod):
         proj_hidden_dim: Size = 2048  # The hidden width of the projection head.
         proj_output_dim: Size = 128  # The output width of the projection head.
         pred_hidden_dim: Size = 2048  # The hidden width of the prediction head.
-        num_prototypes: Size = 1024  # The number of groups.
-        beta: Probability = 0.9  # The EMA momentum of the groups' features.
+        num_prototypes: Size = 300  # The number of groups.
+        beta: Probability = 0.99  # The EMA momentum of the groups' features.
         temperature: Positive = 0.1  # The temperature of the softmax in the loss.
         # The steps after which k-means forms new groups, and the teacher becomes the student.
         regroup_every: Size = 50
         queue_size: Size = 4096  # The number of past embeddings that k-means clusters.
 
-    needs = Needs(views=2, max_views=2, teacher=True, compares_samples=True, teacher_turnovers=150)
+    needs = Needs(views=2, max_views=2, teacher=True, compares_samples=True)
 
     def build(self, cfg: Config) -> None:
         width = cfg.proj_output_dim

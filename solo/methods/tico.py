@@ -17,10 +17,11 @@ class TiCo(BaseMomentumMethod):
     class Config:
         proj_hidden_dim: Size = 2048  # The hidden width of the projection head.
         proj_output_dim: Size = 256  # The output width of the projection head.
-        beta: Probability = 0.9  # The EMA momentum of the covariance.
-        rho: NonNegative = 24.0  # The weight of the covariance term.
+        # The EMA momentum of the covariance. In a short run, the paper's 0.9 lags behind.
+        beta: Probability = 0.3
+        rho: NonNegative = 8.0  # The weight of the covariance term.
 
-    needs = Needs(views=2, max_views=2, teacher=True, compares_samples=True, teacher_turnovers=150)
+    needs = Needs(views=2, max_views=2, teacher=True, compares_samples=True)
 
     def build(self, cfg: Config) -> None:
         self.projector = mlp(self.features_dim, cfg.proj_hidden_dim, cfg.proj_output_dim)
