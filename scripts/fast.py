@@ -188,7 +188,7 @@ def main(argv: list[str] | None = None) -> None:
         action="store_true",
         help=f"take the seconds from {_TIMED_STEPS} new steps, if the runs shared their machine",
     )
-    args = parser.parse_args(argv)
+    args = parser.parse_intermixed_args(argv)
     names = [word for word in args.words if "=" not in word]
     if not set(names) <= SECTIONS.keys():
         parser.error(f"the sections are {', '.join(SECTIONS)}")

@@ -138,13 +138,13 @@ def test_what_a_format_cannot_express(format, name, changes, said):
 
 
 def test_an_export_that_differs_is_not_written(resnet, monkeypatch):
-    Path("r.pth").write_text("earlier")
+    earlier = solo.export(resnet, "torchvision", "r.pth").stat().st_ino
     plain = torchvision.models.resnet18
     other = lambda: plain(norm_layer=lambda width: torch.nn.BatchNorm2d(width, eps=1))  # noqa: E731
     monkeypatch.setattr(formats.torchvision.models, "resnet18", other)
     with pytest.raises(solo.TrainingError, match="differs"):
         solo.export(resnet, "torchvision", "r.pth")
-    assert Path("r.pth").read_text() == "earlier"
+    assert Path("r.pth").stat().st_ino == earlier
 
 
 def test_an_export_never_replaces_its_source(resnet):
