@@ -138,7 +138,8 @@ def test_what_a_format_cannot_express(format, name, changes, said):
 
 
 def test_an_export_that_differs_is_not_written(resnet, monkeypatch):
-    earlier = solo.export(resnet, "torchvision", "r.pth").stat().st_ino
+    solo.export(resnet, "torchvision", "r.pth")
+    earlier = Path("r.pth").stat().st_ino
     plain = torchvision.models.resnet18
     other = lambda: plain(norm_layer=lambda width: torch.nn.BatchNorm2d(width, eps=1))  # noqa: E731
     monkeypatch.setattr(formats.torchvision.models, "resnet18", other)
