@@ -1,7 +1,7 @@
 # The 1000-epoch ResNet-50 setting of Zhu et al. (2022).
 defaults: [_base, ../_views/asymmetric]
 method: tico
-method_kwargs: {proj_hidden_dim: 4096, proj_output_dim: 256, beta: 0.9}
+method_kwargs: {proj_hidden_dim: 4096, proj_output_dim: 256, beta: 0.9, rho: 8.0}
 momentum: {base_tau: 0.99, final_tau: 1.0}
 optimizer:
   name: lars

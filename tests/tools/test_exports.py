@@ -139,13 +139,15 @@ def test_what_a_format_cannot_express(format, name, changes, said):
 
 def test_an_export_that_differs_is_not_written(resnet, monkeypatch):
     solo.export(resnet, "torchvision", "r.pth")
-    earlier = Path("r.pth").stat().st_ino
+    earlier = Path("r.pth").read_bytes()
+    inode = Path("r.pth").stat().st_ino  # a second export could have the same bytes
     plain = torchvision.models.resnet18
     other = lambda: plain(norm_layer=lambda width: torch.nn.BatchNorm2d(width, eps=1))  # noqa: E731
     monkeypatch.setattr(formats.torchvision.models, "resnet18", other)
     with pytest.raises(solo.TrainingError, match="differs"):
         solo.export(resnet, "torchvision", "r.pth")
-    assert Path("r.pth").stat().st_ino == earlier
+    assert Path("r.pth").read_bytes() == earlier
+    assert Path("r.pth").stat().st_ino == inode
 
 
 def test_an_export_never_replaces_its_source(resnet):
