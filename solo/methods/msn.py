@@ -80,4 +80,7 @@ class PMSN(MSN):
     @dataclass
     class Config(MSN.Config):
         sk_iters: Count = 0  # Sinkhorn-Knopp iterations, which would make the targets uniform.
+        # The weight of the prior. Nothing else balances the prototypes, and with 1 a short run
+        # learns almost nothing.
+        prior_weight: NonNegative = 5.0
         prior_exponent: NonNegative = 0.25  # The exponent of the prior's power law.
