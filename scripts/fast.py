@@ -76,6 +76,7 @@ SECTIONS: dict[str, list[Trial]] = {
     ],
     "parts": [
         without("Muon", "optimizer.name=adamw"),
+        without("the whitening layer", "backbone.whitening_layer=false"),
         without("small views", "view_schedule=[]"),
         without(
             "the rate and decay by length", "optimizer.lr=0.004", "optimizer.weight_decay=0.05"

@@ -1,4 +1,5 @@
 # What the fast recipes share. docs/fast.md says what each part is for.
+backbone: {whitening_layer: true}
 augmentations:
   - rrc: {crop_min_scale: auto}
     color_jitter: {prob: 0.8, saturation: 0.4}

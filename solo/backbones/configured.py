@@ -10,6 +10,7 @@ from solo.backbones.families.timm_network import is_resnet
 from solo.backbones.own import OwnNetwork, own_network
 from solo.backbones.spec import BackboneSpec, Hints, OwnSpec, Stored, Weights, crop_share
 from solo.backbones.store import load_weights, read_model, read_released
+from solo.backbones.whitening_layer import whiten_first_layer
 from solo.config import Config
 from solo.config.auto import SMALL_SIDE
 from solo.config.blocks.views import as_shape
@@ -62,13 +63,20 @@ def backbone_for(cfg: Config, spec: BackboneSpec, start: Stored | None = None) -
         start = start or read_configured(cfg)
         weights = _fitted(start.weights, net, len(start.spec.mean), len(spec.mean))
         load_weights(net, weights, cfg.backbone.weights)
-    elif cfg.backbone.zero_init_residual and not isinstance(spec, OwnSpec):
-        for block in net.modules():
-            if zero_init_last := getattr(block, "zero_init_last", None):  # timm's residual blocks
-                zero_init_last()
+    elif not isinstance(spec, OwnSpec):
+        if cfg.backbone.zero_init_residual:
+            _zero_residual_branches(net)
+        if cfg.backbone.whitening_layer:
+            whiten_first_layer(net, len(spec.mean))
     if cfg.backbone.train_last_blocks:
         _freeze_all_but_last(net, cfg.backbone.train_last_blocks)
     return net
+
+
+def _zero_residual_branches(net: nn.Module) -> None:
+    for block in net.modules():
+        if zero_init_last := getattr(block, "zero_init_last", None):  # timm's residual blocks
+            zero_init_last()
 
 
 def read_configured(cfg: Config, module: nn.Module | None = None) -> Stored:

@@ -80,6 +80,9 @@ class Backbone(Block, Generic[A]):
     # Start each residual branch of a fresh ResNet at zero, by the scale of its last BatchNorm.
     # Networks without such blocks are not affected.
     zero_init_residual: bool = False
+    # Give a fresh CNN a [fixed first layer that whitens](fast.md#a-whitening-first-layer) its
+    # input. Other networks are not affected.
+    whitening_layer: bool = False
     # Pretrained weights to start from: any [MODEL](weights.md).
     weights: PathText | None = None
     # Which network to take if `weights` holds a student and an EMA teacher. `paper` is the one that
