@@ -65,8 +65,8 @@ def test_no_filter_is_blind_to_grey_images():
     ("backbone", "data"),
     [
         ({"name": "vit_tiny", "kwargs": {"depth": 1}}, {}),
-        ({"name": "poolformer_s12", "kwargs": {"depths": [1] * 4}}, {}),  # no BatchNorm
-        ({"name": "convmixer_768_32", "kwargs": {}}, {}),  # patches, with BatchNorm
+        ({"name": "poolformer_s12"}, {}),  # no BatchNorm
+        ({"name": "convmixer_768_32"}, {}),  # patches, with BatchNorm
         ({"name": "resnet18", "kwargs": {"stem_type": "deep", "stem_width": 8}}, {}),
         ({"name": "small_cnn"}, {"channels": 6}),
     ],
