@@ -57,26 +57,29 @@ def with_linear(trial: Trial) -> Trial:
 
 
 def without(part: str, *overrides: str) -> Trial:
-    return replace(fast("fast", 160, *CNN, *overrides), label=f"without {part}")
+    return replace(fast("fast", 70, *CNN, *overrides), label=f"without {part}")
 
 
 SECTIONS: dict[str, list[Trial]] = {
     "headline": [
-        with_linear(fast("fast/simclr", 160, *CNN, seeds=3)),
-        fast("fast/simclr", 1100, *CNN, seeds=3),
-        with_linear(fast("fast/simclr", 5400, *CNN)),
+        with_linear(fast("fast/simclr", 70, *CNN, seeds=3)),
+        fast("fast/simclr", 600, *CNN, seeds=3),
+        with_linear(fast("fast/simclr", 3200, *CNN)),
         with_linear(defaults("simclr", 600, *CNN, seeds=3)),
         with_linear(defaults("simclr", 2400, *CNN)),
         fast("fast/byol", 180, *CNN),
-        fast("fast/byol", 360, *CNN),
+        fast("fast/byol", 1200, *CNN),
         defaults("byol", 600, *CNN),
+        defaults("byol", 2400, *CNN),
         fast("fast/dino", 180, *CNN),
-        fast("fast/dino", 300, *CNN),
+        fast("fast/dino", 1200, *CNN),
         defaults("dino", 600, *CNN),
+        defaults("dino", 2400, *CNN),
     ],
     "parts": [
         without("Muon", "optimizer.name=adamw"),
         without("the whitening layer", "backbone.whitening_layer=false"),
+        with_linear(without("the loss on the features", "method_kwargs.feature_loss_weight=0")),
         without("small views", "view_schedule=[]"),
         without(
             "the rate and decay by length", "optimizer.lr=0.004", "optimizer.weight_decay=0.05"
@@ -84,11 +87,11 @@ SECTIONS: dict[str, list[Trial]] = {
         without("small heads", "method_kwargs.proj_hidden_dim=2048"),
         without("linear decay", "scheduler.name=warmup_cosine"),
     ],
-    "resnet": [defaults("simclr", 200, *RESNET), fast("fast", 150, *RESNET)],
-    "vit": [defaults("simclr", 200, *VIT), fast("fast", 150, *VIT)],
+    "resnet": [defaults("simclr", 200, *RESNET), fast("fast", 70, *RESNET)],
+    "vit": [defaults("simclr", 200, *VIT), fast("fast", 70, *VIT)],
     "dinov2": [fast("fast/dinov2", 1000, *VIT)],
-    "small": [defaults("simclr", 200, *CNN, *AT_32_PX), fast("fast", 150, *CNN, *AT_32_PX)],
-    "resnet18": [defaults("simclr", 2400), fast("fast", 500), fast("fast", 1200)],
+    "small": [defaults("simclr", 200, *CNN, *AT_32_PX), fast("fast", 70, *CNN, *AT_32_PX)],
+    "resnet18": [defaults("simclr", 2400), fast("fast", 250), fast("fast", 600)],
 }
 
 

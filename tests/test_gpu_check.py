@@ -88,7 +88,7 @@ def utilisation(monkeypatch):
 def test_the_fast_comparison_runs_on_a_cpu_at_a_small_size(images):
     [command] = [each.command for each in PARTS if each.name == "fast"]
     small = ["backbone.name=small_cnn", "max_steps=2", f"--data={images}", "--out=runs"]
-    words = [command[1], *small, "accelerator=cpu"]
+    words = [command[1], *small, "accelerator=cpu", "optimizer.global_batch_size=32"]
     printed, _ = finish(start(*words, program=[ROOT / command[0]]))
     assert len(re.findall(r"^\| (fast|simclr).* \| \d+\.\d \|", printed, re.M)) == 3
     assert Path("runs/resnet18.svg").read_text().count("<circle") == 5

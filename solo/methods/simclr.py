@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 
 from solo.batch import Batch, Output
-from solo.config.fields import Positive, Size, Width
+from solo.config.fields import NonNegative, Positive, Size, Width
 from solo.config.registry import Needs
 from solo.losses import simclr_loss_func
 from solo.methods.base import BaseMethod, register
@@ -26,6 +26,10 @@ class SimCLR(BaseMethod):
         # A factor on the loss, which is the mean over the views. The authors sum their two.
         scale_loss: Positive = 1.0
         temperature: Positive = 0.2  # The temperature of the softmax in the loss.
+        # The weight of a second contrastive loss, on the backbone's own features. It shapes them
+        # for kNN and search. The paper has none.
+        feature_loss_weight: NonNegative = 0.0
+        feature_temperature: Positive = 0.05  # The temperature of that loss.
 
     needs = Needs(views=2, compares_samples=True)
 
@@ -46,5 +50,12 @@ class SimCLR(BaseMethod):
             z = self.projector(torch.cat(feats))
         else:
             z = torch.cat(per_view(self.projector, feats))
-        loss = simclr_loss_func(z, batch.indexes.repeat(len(feats)), self.temperature)
-        return Output(self.options.scale_loss * loss, feats, metrics={"nce_loss": loss})
+        cfg = self.options
+        indexes = batch.indexes.repeat(len(feats))
+        loss = simclr_loss_func(z, indexes, self.temperature)
+        metrics = {"nce_loss": loss}
+        if cfg.feature_loss_weight:
+            on_features = simclr_loss_func(torch.cat(feats), indexes, cfg.feature_temperature)
+            metrics["feature_loss"] = on_features
+            loss = loss + cfg.feature_loss_weight * on_features
+        return Output(cfg.scale_loss * loss, feats, metrics=metrics)

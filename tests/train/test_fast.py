@@ -3,11 +3,13 @@
 import json
 
 import pytest
+import torch
+import torch.nn.functional as F
 
 import solo
 from solo.config.auto import Length, fit_to_length
 from solo.optim.setup import peak_rate, rate_at
-from tests.support import BACKBONES, assert_same_run, rows
+from tests.support import BACKBONES, assert_same_run, build, random_batch, rows
 from tests.train.test_resume import stop_after
 
 
@@ -55,6 +57,7 @@ def test_a_recipe_needs_only_images_and_resumes(images, recipe, backbone):
             f"backbone={json.dumps(BACKBONES[backbone])}",
             f"data.train_path={images / 'train'}",
             "augmentations.0.crop_size=32",
+            "optimizer.global_batch_size=32",
             "max_steps=4",
             "log_every_n_steps=1",
             "report.enabled=false",
@@ -64,3 +67,14 @@ def test_a_recipe_needs_only_images_and_resumes(images, recipe, backbone):
     run = solo.pretrain(config)
     assert_same_run(run, solo.pretrain(config, ["run_dir=whole"]), 0)
     assert len(rows(run)) == 4 and solo.load_backbone(run).spec.input_size == 32
+
+
+def test_the_loss_on_the_features_is_added_to_simclrs():
+    options = {"feature_loss_weight": 3, "feature_temperature": 0.5}
+    plain, model = build(), build(method_kwargs=options)
+    batch = random_batch(model.cfg, size=4)
+    output = model.compute_loss(batch)
+    unit = F.normalize(torch.cat(output.feats))
+    logits = (unit @ unit.T / 0.5).fill_diagonal_(-torch.inf)
+    expected = F.cross_entropy(logits, torch.arange(8).roll(4))
+    torch.testing.assert_close(output.loss, plain.compute_loss(batch).loss + 3 * expected)

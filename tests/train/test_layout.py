@@ -27,6 +27,7 @@ FEATURES = {
     "lars": ("byol", "cnn", {"optimizer": LARS}),
     "adamw": ("dino", "vit", {"optimizer": {"name": "adamw", "lr": 0.01}}),
     "accumulation": ("simclr", "cnn", {"accumulate_grad_batches": 2}),
+    "feature-loss": ("simclr", "cnn", {"method_kwargs": {"feature_loss_weight": 0.1}}),
     "clipping": ("simclr", "vit", {"gradient_clip_val": 0.01}),
     "device-executor": ("dino", "cnn", {"data": {"executor": "device"}}),
     "dropout": (
