@@ -53,7 +53,7 @@ class SimCLR(BaseMethod):
         cfg = self.options
         indexes = batch.indexes.repeat(len(feats))
         loss = simclr_loss_func(z, indexes, self.temperature)
-        metrics = {"nce_loss": loss}
+        metrics: dict[str, torch.Tensor | float] = {"nce_loss": loss}
         if cfg.feature_loss_weight:
             on_features = simclr_loss_func(torch.cat(feats), indexes, cfg.feature_temperature)
             metrics["feature_loss"] = on_features
