@@ -179,16 +179,22 @@ def vote_weights(scores: Tensor, temperature: float = 0.07, distance: str = "cos
     return 1 / (1e-5 - scores)
 
 
+def class_votes(weights: Tensor, voters: Tensor, classes: int) -> Tensor:
+    """The (M, classes) sums of the neighbours' (M, k) weights, by their labels."""
+    votes = weights.new_zeros((len(weights), classes))
+    # One neighbour at a time, since CUDA would add a row's votes in any order.
+    for voter, weight in zip(voters.split(1, 1), weights.split(1, 1), strict=True):
+        votes.scatter_add_(1, voter, weight)
+    return votes
+
+
 def voted_hits(weights: Tensor, voters: Tensor, labels: Tensor) -> Tensor:
     """Top-1 and top-5 hits of (M,) `labels`, from their neighbours' (M, k) weights and labels."""
     classes = int(max(voters.max(), labels.max())) + 1
     total = labels.new_zeros(2)
     for start in range(0, len(labels), _QUERIES):
         rows = slice(start, start + _QUERIES)
-        votes = weights.new_zeros((len(labels[rows]), classes))
-        # One neighbour at a time, since CUDA would add a row's votes in any order.
-        for voter, weight in zip(voters[rows].split(1, 1), weights[rows].split(1, 1), strict=True):
-            votes.scatter_add_(1, voter, weight)
+        votes = class_votes(weights[rows], voters[rows], classes)
         total += hits(votes.masked_fill_(votes == 0, -torch.inf), labels[rows])
     return total
 

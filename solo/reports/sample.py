@@ -20,7 +20,7 @@ from solo.data import skipping
 from solo.data.augment.views import Augmented
 from solo.data.order import eval_jobs
 from solo.data.sources.base import Source
-from solo.eval.knn import neighbours, vote_weights
+from solo.eval.knn import class_votes, neighbours, vote_weights
 from solo.reports.run import Measure, Run
 from solo.tools.features import Extractor
 from solo.tools.pictures import Display
@@ -129,6 +129,5 @@ class Sample:
 
     def _knn_hits(self, labels: Tensor, net: int) -> np.ndarray:
         cosines, places = self.nearest(_VOTERS, net)
-        votes = torch.zeros(len(labels), int(labels.max()) + 1)
-        votes.scatter_add_(1, labels[places], vote_weights(cosines))
+        votes = class_votes(vote_weights(cosines), labels[places], int(labels.max()) + 1)
         return (votes.argmax(1) == labels).numpy()
