@@ -90,7 +90,10 @@ SECTIONS: dict[str, list[Trial]] = {
     "resnet": [defaults("simclr", 200, *RESNET), fast("fast", 70, *RESNET)],
     "vit": [defaults("simclr", 200, *VIT), fast("fast", 70, *VIT)],
     "dinov2": [fast("fast/dinov2", 1000, *VIT)],
-    "small": [defaults("simclr", 200, *CNN, *AT_32_PX), fast("fast", 70, *CNN, *AT_32_PX)],
+    "small": [
+        defaults("simclr", 200, *CNN, *AT_32_PX, seeds=3),
+        fast("fast", 70, *CNN, *AT_32_PX, seeds=3),
+    ],
     "resnet18": [defaults("simclr", 2400), fast("fast", 250), fast("fast", 600)],
 }
 
