@@ -77,6 +77,7 @@ SECTIONS: dict[str, list[Trial]] = {
         defaults("dino", 2400, *CNN),
     ],
     "parts": [
+        with_linear(fast("fast", 70, *CNN)),
         without("Muon", "optimizer.name=adamw"),
         without("the whitening layer", "backbone.whitening_layer=false"),
         with_linear(without("the loss on the features", "method_kwargs.feature_loss_weight=0")),
