@@ -75,10 +75,9 @@ def test_the_tutorial(monkeypatch):
     saved_backbone("MODEL", "vit_tiny", 28, patch_size=14, embed_dim=12, depth=4)
     monkeypatch.setattr("solo.backbones.hub.download", lambda _: Path("MODEL"))
     short = ["max_steps=1", "optimizer.global_batch_size=8", "report.enabled=false"]
-    scope = {}
     for language, code in blocks("docs/tutorial.md"):
         if language == "python":
-            exec(code, scope)
+            exec(code, scope := {})  # A reader runs each block as a script of its own.
         for words in commands(code) if language == "bash" else ():
             assert main(words[1:] + short * (words[1] == "pretrain")) == 0, words
     assert Path("predictions.csv").read_text().splitlines()[1].split(",")[1] == scope["label"]
