@@ -88,7 +88,7 @@ def _with_a_network_for_each_rank(cfg):
     return solo.pretrain(cfg, backbone=net)
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_two_ranks_equal_one(images):
     one = solo.pretrain(short(images, "byol", run_dir="one"), backbone=encoder("list"))
     two = on_ranks(2, _with_a_network_for_each_rank, short(images, "byol", run_dir="two"))

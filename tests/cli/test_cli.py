@@ -88,7 +88,7 @@ def test_the_quickstart_learns():
     assert summary["val_knn_acc1"] >= summary["initial_val_knn_acc1"] + 4
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_the_quickstarts_advice_works(capsys):
     assert (
         main(["pretrain", "--config", "quickstart", "max_steps=20", "knn_eval.enabled=false"]) == 0

@@ -36,7 +36,7 @@ def with_transform(cfg):
     return solo.pretrain(cfg, transform=[Noisy(), v2.RandomCrop(16)])
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_a_transform_gives_one_result_with_workers_ranks_and_a_stop(images):
     whole = with_transform(tiny(images, run_dir="whole", report={"enabled": True}))
     cfg = tiny(images, run_dir="parts", data={"num_workers": 1})

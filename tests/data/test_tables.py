@@ -260,7 +260,7 @@ def suggested(output):
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_a_pool_validates_on_the_labelled_set_and_its_advice_runs(capsys):
     pictures("the pool/{n}.png", range(32))
     pictures("labelled/{kind}/{n}.png", range(40, 70))

@@ -72,7 +72,7 @@ def compare_all():
         compare_with_whole_batch(nn.BatchNorm2d(3), planes, dtype, torch.channels_last, mode)
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_joined_views_on_two_ranks_match_separate_calls_on_one():
     on_ranks(2, compare_all)
 

@@ -40,7 +40,7 @@ def batch_norm_gaps():
     return gaps, distributed.gather_labelled(torch.ones(2, 3), labels)[1].tolist()
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_across_ranks():
     gaps, labels = on_ranks(2, batch_norm_gaps)
     assert max(gaps) < 1e-12

@@ -131,7 +131,7 @@ def test_a_signal_saves_the_running_point_and_starts_no_other(write):
     assert len(list(Path("out").glob("*/last.ckpt"))) == 1 and not members(process.pid)
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_the_slurm_array_runs_each_point_and_keeps_text_as_text(write):
     text = "=1+1'; touch sprung; $(touch sprung)"
     file = write(grid={"wandb.entity": ["other", text]})

@@ -121,8 +121,8 @@ def test_sigkill_in_the_middle_of_a_save(command):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("die:5:1", "Rank 1 was killed by SIGKILL"),
         ("nan:5:1", "not finite at step 5"),
+        pytest.param("die:5:1", "Rank 1 was killed by SIGKILL", marks=MATRIX),
         pytest.param("die:5:0", "Rank 0 was killed by SIGKILL", marks=MATRIX),
         pytest.param("raise:5:1", "a bug in the method", marks=MATRIX),
     ],
@@ -143,6 +143,7 @@ def free_port():
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
 
+@pytest.mark.matrix
 def test_two_torchrun_nodes(command):
     options = (
         "--nnodes=2",
