@@ -143,7 +143,7 @@ def free_port():
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
 
-@pytest.mark.matrix
+@MATRIX
 def test_two_torchrun_nodes(command):
     options = (
         "--nnodes=2",
