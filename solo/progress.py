@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-__all__ = ["activity"]
+__all__ = ["activity", "note"]
 
 SHOWN_AFTER = 2.0  # seconds
 REPEATED_EVERY = 30.0
@@ -18,6 +18,14 @@ def show_on_this_rank(shown: bool) -> None:
     """Of a run's processes, only the first reports."""
     global _first_rank
     _first_rank = shown
+
+
+def note(text: str) -> None:
+    """Print `text` to stderr, around the progress bar if there is one."""
+    from tqdm import tqdm
+
+    if _first_rank:
+        tqdm.write(text, file=sys.stderr)
 
 
 class Activity:

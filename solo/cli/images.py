@@ -17,6 +17,8 @@ _READ_OPTIONS = {
     "label_column": ("NAME", "a table's column of labels; for several, repeat it or use commas"),
     "label_type": ("TYPE", "classes, multilabel or numbers (auto)"),
     "group_column": ("NAME", "a table's column of patients, videos or other groups"),
+    "masks": ("PATTERN", "where an image's mask is, such as 'masks/{name}.png'; or none"),
+    "mask_values": ("MAP", "what the masks' values mean, such as 0=road,1=car,255=ignore"),
     "split": ("NAME", "which split of a collection that holds several, or all"),
     "val_split": ("NAME", "which split of the validation images (val, or else test)"),
 }

@@ -44,6 +44,11 @@ class Data(Block, Generic[A]):
     label_type: LabelType = "auto"
     # Images with the same value in this column (a patient, a video) stay on one side of a split.
     group_column: str | None = None
+    # [Where an image's mask is](data.md#masks), such as `masks/{name}.png`; or `none`.
+    masks: str | None = None
+    # [Which values or colours of the masks are which class](data.md#what-a-masks-values-mean), such
+    # as `0=road,1=car,255=ignore`.
+    mask_values: str | None = None
     # The [split](data.md#splits) of `train_path` to train on, or `all`. The default is `train`.
     split: str | None = None
     # The split to validate on. The default is `val`.

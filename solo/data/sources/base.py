@@ -3,6 +3,8 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from solo import rng
 from solo.batch import NO_LABEL
 from solo.data.decode.decoder import Decoder, Picture
 from solo.data.decode.formats import Samples
+from solo.data.infer.description import Description
 from solo.data.sources.targets import ABSENT, Targets
 from solo.data.sources.text import Coded, Names, composed
 from solo.errors import DataError
@@ -27,6 +30,7 @@ class Source(ABC):
     groups: np.ndarray | None = None  # (N,) int64 ids, which mean the same in every source
     splits: Coded | None = None  # each image's split, until one is chosen; "" is in all of them
     shuffles = True  # whether it is quick to read in any order
+    description = Description()  # where each of these came from
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -53,6 +57,11 @@ class Source(ABC):
     def labelled(self) -> bool:
         return bool((self.labels != NO_LABEL).any())
 
+    def describe(self, note: str = "", **parts: Any) -> None:
+        """Record where some `parts` of the description come from, and add a `note` to it."""
+        notes = (*self.description.notes, note) if note else self.description.notes
+        self.description = replace(self.description, notes=notes, **parts)
+
     def group_numbers(self) -> np.ndarray:
         """Each image's group, counted from 0. An image without a group is alone in one."""
         alone = -1 - np.arange(len(self))
@@ -74,6 +83,8 @@ class Source(ABC):
     def drop_labels(self) -> None:
         self.labels = np.full(len(self), NO_LABEL, np.int32)
         self.classes = []
+        if not self.targets:
+            self.describe(labels=None)
 
     def label_by(self, names: Iterable[str] | Coded) -> None:
         """From each image's class name; "" is no class."""
@@ -127,6 +138,7 @@ class Subset(Source):
         self.classes = whole.classes
         self.companions = [Subset(companion, indexes) for companion in whole.companions]
         self.shuffles = whole.shuffles
+        self.description = whole.description
         if whole.targets:
             self.targets = whole.targets.take(indexes)
         if whole.groups is not None:
@@ -153,6 +165,7 @@ class Chain(Source):
         self.classes = in_order({name for part in parts for name in part.classes})
         self.labels = np.concatenate([part.labels_in(self.classes) for part in parts])
         self.shuffles = all(part.shuffles for part in parts)
+        self.description = Description.join(part.description for part in parts)
         self.targets = _joined_targets(parts)
         self.splits = _joined_splits(parts)
         if any(part.groups is not None for part in parts):

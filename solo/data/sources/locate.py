@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from solo.data.decode.decoder import EXTENSIONS
+from solo.data.infer.summary import announce
 from solo.data.sources import archives, arrays, labels, lists, packs, tables
 from solo.data.sources.base import Chain, Source
 from solo.data.sources.folders import Files, files_below, images_among, is_image, one_image
@@ -79,6 +80,7 @@ def open_collection(
     if options.group_column and source.groups is None and not options.for_validation:
         raise ConfigError(f"{option('group_column')} is set, but {key} has no table of columns.")
     labels.convert(source, options.label_type, key)
+    announce(source, key)
     return source
 
 

@@ -19,6 +19,8 @@ class ReadOptions:
     label_column: str | list[str] | None = None
     group_column: str | None = None
     label_type: LabelType = "auto"
+    masks: str | None = None
+    mask_values: str | None = None
     split: str | None = None
     val_split: str | None = None
     # Validation images may be stored in another way than the training images, so an option that

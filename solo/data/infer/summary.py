@@ -1,0 +1,65 @@
+"""A collection's description in two or three lines, with its counts."""
+
+import numpy as np
+
+from solo import files, progress
+from solo.data.infer.description import Part, some
+from solo.data.sources.base import NO_GROUP, Source
+from solo.data.sources.splits import split_names
+from solo.data.sources.targets import Masks, MultiLabels, Numbers
+
+__all__ = ["announce", "summary"]
+
+
+def summary(source: Source, key: str) -> list[str]:
+    """The images and their splits; the labels, masks and groups; and any notes.
+
+    Args:
+        source: the collection, or one split of it.
+        key: what the user calls it, such as `--train` or `data.train_path`.
+    """
+    about = source.description
+    first = f"{key}: {_count(len(source), 'image')}{_from(about.images)}."
+    if source.splits and (names := split_names(source)):
+        sizes = dict.fromkeys(names, 0)
+        counts = np.bincount(source.splits.codes).tolist()
+        for name, count in zip(source.splits.values, counts, strict=False):
+            sizes[name] = sizes.get(name, 0) + count
+        listed = some((f"{name} ({sizes[name]:,})" for name in names), 4)
+        first += f" Splits{_from(about.splits)}: {listed}."
+    advice = [part.advice for _, part in about.parts() if part.advice]
+    lines = [first, "  " + " ".join(_targets(source)), "  " + " ".join([*about.notes, *advice])]
+    return [files.printable(line) for line in lines if line.strip()]
+
+
+def announce(source: Source, key: str) -> None:
+    """Print the `summary` to stderr, which leaves stdout to a command's result."""
+    progress.note("\n".join(summary(source, key)))
+
+
+def _targets(source: Source) -> list[str]:
+    about = source.description
+    targets = source.targets
+    sentences = []
+    if source.classes:
+        count = _count(len(source.classes), "class", "classes")
+        sentences.append(f"{count}{_from(about.labels)}: {some(source.classes)}.")
+    if isinstance(targets, Numbers):
+        sentences.append(f"Numbers{_from(about.labels)}.")
+    if isinstance(targets, MultiLabels):
+        sentences.append(f"Sets of labels{_from(about.labels)}: {some(targets.names)}.")
+    if isinstance(targets, Masks):
+        sentences.append(f"{_count(int(targets.known.sum()), 'mask')}{_from(about.masks)}.")
+    sentences = sentences or ["No labels."]
+    if source.groups is not None:
+        groups = len(np.unique(source.groups[source.groups != NO_GROUP]))
+        sentences.append(f"{_count(groups, 'group')}{_from(about.groups)}.")
+    return sentences
+
+
+def _from(part: Part | None) -> str:
+    return f" from {part.text}" if part else ""
+
+
+def _count(number: int, one: str, many: str = "") -> str:
+    return f"{number:,} {one if number == 1 else many or one + 's'}"
