@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from solo import rng
+from solo.errors import log
 from solo.tools.predictors import Head
 
 Link = Literal["softmax", "sigmoid", "identity"]
@@ -26,7 +27,9 @@ _ONE_FOLD_ABOVE = 3000  # rows
 _CURVATURE = {"softmax": 0.5, "sigmoid": 0.25, "identity": 1.0}  # bounds on the loss's Hessian
 _STEPS = 100
 _SEARCH_STEPS = 40  # enough to rank the penalties
-_LOGITS_AT_A_TIME = 1 << 20
+_LOGITS_AT_A_TIME = 1 << 20  # on a CPU, they fit in the cache
+_LOGITS_AT_A_TIME_ON_A_GPU = 1 << 26
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -41,20 +44,44 @@ class Examples:
         feats, targets, weights = (t[chosen] for t in (self.feats, self.targets, self.weights))
         return Examples(feats, targets, weights, self.outputs, self.link)
 
+    def to(self, device: torch.device) -> "Examples":
+        feats, targets, weights = (t.to(device) for t in (self.feats, self.targets, self.weights))
+        return Examples(feats, targets, weights, self.outputs, self.link)
+
     def chunks(self, penalties: int) -> Iterator[tuple[slice, Tensor]]:
-        """Runs of rows whose logits fit in the cache, each with its (n, K) targets."""
-        size = max(256, _LOGITS_AT_A_TIME // (penalties * self.outputs))
+        """Runs of rows whose logits are computed at once, each with its (n, K) targets."""
+        logits = _LOGITS_AT_A_TIME_ON_A_GPU if self.feats.is_cuda else _LOGITS_AT_A_TIME
+        size = max(256, logits // (penalties * self.outputs))
         for start in range(0, len(self.feats), size):
             rows = slice(start, start + size)
             targets = self.targets[rows]
             yield rows, F.one_hot(targets, self.outputs).float() if targets.dim() == 1 else targets
 
 
-def fit_probe(examples: Examples, groups: np.ndarray) -> Head:
-    """Rows of one group stay in one fold."""
+def fit_probe(examples: Examples, groups: np.ndarray, device: torch.device = _CPU) -> Head:
+    """Fit a head, which is returned on the CPU.
+
+    Args:
+        examples: on the CPU.
+        groups: (N,) numbers. Rows of one group stay in one fold.
+        device: where to compute. If it has too little memory, the CPU takes over.
+    """
+    folds = _folds(examples, groups)
+    try:
+        return moved(_fit(examples.to(device), [held.to(device) for held in folds]), _CPU)
+    except torch.OutOfMemoryError:
+        log.warning(f"The features do not fit on {device}, so a probe is fitted on the CPU.")
+    return _fit(examples, folds)
+
+
+def moved(head: Head, device: torch.device) -> Head:
+    return Head(head.weight.to(device), head.bias.to(device))
+
+
+def _fit(examples: Examples, folds: list[Tensor]) -> Head:
     penalties = _RIDGE_PENALTIES if examples.link == "identity" else _PENALTIES
-    losses = torch.zeros(len(penalties))
-    for held in _folds(examples, groups):
+    losses = examples.feats.new_zeros(len(penalties))
+    for held in folds:
         kept = examples.rows(~held)
         heads = solve(kept, penalties, _SEARCH_STEPS)
         losses += _held_out_losses(heads, examples.rows(held), kept)
@@ -80,11 +107,11 @@ def _folds(examples: Examples, groups: np.ndarray) -> list[Tensor]:
 
 def _held_out_losses(heads: list[Head], held: Examples, kept: Examples) -> Tensor:
     """The loss of each head. Classes that it has not seen say nothing about its penalty."""
-    seen = torch.ones(held.outputs)
+    seen = held.feats.new_ones(held.outputs)
     if held.link == "softmax":
         counts = sum(targets.sum(0) for _, targets in kept.chunks(1))
         seen = (torch.as_tensor(counts) > 0).float()
-    totals = torch.zeros(len(heads))
+    totals = held.feats.new_zeros(len(heads))
     for rows, targets in held.chunks(len(heads)):
         logits = torch.stack([head(held.feats[rows]) for head in heads])
         if held.link == "softmax":
@@ -109,8 +136,9 @@ def solve(examples: Examples, penalties: Sequence[float], steps: int = _STEPS) -
     rotated = F.pad((examples.feats - mean) @ axes, (0, 1), value=1.0)  # the last is the bias's
     # Parameters are (P, K, axes + 1), and logits (P, K, n), where a softmax over K is quickest.
     decay = torch.tensor(penalties)[:, None, None] * F.pad(torch.ones(axes.shape[1]), (0, 1))
+    decay = decay.to(rotated.device)
     step_sizes = 1 / (_CURVATURE[examples.link] * (weights @ rotated.square()) + decay)
-    params = torch.zeros(len(penalties), examples.outputs, rotated.shape[1])
+    params = rotated.new_zeros(len(penalties), examples.outputs, rotated.shape[1])
     ahead = params
     is_exact = examples.link == "identity" and not examples.targets.isnan().any()
     for step in range(2 if is_exact else steps):

@@ -6,15 +6,20 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from solo import files
 from solo.data.sources.base import Source
 from solo.evaluation.metrics import Metric, Scores
+from solo.evaluation.probe import moved
 from solo.tools.features import Extractor
 from solo.tools.intervals import Jackknife
 from solo.tools.predictors import Head, Outputs
 
 MISTAKES_SHOWN = 16
+_SCORED_AT_A_TIME = 8192  # images
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,13 @@ class Features:
 
     train: Any
     val: Any
+    device: torch.device = _CPU  # on which probes are fitted and applied
+
+    def logits(self, head: Head) -> Tensor:
+        """The head's (N, K) outputs for the validation images, on the CPU."""
+        head = moved(head, self.device)
+        parts = self.val.split(_SCORED_AT_A_TIME)
+        return torch.cat([head(part.to(self.device)).cpu() for part in parts])
 
 
 @dataclass(frozen=True)
@@ -89,6 +101,10 @@ class Task(ABC):
         """The scores that these training rows give, and the head if that took one."""
         head = self.fit(features, rows)
         return self.score(features, head), head
+
+    @abstractmethod
+    def guessing(self) -> dict[Metric, float]:
+        """The trivial baseline: each metric for the best answer that does not look at the image."""
 
     @abstractmethod
     def findings(self, features: Features, head: Head) -> Findings: ...

@@ -5,14 +5,13 @@ import torch
 
 from solo.data.sources.base import Source
 from solo.errors import DataError
+from solo.eval.balance import is_uneven
 from solo.evaluation import metrics
 from solo.evaluation.metrics import ACCURACY, BALANCED_ACCURACY, Metric, Scores
 from solo.evaluation.probe import Examples, fit_probe
 from solo.evaluation.tasks.base import MISTAKES_SHOWN, Features, Findings, Mistake, Task, listing
 from solo.tools.features import Extractor
 from solo.tools.predictors import Head, Outputs
-
-_UNEVEN_ABOVE = 1.5  # the largest class, as a multiple of the smallest
 
 
 class Classes(Task):
@@ -40,7 +39,7 @@ class Classes(Task):
         val_counts = np.bincount(self.val_labels, minlength=len(present))
         if absent := [self.names[label] for label in np.flatnonzero(val_counts == 0)]:
             self.warnings.append(f"--val has no image of {listing(absent)}, so no score covers it.")
-        self.is_uneven = _is_uneven(val_counts) or _is_uneven(np.bincount(self.train_labels))
+        self.is_uneven = is_uneven(val_counts) or is_uneven(np.bincount(self.train_labels))
         self.metrics = [ACCURACY, BALANCED_ACCURACY]
         if self.is_uneven:
             self.metrics.reverse()
@@ -49,11 +48,15 @@ class Classes(Task):
         labels = torch.from_numpy(self.train_labels[rows])
         weights = 1 / labels.bincount()[labels] if self.is_uneven else torch.ones(len(rows))
         examples = Examples(features.train[rows], labels, weights, len(self.names), "softmax")
-        return fit_probe(examples, self.groups[rows])
+        return fit_probe(examples, self.groups[rows], features.device)
 
     def score(self, features: Features, head: Head) -> Scores:
-        predicted = head(features.val).argmax(1).numpy()
+        predicted = features.logits(head).argmax(1).numpy()
         return metrics.of_classes(self.jackknife, self.val_labels, predicted)
+
+    def guessing(self) -> dict[Metric, float]:
+        counts = np.unique(self.val_labels, return_counts=True)[1]
+        return {ACCURACY: counts.max() / counts.sum(), BALANCED_ACCURACY: 1 / len(counts)}
 
     def step(self, metric: Metric) -> float:
         if metric != BALANCED_ACCURACY:
@@ -63,7 +66,7 @@ class Classes(Task):
         return float(np.sqrt(np.mean(1 / groups_of_each**2)) / len(groups_of_each))
 
     def findings(self, features: Features, head: Head) -> Findings:
-        best = head(features.val).softmax(1).max(1)
+        best = features.logits(head).softmax(1).max(1)
         confidence = best.values.numpy()
         predicted = best.indices.numpy()
         confusion = np.zeros((len(self.names),) * 2, np.int32)
@@ -82,7 +85,3 @@ class Classes(Task):
 
     def outputs(self, extractor: Extractor) -> Outputs:
         return Outputs("classes", self.names)
-
-
-def _is_uneven(counts: np.ndarray) -> bool:
-    return bool(counts.max() > _UNEVEN_ABOVE * counts[counts > 0].min())

@@ -9,7 +9,7 @@ from solo.data.sources.base import Source
 from solo.data.sources.targets import MultiLabels
 from solo.errors import DataError
 from solo.evaluation import metrics
-from solo.evaluation.metrics import AUROC, MAP, Scores
+from solo.evaluation.metrics import AUROC, MAP, Metric, Scores
 from solo.evaluation.probe import Examples, fit_probe
 from solo.evaluation.tasks.base import MISTAKES_SHOWN, Features, Findings, Mistake, Task, listing
 from solo.tools.features import Extractor
@@ -43,13 +43,17 @@ class MultiLabel(Task):
         targets[targets < 0] = torch.nan
         weights = torch.ones(len(rows))
         examples = Examples(features.train[rows], targets, weights, len(self.names), "sigmoid")
-        return fit_probe(examples, self.groups[rows])
+        return fit_probe(examples, self.groups[rows], features.device)
 
     def score(self, features: Features, head: Head) -> Scores:
-        return metrics.of_labels(self.jackknife, self.val_values, head(features.val).numpy())
+        return metrics.of_labels(self.jackknife, self.val_values, features.logits(head).numpy())
+
+    def guessing(self) -> dict[Metric, float]:
+        scores = metrics.of_labels(self.jackknife, self.val_values, np.zeros(self.val_values.shape))
+        return {metric: values[0] for metric, values in scores.items()}
 
     def findings(self, features: Features, head: Head) -> Findings:
-        logits = head(features.val).numpy()
+        logits = features.logits(head).numpy()
         errors = np.where(self.val_values == 1, -logits, logits) * (self.val_values >= 0)
         worst = errors.max(1)
         mistakes = [

@@ -9,7 +9,7 @@ from solo.data.sources.base import Source
 from solo.data.sources.targets import Numbers
 from solo.errors import DataError
 from solo.evaluation import metrics
-from solo.evaluation.metrics import MAE, R2, Scores
+from solo.evaluation.metrics import MAE, R2, Metric, Scores
 from solo.evaluation.probe import Examples, fit_probe
 from solo.evaluation.tasks.base import MISTAKES_SHOWN, Features, Findings, Mistake, Task, listing
 from solo.tools.features import Extractor
@@ -42,14 +42,18 @@ class Regression(Task):
         targets = ((values - mean) / spread).float()
         weights = torch.ones(len(rows))
         examples = Examples(features.train[rows], targets, weights, len(self.names), "identity")
-        head = fit_probe(examples, self.groups[rows])
+        head = fit_probe(examples, self.groups[rows], features.device)
         return Head((head.weight * spread[:, None]).float(), (head.bias * spread + mean).float())
 
     def score(self, features: Features, head: Head) -> Scores:
-        return metrics.of_numbers(self.jackknife, self.val_values, head(features.val).numpy())
+        return metrics.of_numbers(self.jackknife, self.val_values, features.logits(head).numpy())
+
+    def guessing(self) -> dict[Metric, float]:
+        errors = np.abs(self.val_values - np.nanmedian(self.val_values, axis=0))
+        return {R2: 0.0, MAE: np.nanmean(errors, axis=0).mean()}
 
     def findings(self, features: Features, head: Head) -> Findings:
-        predicted = head(features.val).numpy()
+        predicted = features.logits(head).numpy()
         errors = np.abs(predicted - self.val_values)
         worst = np.argsort(-(errors / self.val_values.std(0)).max(1))[:MISTAKES_SHOWN].tolist()
         mistakes = [Mistake(i, _text(self.val_values[i]), _text(predicted[i])) for i in worst]

@@ -10,7 +10,7 @@ from torch import Tensor
 from solo.data.sources.base import Source
 from solo.errors import DataError
 from solo.evaluation import metrics
-from solo.evaluation.metrics import MAP, RECALL_AT, Scores
+from solo.evaluation.metrics import MAP, RECALL_AT, Metric, Scores
 from solo.evaluation.tasks.base import MISTAKES_SHOWN, Features, Findings, Mistake, listing
 from solo.evaluation.tasks.classes import Classes
 from solo.tools.predictors import Head
@@ -38,19 +38,21 @@ class Retrieval(Classes):
 
     def _ranked(self, features: Features, rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
         """For some queries at a time: the cosines in falling order, and each one's class."""
-        gallery = F.normalize(features.train[rows], dim=1)
-        labels = torch.from_numpy(self.train_labels[rows])
+        device = features.device
+        gallery = F.normalize(features.train[rows].to(device), dim=1)
+        labels = torch.from_numpy(self.train_labels[rows]).to(device)
         size = max(1, _COSINES_AT_A_TIME // len(rows))
         for start in range(0, len(self.val), size):
             queries = slice(start, start + size)
-            cosines = F.normalize(features.val[queries], dim=1) @ gallery.T
+            cosines = F.normalize(features.val[queries].to(device), dim=1) @ gallery.T
             itself = torch.from_numpy(self.val_ids[queries, None] == self.train_ids[rows])
-            cosines, order = cosines.masked_fill_(itself, _NEVER).sort(descending=True, stable=True)
+            cosines.masked_fill_(itself.to(device), _NEVER)
+            cosines, order = cosines.sort(descending=True, stable=True)
             yield cosines, labels[order].masked_fill_(cosines == _NEVER, -1)
 
     def trial(self, features: Features, rows: np.ndarray) -> tuple[Scores, None]:
         parts = []
-        remaining = torch.from_numpy(self.val_labels)
+        remaining = torch.from_numpy(self.val_labels).to(features.device)
         for cosines, found in self._ranked(features, rows):
             right = found == remaining[: len(found), None]
             remaining = remaining[len(found) :]
@@ -58,8 +60,14 @@ class Retrieval(Classes):
             precision = right.cumsum(1).gather(1, ranks - 1) / ranks
             average = (precision * right).sum(1) / right.sum(1).clamp(min=1)
             parts.append(torch.stack([*(right[:, :k].any(1) for k in RECALL_AT), average]))
-        columns = zip(self.metrics, torch.cat(parts, dim=1).numpy(), strict=True)
+        columns = zip(self.metrics, torch.cat(parts, dim=1).cpu().numpy(), strict=True)
         return {metric: metrics.mean(self.jackknife, values) for metric, values in columns}, None
+
+    def guessing(self) -> dict[Metric, float]:
+        """The gallery in a random order."""
+        shares = (np.bincount(self.train_labels) / len(self.train))[self.val_labels]
+        recalls = {metric: np.mean(1 - (1 - shares) ** k) for k, metric in RECALL_AT.items()}
+        return recalls | {MAP: shares.mean()}
 
     def findings(self, features: Features, head: Head) -> Findings:
         ranked = self._ranked(features, np.arange(len(self.train)))

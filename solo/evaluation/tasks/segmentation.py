@@ -10,8 +10,8 @@ from solo import rng
 from solo.data.sources.base import Source
 from solo.errors import DataError
 from solo.evaluation import masks, metrics
-from solo.evaluation.metrics import MIOU, PIXEL_ACCURACY, Scores
-from solo.evaluation.probe import Examples, fit_probe
+from solo.evaluation.metrics import MIOU, PIXEL_ACCURACY, Metric, Scores
+from solo.evaluation.probe import Examples, fit_probe, moved
 from solo.evaluation.storage import DiskArrays
 from solo.evaluation.tasks.base import Features, Findings, Segmented, Task, listing
 from solo.tools import whole_images
@@ -99,7 +99,8 @@ class Segmentation(Task):
             outputs=len(self.names),
             link="softmax",
         )
-        return fit_probe(examples, np.repeat(self.groups[rows], list(map(len, feats))))
+        groups = np.repeat(self.groups[rows], list(map(len, feats)))
+        return fit_probe(examples, groups, features.device)
 
     def _pixels_of_each_class(self, row: int, lines: int, columns: int) -> np.ndarray:
         """(patches, classes)"""
@@ -115,7 +116,8 @@ class Segmentation(Task):
     def _segment(self, features: Features, head: Head, index: int) -> tuple[np.ndarray, np.ndarray]:
         """The true and the predicted class of each pixel of a validation image."""
         truth = self.val_masks.classes(index, self.codes)
-        return truth, head.mask(torch.from_numpy(features.val.read(index)), truth.shape).numpy()
+        patches = torch.from_numpy(features.val.read(index)).to(features.device)
+        return truth, moved(head, features.device).mask(patches, truth.shape).cpu().numpy()
 
     def _confusions(self, features: Features, head: Head) -> Iterator[np.ndarray]:
         size = len(self.codes)
@@ -127,6 +129,16 @@ class Segmentation(Task):
     def score(self, features: Features, head: Head) -> Scores:
         counts = np.stack([_overlap(confusion) for confusion in self._confusions(features, head)])
         return metrics.of_masks(self.jackknife, counts[:, 0], counts[:, 1])
+
+    def guessing(self) -> dict[Metric, float]:
+        """Every pixel gets the largest class."""
+        size = len(self.codes)
+        counts = np.zeros(size, np.int64)
+        for index in range(len(self.val)):
+            truth = self.val_masks.classes(index, self.codes)
+            counts += np.bincount(truth.ravel(), minlength=size + 1)[:size]
+        share = counts.max() / counts.sum()
+        return {MIOU: share / np.count_nonzero(counts), PIXEL_ACCURACY: share}
 
     def findings(self, features: Features, head: Head) -> Findings:
         """The masks are those of evenly spaced ranks, from the worst image to the best."""
