@@ -1,4 +1,4 @@
-"""Paths, JSON files, atomic writes, and the guard that keeps an output off the user's data."""
+"""Paths, JSON files, locks and atomic writes."""
 
 import contextlib
 import csv
@@ -26,7 +26,7 @@ _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")  # one slash, since Path turns s
 _LONGEST_NAME = 255  # bytes, on all usual file systems
 _PARTIAL = re.compile(r"\.(.*)\.[0-9a-f]{12}\.partial", re.DOTALL)
 _PARTIAL_STEM = 50  # characters of a file's name that the name of its partial file repeats
-_ABANDONED_AFTER = 24 * 3600  # seconds
+ABANDONED_AFTER = 24 * 3600  # seconds
 _FOLDER_LOCK = ".writing.lock"
 
 
@@ -66,7 +66,7 @@ def atomic_write(path: Path, keep_old_as: Path | None = None) -> Iterator[IO[byt
         _remove_abandoned(path)
         partial = path.with_name(f".{path.name[:_PARTIAL_STEM]}.{secrets.token_hex(6)}.partial")
         try:
-            with _open_locked(partial, wait=True) as file:
+            with open_locked(partial, wait=True) as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
@@ -80,7 +80,7 @@ def atomic_write(path: Path, keep_old_as: Path | None = None) -> Iterator[IO[byt
                 partial.unlink()
 
 
-def _lock(file: IO[bytes], wait: bool) -> bool:
+def lock(file: IO[bytes], wait: bool) -> bool:
     """False if the file system has no locks. Raises BlockingIOError if the lock is taken."""
     if sys.platform == "win32":
         return False
@@ -93,12 +93,12 @@ def _lock(file: IO[bytes], wait: bool) -> bool:
     return True
 
 
-def _open_locked(path: Path, wait: bool) -> IO[bytes]:
+def open_locked(path: Path, wait: bool) -> IO[bytes]:
     """Create an empty file, which stays locked until it is closed or its process ends."""
     while True:
         with contextlib.ExitStack() as stack:
             file = stack.enter_context(path.open("wb"))
-            _lock(file, wait)
+            lock(file, wait)
             if os.fstat(file.fileno()).st_nlink:  # or else it was removed before we had the lock
                 stack.pop_all()
                 return file
@@ -117,8 +117,8 @@ def _remove_abandoned(path: Path) -> None:
             continue
         partial = path.with_name(name)
         with contextlib.suppress(OSError), partial.open("r+b") as file:
-            unlocked = _lock(file, wait=False)
-            old = time.time() - partial.stat().st_mtime > _ABANDONED_AFTER
+            unlocked = lock(file, wait=False)
+            old = time.time() - partial.stat().st_mtime > ABANDONED_AFTER
             if old or (unlocked and match[1] == path.name[:_PARTIAL_STEM]):
                 partial.unlink()
 
@@ -178,51 +178,16 @@ def writable(path: Place, key: str) -> Path:
     path = local_path(path, key)
     if os.path.isdir(path):
         raise ConfigError(f"{key}: {path} is a folder. Name a file.")
-    _make_writable_folder(path.parent, key)
+    make_writable_folder(path.parent, key)
     return path
 
 
-def _make_writable_folder(folder: Path, key: str) -> None:
+def make_writable_folder(folder: Path, key: str) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise ConfigError(f"{key}: cannot write in {folder}: {error.strerror}.") from error
-
-
-def output_file(
-    out: Place,
-    key: str,
-    *,
-    kind: str,
-    is_kind: Callable[[Path], bool],
-    inputs: Iterable[Place] = (),
-) -> Path:
-    """Check the file that a command will write, before any work, and make its folder.
-
-    An existing file may be replaced only if it is none of `inputs`, under any name or link, and
-    is empty or an earlier output of the same kind.
-
-    Args:
-        key: the option that names the file in messages, such as "--out".
-        kind: what the command writes, such as "a report".
-        is_kind: whether an existing file is such an output. Any error that it raises means no.
-        inputs: the files that the command reads. They are looked at only if `out` exists.
-    """
-    path = writable(out, key)
-    if not os.path.exists(path):
-        return path
-    for given in inputs:
-        if _same_file(path, given):
-            raise ConfigError(
-                f"{key} would replace {path}, which this command reads. Name another file."
-            )
-    if not (path.is_file() and (path.stat().st_size == 0 or _recognised(path, is_kind))):
-        raise ConfigError(
-            f"{key} would replace {path}, which is not {kind}. Choose another {key}, or remove "
-            "that file first."
-        )
-    return path
 
 
 @contextlib.contextmanager
@@ -252,7 +217,7 @@ def output_folder(
             )
     created = [path for path in (folder, *folder.parents) if not os.path.exists(path)]
     try:
-        _make_writable_folder(folder, key)
+        make_writable_folder(folder, key)
         with _only_writer(folder, key):
             if any(folder.glob("[!.]*")) and not _recognised(folder, is_kind):
                 raise ConfigError(
@@ -271,13 +236,13 @@ def _only_writer(folder: Path, key: str) -> Iterator[None]:
     path = folder / _FOLDER_LOCK
     with writing(path):
         try:
-            lock = _open_locked(path, wait=False)
+            held = open_locked(path, wait=False)
         except BlockingIOError:
             raise ConfigError(
                 f"{key}: another command is writing {folder}. Wait for it to end, or choose "
                 f"another {key}."
             ) from None
-    with lock:
+    with held:
         try:
             yield
         finally:

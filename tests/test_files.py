@@ -1,4 +1,4 @@
-"""Atomic writes, and the guard on outputs."""
+"""Atomic writes."""
 
 import errno
 import fcntl
@@ -7,13 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from solo import files
-from solo.errors import ConfigError
 
-OURS = {"kind": "a note", "is_kind": lambda path: path.read_text().startswith("note")}
-MARKED = {"kind": "a box", "is_kind": lambda folder: (folder / "mark").exists()}
 KILLED = """
 import os, pathlib
 from solo import files
@@ -55,63 +50,3 @@ def test_without_locks_only_old_leftovers_go(monkeypatch):
     os.utime(old, (0, 0))
     files.write_text(Path("out"), "whole")
     assert sorted(os.listdir()) == [recent.name, "out"]
-
-
-def test_the_longest_name_can_be_written():
-    path = files.output_file("é" * 127, "--out", **OURS)
-    files.write_text(path, "note")
-    assert path.read_text() == "note"
-
-
-@pytest.mark.parametrize(
-    ("out", "said"),
-    [
-        ("x" * 300, "too long"),
-        ("x" * 300 + "/f", "too long"),
-        ("s3://bucket/f", "URL"),
-        (Path("gs://bucket/f"), "URL"),
-    ],
-)
-def test_impossible_names(out, said):
-    with pytest.raises(ConfigError, match=said):
-        files.output_file(out, "--out", **OURS)
-    with pytest.raises(ConfigError, match=said), files.output_folder(out, "--out", **MARKED):
-        pass
-    assert not os.listdir()
-
-
-def test_only_an_earlier_output_that_is_no_input_is_replaced():
-    Path("note").write_text("note")
-    Path("binary").write_bytes(b"\xff")
-    Path("empty").touch()
-    os.symlink("note", "soft")
-    os.link("note", "hard")
-    os.mkfifo("pipe")
-    for name in ("note", "empty", "new"):
-        assert files.output_file(name, "--out", inputs=["binary", "gone"], **OURS) == Path(name)
-    for name in ("binary", "pipe"):
-        with pytest.raises(ConfigError, match="not a note"):
-            files.output_file(name, "--out", **OURS)
-    for name in ("note", "soft", "hard"):
-        with pytest.raises(ConfigError, match="this command reads"):
-            files.output_file(name, "--out", inputs=["soft"], **OURS)
-
-
-def test_a_folder_has_one_writer_and_holds_no_input():
-    def refused(said, **options):
-        with pytest.raises(ConfigError, match=said):
-            files.output_folder("a/box", "--out", **MARKED, **options).__enter__()
-
-    with pytest.raises(ZeroDivisionError), files.output_folder("a/box", "--out", **MARKED):
-        refused("another command is writing")
-        raise ZeroDivisionError
-    assert not os.listdir()
-    with files.output_folder("a/box", "--out", **MARKED) as folder:
-        (folder / "other").touch()
-    refused("not a box")
-    Path("a/box/mark").touch()
-    os.symlink("a/box/other", "link")
-    refused("this command reads", inputs=["link"])
-    with files.output_folder("a/box", "--out", inputs=["a"], **MARKED):
-        pass
-    assert sorted(os.listdir("a/box")) == ["mark", "other"]

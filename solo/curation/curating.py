@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from solo import files, runs
+from solo import files, outputs, runs
 from solo.backbones.store import Model
 from solo.curation import choosing, copies, page, search
 from solo.data.decode.decoder import Decoder
@@ -84,9 +84,7 @@ def curate(
     if pick is not None and pick < 1:
         raise ConfigError(f"--pick must be at least 1, not {pick}.")
     inputs = [model, *files.listed(images), *files.listed(val or [])]
-    with files.output_folder(
-        out, "--out", kind="a curation", is_kind=page.is_ours, inputs=inputs
-    ) as folder:
+    with outputs.folder(out, "solo curate", inputs=inputs) as output:
         source, feats, count, decoder = _embedded(model, images, val, options)
         cosines, places = search.nearest_others(feats, _NEIGHBOURS)
         groups, areas = _copies(source, _closeness(cosines, feats), places, decoder, threshold)
@@ -105,8 +103,8 @@ def curate(
             pick=choosing.typical(feats, keep, wanted),
             keep=keep,
         )
-        curation = _write_lists(folder, source, found, distances[unusual], deviations)
-        page.write_report(folder, source, found, decoder)
+        curation = _write_lists(output, source, found, distances[unusual], deviations)
+        page.write_report(output.draft, source, found, decoder)
     return curation
 
 
@@ -213,13 +211,18 @@ def _listed(groups: np.ndarray, count: int) -> list[np.ndarray]:
 
 
 def _write_lists(
-    folder: Path, source: Source, found: page.Found, distances: np.ndarray, deviations: np.ndarray
+    output: outputs.Output,
+    source: Source,
+    found: page.Found,
+    distances: np.ndarray,
+    deviations: np.ndarray,
 ) -> Curation:
     def names(indexes: np.ndarray) -> list[str]:
         return list(map(source.name, indexes.tolist()))
 
+    folder = output.draft
     curation = Curation(
-        folder,
+        output.path,
         duplicates=list(map(names, found.duplicates)),
         leaks=[
             (name, source.name(int(group[-1])))

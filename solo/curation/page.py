@@ -10,10 +10,9 @@ from solo import runs
 from solo.data.decode.decoder import Decoder
 from solo.data.sources.base import Source
 from solo.reports.galleries import Gallery, Tile
-from solo.reports.rendering import is_page, write_page
+from solo.reports.rendering import write_page
 from solo.reports.thumbnails import thumbnail
 
-_KIND = "curate"
 _COLUMNS = 11  # four pairs, with their gaps
 _GAP = -1
 _MOST_ROWS = 20
@@ -32,13 +31,6 @@ class Found:
     @property
     def leaking(self) -> list[np.ndarray]:
         return [group for group in self.duplicates if group[-1] >= self.first_val]
-
-
-def is_ours(folder: Path) -> bool:
-    """Also of a command that was stopped before its report."""
-    if (folder / runs.REPORT).exists():
-        return is_page(folder / runs.REPORT, _KIND)
-    return (folder / "duplicates.csv").read_text().startswith("group,path")
 
 
 def write_report(folder: Path, source: Source, found: Found, decoder: Decoder) -> None:
@@ -97,7 +89,6 @@ def write_report(folder: Path, source: Source, found: Found, decoder: Decoder) -
     write_page(
         folder / runs.REPORT,
         "curation.html",
-        _KIND,
         title="Curation",
         figures=figures,
         galleries=shown,

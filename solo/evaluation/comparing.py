@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from solo import files
+from solo import files, outputs
 from solo.backbones.spec import Stored
 from solo.backbones.store import Model
 from solo.data.sources.base import Subset
@@ -76,23 +76,20 @@ def evaluate(
     problem = kind(training, validation, ignored)
     _draws(problem, asked_shots, 2, quiet=True)  # mistakes in the labels, before any model runs
     with contextlib.ExitStack() as stack:
-        folder = None
+        output = None
         if out is not None:
             inputs = [*names, *files.listed(train), *files.listed(val)]
-            folder = stack.enter_context(
-                files.output_folder(
-                    out, "--out", kind="an evaluation", is_kind=page.is_ours, inputs=inputs
-                )
-            )
+            output = stack.enter_context(outputs.folder(out, "solo evaluate", inputs=inputs))
         extractors = {name: Extractor(name, **options) for name in names}
         problem, candidates = _encoded(problem, extractors, ignored, options)
         plan = _draws(problem, asked_shots, draws or problem.default_draws)
         for warning in problem.warnings:
             log.warning(warning)
         evaluation = _compared(problem, candidates, plan, names)
-        if folder:
+        if output:
             best = next(each for each in candidates if each.name == evaluation.best)
-            _write(folder, evaluation, problem, best)
+            evaluation.folder = output.path
+            _write(output.draft, evaluation, problem, best)
     return evaluation
 
 
@@ -226,9 +223,8 @@ def _scaled(interval: Interval, metric: Metric) -> Interval:
 def _write(folder: Path, evaluation: Evaluation, task: Task, best: _Candidate) -> None:
     extractor = best.extractor
     head = best.head or task.fit(best.features, np.arange(len(task.train)))
-    outputs = replace(task.outputs(extractor), fit=extractor.fit, tile_size=extractor.tile_size)
+    described = replace(task.outputs(extractor), fit=extractor.fit, tile_size=extractor.tile_size)
     backbone = Stored(extractor.spec, dict(extractor.net.state_dict()))
-    save_predictor(folder / "best", backbone, Predictor(head, outputs))
-    evaluation.folder = folder
+    save_predictor(folder / "best", backbone, Predictor(head, described))
     files.write_json(folder / page.RESULTS, {"format_version": 1, **evaluation.as_json()})
     page.write_report(folder, evaluation, task, task.findings(best.features, head), extractor)

@@ -12,12 +12,11 @@ from solo import runs
 from solo.evaluation.results import Evaluation
 from solo.evaluation.tasks.base import Findings, Task
 from solo.reports.galleries import Gallery, Tile
-from solo.reports.rendering import is_page, write_page
+from solo.reports.rendering import write_page
 from solo.reports.thumbnails import thumbnail
 from solo.tools.features import Extractor
 
 RESULTS = "results.json"
-_KIND = "evaluate"
 _MOST_CONFUSED = 20  # classes in the matrix
 _MISTAKES_IN_A_ROW = 8
 _MASK_WIDTH = 320
@@ -39,13 +38,6 @@ class _Confusion:
     is_partial: bool
 
 
-def is_ours(folder: Path) -> bool:
-    """Also of a command that was stopped before its report."""
-    if (folder / runs.REPORT).exists():
-        return is_page(folder / runs.REPORT, _KIND)
-    return (folder / "best" / "predictor.json").is_file()
-
-
 def write_report(
     folder: Path, evaluation: Evaluation, task: Task, findings: Findings, extractor: Extractor
 ) -> None:
@@ -53,7 +45,6 @@ def write_report(
     write_page(
         folder / runs.REPORT,
         "evaluation.html",
-        _KIND,
         title=f"Evaluation: {evaluation.task}",
         evaluation=evaluation,
         metrics=task.metrics,

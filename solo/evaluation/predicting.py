@@ -1,6 +1,5 @@
 """`solo predict`: a PREDICTOR's answers for new images."""
 
-import csv
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +12,7 @@ from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
 from solo import files
+from solo import outputs as writer
 from solo.backbones.store import Model
 from solo.data.sources.base import Source
 from solo.data.sources.options import ReadOptions
@@ -53,21 +53,19 @@ def predict(predictor: Model, images: Places, out: Place, **options: Any) -> Pat
         return _write_masks(found, extractor, source, out, inputs)
     if Path(out).suffix.lower() != ".csv":
         raise ConfigError(f"--out must end in .csv for a predictor of {outputs.task}, not {out}.")
-    path = files.output_file(
-        out, "--out", kind="a table of predictions", is_kind=_is_table, inputs=inputs
-    )
+    with writer.file(out, _SOFTWARE, inputs=inputs) as output:
+        files.write_csv(output.draft, _rows(found, extractor, source))
+    return output.path
+
+
+def _rows(found: Predictor, extractor: Extractor, source: Source) -> list[list[Any]]:
+    outputs = found.outputs
     rows: list[list[Any]] = [_COLUMNS + (outputs.names if outputs.task != "classes" else [])]
     for indexes, logits in _logits(found, extractor, source):
         for index, cells in zip(indexes.tolist(), _cells(logits, outputs), strict=True):
             rows.append([source.name(index), *cells])
     rows[0] = _COLUMNS + [f"{name} (output)" if name in _COLUMNS else name for name in rows[0][3:]]
-    files.write_csv(path, rows)
-    return path
-
-
-def _is_table(path: Path) -> bool:
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        return next(csv.reader(file))[: len(_COLUMNS)] == _COLUMNS
+    return rows
 
 
 @torch.no_grad()
@@ -114,15 +112,13 @@ def _write_masks(
     marked.add_text("Software", _SOFTWARE)
     shape = (outputs.input_shape[0], outputs.input_shape[1])
     extractor.look_at(source, "IMAGES", warn_of_cropping=False)
-    with files.output_folder(
-        out, "--out", kind="a folder of predicted masks", is_kind=_holds_predictions, inputs=inputs
-    ) as folder:
+    names = [f"{stem}.png" for stem in stems]
+    with writer.folder(out, _SOFTWARE, inputs=inputs, adding=names) as output:
         for index, patches in whole_images.patch_grids(extractor, source, "IMAGES", shape):
             size = source.read(index, extractor.pipeline.decoder).shape
             mask = values[predictor.head.mask(patches, size).numpy()]
-            with files.atomic_write(folder / f"{stems[index]}.png") as file:
-                Image.fromarray(mask).save(file, "PNG", pnginfo=marked)
-    return folder
+            Image.fromarray(mask).save(output.draft / names[index], "PNG", pnginfo=marked)
+    return output.path
 
 
 def _stems(source: Source) -> list[str]:
@@ -137,11 +133,3 @@ def _stems(source: Source) -> list[str]:
             )
         stems.append(stem)
     return stems
-
-
-def _holds_predictions(folder: Path) -> bool:
-    def is_ours(path: Path) -> bool:
-        with Image.open(path) as image:
-            return image.info.get("Software") == _SOFTWARE
-
-    return all(map(is_ours, folder.glob("[!.]*")))

@@ -1,16 +1,18 @@
 """Putting a report together."""
 
+import re
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from solo import files, runs
+from solo import files, outputs, runs
 from solo.data.dataset import is_at_hand, open_dataset
 from solo.data.sources.base import Source
 from solo.errors import ConfigError, DataError, SoloError, log
 from solo.files import Place, Places
 from solo.reports import charts
 from solo.reports.galleries import Gallery, galleries
-from solo.reports.rendering import is_page, write_page
+from solo.reports.rendering import write_page
 from solo.reports.run import Run
 from solo.reports.sample import Sample
 
@@ -39,7 +41,7 @@ def report(folders: Places, out: Place | None = None, *, backbone: Any = None) -
     if out and Path(out).suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"--out must end in .html, not {out}.")
     default = Path(runs.REPORT) if given[1:] else given[0] / runs.REPORT
-    path = files.output_file(out or default, "--out", kind="a report on runs", is_kind=is_page)
+    path = files.local_path(out or default, "--out")
     if len(found) == 1:
         write_run_report(found[0], path, backbone=backbone)
     else:
@@ -64,7 +66,25 @@ def write_run_report(
     backbone: Any = None,
 ) -> list[Gallery]:
     """`backbone` is the user's own network, or its MODULE:FUNCTION, if the run trained one."""
-    run = Run.read(folder)
+    with _page(path) as output:
+        return _write_run_report(Run.read(folder), output, source, device, backbone)
+
+
+def _page(path: Path) -> AbstractContextManager[outputs.Output]:
+    return outputs.file(path, "solo report", unrecorded=_is_a_runs_own_page)
+
+
+def _is_a_runs_own_page(path: Path) -> bool:
+    """Whether solo left this page in a run's or a sweep's folder."""
+    with path.open("rb") as file:
+        is_marked = re.search(rb'<meta name="generator" content="solo \d[^ "]*"', file.read(2048))
+    return bool(is_marked and path.name == runs.REPORT and _runs_in(path.parent))
+
+
+def _write_run_report(
+    run: Run, output: outputs.Output, source: Source | None, device: str, backbone: Any
+) -> list[Gallery]:
+    path = output.path
     drawn = []
     note = ""
     try:
@@ -81,7 +101,8 @@ def write_run_report(
             ) from error
         note = "This report has no pictures, because the images or the backbone could not be read."
         log.warning("%s %s", note, error)
-    _write(path, [run], title=str(run.tree.get("name")), run=run, galleries=drawn, note=note)
+    title = str(run.tree.get("name"))
+    _write(output.draft, [run], title=title, run=run, galleries=drawn, note=note)
     return drawn
 
 
@@ -100,7 +121,8 @@ def write_comparison(folders: list[Path], path: Path) -> None:
     differing = {key: row for key, row in rows.items() if len(set(map(repr, row))) > 1}
     compared = [name for name in _COMPARED if any(name in run.curves for run in each)]
     title = f"{len(each)} run{'s' * (len(each) > 1)} compared"
-    _write(path, each, title=title, differing=differing, compared=compared)
+    with _page(path) as output:
+        _write(output.draft, each, title=title, differing=differing, compared=compared)
 
 
 def _write(path: Path, each: list[Run], **content: Any) -> None:

@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from PIL.PngImagePlugin import PngInfo
 from tqdm import tqdm
 
-from solo import files, rng
+from solo import files, outputs, rng
 from solo.config import Config
 from solo.data.augment.views import Augmented, Centred
 from solo.data.dataset import open_dataset
@@ -145,7 +144,11 @@ def as_text(report: dict[str, Any]) -> str:
 
 def draw_views(asked: Config, path: Path, count: int = 8) -> None:
     """A sheet with a column for each image: the image, and below it its views."""
-    path = files.output_file(path, "--out", kind="a sheet of views", is_kind=_is_sheet)
+    with outputs.file(path, "solo check") as output:
+        _views(asked, count).save(output.draft, "PNG")
+
+
+def _views(asked: Config, count: int) -> Image.Image:
     dataset = open_dataset(asked)
     cfg = resolve_for_loading(asked, dataset.facts)
     pipeline = Pipeline.of(cfg)
@@ -162,13 +165,4 @@ def draw_views(asked: Config, path: Path, count: int = 8) -> None:
         ]
         for view in (*plain.views, *batch.views)
     ]
-    with files.atomic_write(path) as file:
-        marked = PngInfo()
-        marked.add_text("Software", "solo")
-        sheet(rows).save(file, "PNG", pnginfo=marked)
-
-
-def _is_sheet(path: Path) -> bool:
-    """Release 0.1.0 did not mark its sheets, so the default name counts as a mark too."""
-    with Image.open(path) as image:
-        return image.info.get("Software") == "solo" or path == Path("views.png")
+    return sheet(rows)

@@ -16,7 +16,7 @@ import torch
 from numpy.lib import format as npy
 from torch import Tensor
 
-from solo import checkpoints, files
+from solo import checkpoints, files, outputs
 from solo.backbones.store import Model
 from solo.data.sources.arrays import read_npz
 from solo.data.sources.base import Source
@@ -46,9 +46,13 @@ def embed(model: Model, images: Places, out: Place, patches: bool = False, **opt
         extra("pyarrow.parquet", "parquet", f"Writing {out}")
     source = all_images(images, ReadOptions.take_from(options))
     extractor = Extractor(model, **options)
-    path = files.output_file(
-        out, "--out", kind="a file of embeddings", is_kind=_is_ours, inputs=files.listed(images)
-    )
+    inputs = [model, *files.listed(images)]
+    with outputs.file(out, "solo embed", inputs=inputs, unrecorded=_is_first_version) as output:
+        _write(output.draft, source, extractor, patches)
+    return output.path
+
+
+def _write(path: Path, source: Source, extractor: Extractor, patches: bool) -> None:
     about: dict[str, Any] = {"format_version": FORMAT_VERSION}
     about |= {"model": model_fingerprint(extractor)}
     if source.labelled:
@@ -57,25 +61,25 @@ def embed(model: Model, images: Places, out: Place, patches: bool = False, **opt
     if extractor.spec.value_range:
         about["value_range"] = extractor.spec.value_range
     batches = extractor.batches(source, "IMAGES", patches=patches)
-    with files.atomic_write(path) as file, contextlib.closing(batches):  # type: ignore[type-var]
-        if suffix == ".npz":
+    with path.open("wb") as file, contextlib.closing(batches):  # type: ignore[type-var]
+        if path.suffix.lower() == ".npz":
             _write_npz(file, source, batches, about, path.parent)
         else:
             _write_parquet(file, source, batches, about)
-    return path
 
 
-def _is_ours(path: Path) -> bool:
-    """Whether `solo embed` wrote this file, and nobody has added to it."""
+def _is_first_version(path: Path) -> bool:
+    """Whether `solo embed` wrote this file before it kept records, and nobody has added to it."""
     if path.suffix.lower() == ".parquet":
         import pyarrow.parquet as pq
 
         schema = pq.read_schema(path)
-        names = {*schema.names, *json.loads(schema.metadata[b"solo"])}
+        about = json.loads(schema.metadata[b"solo"])
+        names, version = {*schema.names, *about}, about["format_version"]
     else:
         with np.load(path, allow_pickle=False) as arrays:
-            names = set(arrays)
-    return _ALWAYS_STORED <= names <= _ALWAYS_STORED | _SOMETIMES_STORED
+            names, version = set(arrays), int(arrays["format_version"])
+    return version == 1 and _ALWAYS_STORED <= names <= _ALWAYS_STORED | _SOMETIMES_STORED
 
 
 def model_fingerprint(extractor: Extractor) -> str:

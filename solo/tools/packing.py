@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from PIL import Image
 from tqdm import tqdm
 
-from solo import files
+from solo import files, outputs
 from solo.data.decode.decoder import Decoder, UnreadableImage
 from solo.data.skipping import Skipped, too_many, write_list
 from solo.data.sources import packs
@@ -62,20 +62,19 @@ def pack(
         "source": source.fingerprint(),
         "classes": source.classes,
     }
-    with files.output_folder(
-        out, "--out", kind="a pack", is_kind=_is_pack, inputs=files.listed(images)
-    ) as folder:
-        _claim(folder, settings)
-        _write_shards(source, folder, size, shard_size, workers)
-    return folder
+    inputs = files.listed(images)
+    with outputs.folder(out, "solo pack", inputs=inputs, adding=(), unrecorded=_is_pack) as output:
+        _claim(output, settings)
+        _write_shards(source, output, size, shard_size, workers)
+    return output.path
 
 
 def _is_pack(folder: Path) -> bool:
-    return (folder / packs.MANIFEST).is_file()
+    return "shards" in files.read_json(folder / packs.MANIFEST, packs.FORMAT_VERSION)
 
 
 def _write_shards(
-    source: Source, folder: Path, size: int | None, shard_size: int, workers: int | None
+    source: Source, output: outputs.Output, size: int | None, shard_size: int, workers: int | None
 ) -> None:
     shards = math.ceil(len(source) / shard_size)
     stop = threading.Event()
@@ -84,7 +83,7 @@ def _write_shards(
 
         def write(number: int) -> Skipped:
             indexes = range(number * shard_size, min((number + 1) * shard_size, len(source)))
-            left_out = _write_shard(source, indexes, packs.shard_paths(folder, number), size, stop)
+            left_out = _write_shard(source, indexes, output, number, size, stop)
             bar.update(len(indexes))
             return left_out
 
@@ -97,18 +96,20 @@ def _write_shards(
     if len(skipped) == len(source):
         raise too_many(skipped, "None of the images can be read.")
     if skipped:
-        write_list(folder / "skipped_images.csv", skipped)
+        write_list(output.draft / "skipped_images.csv", skipped)
         log.warning(
             "%d unreadable images were left out: see %s.",
             len(skipped),
-            folder / "skipped_images.csv",
+            output.path / "skipped_images.csv",
         )
 
 
-def _claim(folder: Path, settings: dict[str, Any]) -> None:
+def _claim(output: outputs.Output, settings: dict[str, Any]) -> None:
+    folder = output.path
     manifest = folder / packs.MANIFEST
     if not manifest.exists():
-        files.write_json(manifest, settings)
+        files.write_json(output.draft / packs.MANIFEST, settings)
+        output.publish([packs.MANIFEST])
     elif files.read_json(manifest, packs.FORMAT_VERSION) != settings:
         raise SoloError(f"{folder} holds a pack of other images or settings. Choose another --out.")
 
@@ -129,21 +130,26 @@ def _digest(source: Source, indexes: range) -> str:
 def _write_shard(
     source: Source,
     indexes: range,
-    paths: tuple[Path, Path],
+    output: outputs.Output,
+    number: int,
     size: int | None,
     stop: threading.Event,
 ) -> Skipped:
-    shard, index_path = paths
+    shard, index_path = packs.shard_paths(output.path, number)
     content_digest = _digest(source, indexes)
     if shard.exists() and index_path.exists():
         done = files.read_json(index_path, packs.FORMAT_VERSION)
         if done["bytes"] == shard.stat().st_size and done.get("digest") == content_digest:
             return done["skipped"]
-        with files.writing(index_path):
-            index_path.unlink()  # so that it never describes the new shard
+        if shard.stat().st_size < done["bytes"]:  # cut short, as by a copy that failed
+            with files.writing(shard):
+                shard.unlink()
+    names = [shard.name, index_path.name]
+    output.check(names)
+    shard, index_path = packs.shard_paths(output.draft, number)
     packed = []
     index: dict[str, Any] = {"names": [], "places": [], "classes": [], "skipped": {}}
-    with files.atomic_write(shard) as file, tarfile.open(fileobj=file, mode="w") as archive:
+    with tarfile.open(shard, mode="w") as archive:
         for position in indexes:
             if stop.is_set():
                 raise SoloError("Packing was stopped.")
@@ -164,6 +170,7 @@ def _write_shard(
     index |= {"format_version": packs.FORMAT_VERSION, "bytes": shard.stat().st_size}
     index |= {"digest": content_digest, **packs.annotations(Subset(source, np.array(packed, int)))}
     files.write_text(index_path, json.dumps(index))
+    output.publish(names)
     return index["skipped"]
 
 

@@ -30,7 +30,7 @@ def test_a_map_of_collapsed_features_has_a_cell_for_each(feats):
 def test_a_report_replaces_only_a_report():
     sweep = shutil.copytree(ROOT / "tests/released/files/sweep", "sweep")
     Path("mine.html").write_text("<html>notes</html>")
-    for out, message in (("mine.html", "not a report"), ("r" * 300 + ".html", "too long")):
+    for out, message in (("mine.html", "not on record"), ("r" * 300 + ".html", "too long")):
         with pytest.raises(solo.ConfigError, match=message):
             solo.report(sweep, out)
     assert Path("mine.html").read_text() == "<html>notes</html>"

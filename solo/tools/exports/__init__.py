@@ -1,7 +1,5 @@
 """`solo export`: a backbone in another tool's format, read back and compared before it appears."""
 
-import contextlib
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +7,13 @@ from typing import Any
 
 from torch import nn
 
-from solo import files, runs
+from solo import outputs
 from solo.backbones.spec import BackboneSpec, Hints, Network, Stored, is_own
 from solo.backbones.store import Model, network_of, read_model
 from solo.config.blocks.views import shape_in_words
 from solo.errors import ConfigError, DataError, TrainingError, did_you_mean
 from solo.files import Place
-from solo.tools.exports import formats, heads, kinds
+from solo.tools.exports import formats, heads
 from solo.tools.predictors import read_predictor
 
 TOLERANCE = 1e-3  # of the features' largest value; other runtimes round in other places
@@ -77,29 +75,22 @@ def export(
             stored = read_model(model, Hints.of(method, backbone, kwargs, stored.released))
         except DataError as error:
             raise DataError(f"{error} Add --student to export those that it holds.") from None
-    with contextlib.ExitStack() as stack:
-        path = _target(out, format, model, stack)
-        home = path if format in kinds.FOLDERS else path.parent
-        stack.enter_context(files.writing(path))
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix=".export-", dir=home))
-        trial = Path(scratch, path.absolute().name)
-        difference, advice = _writer(format, model, stored, backbone)(trial)
+    target = outputs.folder if format in formats.FOLDERS else outputs.file
+    with target(out, f"solo export --format {format}", inputs=[model]) as output:
+        difference, advice = _writer(format, model, stored, backbone)(output.draft)
         if not difference <= TOLERANCE:
             raise TrainingError(
                 f"The {format} export differs from the source by {difference:.1e}, so nothing was "
                 f"written. That format may be unable to express this {stored.spec.architecture}."
             )
-        if format in kinds.FOLDERS:
-            heads.remove_from(path)
-        for file in sorted((trial if trial.is_dir() else trial.parent).iterdir(), reverse=True):
-            file.replace(home / file.name)
+    path = output.path
     return Export(path, stored.spec, stored.network, difference, advice.replace("PATH", str(path)))
 
 
 def _writer(
     format: str, model: Model, stored: Stored, backbone: str | nn.Module | None
 ) -> Callable[[Path], formats.Written]:
-    if format in kinds.FOLDERS:
+    if format in formats.FOLDERS:
         stored = formats.with_timms_name(stored)
     # A state dict needs none of the user's code.
     needs_net = format != "state_dict" or not is_own(stored.spec.architecture)
@@ -108,17 +99,3 @@ def _writer(
     if predictor is None:
         return lambda path: formats.WRITERS[format](net, stored, path)
     return lambda path: heads.write_with_head(format, net, stored, predictor, path)
-
-
-def _target(out: Place, format: str, model: Model, stack: contextlib.ExitStack) -> Path:
-    """An export replaces an earlier export in its format, and nothing else."""
-    kind = f"an earlier {format} export"
-    if format in kinds.FOLDERS:
-        return stack.enter_context(
-            files.output_folder(out, "--out", kind=kind, is_kind=formats.is_export, inputs=[model])
-        )
-    path = files.output_file(out, "--out", kind=kind, is_kind=kinds.FILES[format], inputs=[model])
-    in_model = any((path.parent / name).exists() for name in (runs.CONFIG, "config.json"))
-    if path.exists() and in_model and path.suffix in (".ckpt", ".safetensors", ".bin"):
-        raise ConfigError(f"--out would replace {path}, which belongs to a model. Name another.")
-    return path

@@ -27,7 +27,7 @@ Config = dict[str, Any]
 def to_transformers(net: Any, stored: Stored, folder: Path) -> Written:
     transformers = library("--format transformers")
     spec = stored.spec
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     if model_type_of(net):
         _save_their_own(net, folder)
         config = files.read_object(folder / "config.json")

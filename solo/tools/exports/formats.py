@@ -30,11 +30,12 @@ from solo.backbones.spec import MASK_TOKEN, BackboneSpec, Stored, Weights, is_ow
 from solo.backbones.store import EXPORTED, describe, save_backbone
 from solo.config.blocks.views import Shape, as_size
 from solo.config.convert import plain
-from solo.errors import ConfigError, DataError, extra
+from solo.errors import ConfigError, extra
 from solo.nn.positions import RESIZINGS, resize_positions
 from solo.tools.exports.comparing import Written, gap, random_images, refusal
 from solo.tools.exports.for_transformers import to_transformers
 
+FOLDERS = ("timm", "transformers")  # the other formats are files
 _RESNETS = re.compile(r"resnet(18|34|50|101|152)|wide_resnet(50|101)_2|resnext\d+_\d+x\d+d")
 _DETECTRON2_NAMES: dict[str, Any] = {
     r"^(?=conv1|bn1)": "stem.",
@@ -43,12 +44,6 @@ _DETECTRON2_NAMES: dict[str, Any] = {
     r"downsample\.0": "shortcut",
     r"downsample\.1": "shortcut.norm",
 }
-
-
-def is_export(folder: Path) -> bool:
-    with contextlib.suppress(DataError):
-        return EXPORTED in files.read_object(folder / "config.json")
-    return False
 
 
 def to_timm(net: nn.Module, stored: Stored, folder: Path) -> Written:

@@ -13,7 +13,7 @@ from solo.backbones.families import adapter_for
 from solo.backbones.spec import Stored, Weights
 from solo.backbones.store import EXPORTED, HEAD_TENSORS
 from solo.errors import ConfigError
-from solo.tools.exports import formats, kinds
+from solo.tools.exports import formats
 from solo.tools.exports.comparing import Written, gap
 from solo.tools.predictors import DESCRIPTION, HEAD, Head, Predictor, save_head
 
@@ -51,7 +51,7 @@ def write_with_head(
             "backbone's features. Use --format onnx, or export the run's backbone/ folder alone."
         )
     difference, advice = formats.WRITERS[format](net, stored, path)
-    is_folder = format in kinds.FOLDERS
+    is_folder = format in formats.FOLDERS
     prefix = "" if is_folder else f"{path.stem}."
     save_head(path if is_folder else path.parent, predictor, prefix)
     beside = (
@@ -104,9 +104,3 @@ def _add_timm_classifier(head: Head, names: list[str], folder: Path) -> bool:
     config[EXPORTED][HEAD_TENSORS] = list(added)
     files.write_json(folder / "config.json", config)
     return True
-
-
-def remove_from(folder: Path) -> None:
-    """An earlier export's head must not stay beside another backbone."""
-    for name in (DESCRIPTION, HEAD):
-        (folder / name).unlink(missing_ok=True)

@@ -16,13 +16,13 @@ from solo.config import Config
 from solo.config.experiment import digest
 from solo.errors import ConfigError, DataError, SoloError, log
 from solo.plan import Plan
-from solo.runs import is_finished, read_summary
+from solo.runs import CONFIG, METRICS, REPORT, SUMMARY, is_finished, read_summary
 from solo.train.output import lock
 from solo.train.output.console import say
 from solo.train.output.manifest import MANIFEST, TRAIN, VALIDATION, Manifest, read_manifest
 from solo.train.output.matching import Comparison, compare, listed, with_length_of
 
-_OURS = ("config.yaml", "metrics.csv", "summary.json", "last.ckpt", "previous.ckpt", "backbone")
+_OURS = (CONFIG, METRICS, SUMMARY, REPORT, "last.ckpt", "previous.ckpt", "backbone")
 _START_ANEW = "To start a new run beside it, add auto_resume.enabled=false."
 
 
