@@ -17,6 +17,7 @@ from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
 
+import solo
 from solo import files, machine
 from solo.errors import SoloError
 
@@ -166,11 +167,12 @@ def describe_hardware() -> str:
         )
     cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     gpus = ", ".join(f"{card.name} ({card.total_memory / 2**30:.0f} GiB)" for card in cards)
-    packages = ("solo-ssl", "torch", "lightning", "timm")
+    packages = ("torch", "lightning", "timm")
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
     return (
         f"{gpus}; {machine.usable_cores()} cores; {platform.platform()}.\n"
-        f"Python {platform.python_version()}, CUDA {torch.version.cuda}, {versions}."
+        f"Python {platform.python_version()}, CUDA {torch.version.cuda}, "
+        f"solo {solo.__version__}, {versions}."
     )
 
 

@@ -24,7 +24,9 @@ export SOLO_PROGRESS_FILE="$PWD/.solo-progress-$SLURM_JOB_ID"
 step_before=$(cat "$SOLO_PROGRESS_FILE" 2>/dev/null)
 max_restarts=${SOLO_MAX_RESTARTS:-100}
 
-srun --kill-on-bad-exit=1 "${SOLO_PYTHON:-python}" -m solo pretrain "$@"
+# In SLURM 22.05 to 23.11, srun does not inherit the job's --cpus-per-task.
+srun --kill-on-bad-exit=1 ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} \
+    "${SOLO_PYTHON:-python}" -m solo pretrain "$@"
 status=$?
 
 if [[ $status -eq 143 && $terminated == false ]]; then

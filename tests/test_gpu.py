@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import solo
 from solo import distributed
@@ -130,7 +131,7 @@ def test_the_input_path_never_waits_and_gives_the_cpus_views(tmp_path, size):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     expected = list(Pipeline.of(cfg, torch.device("cpu"), 0).training(*how))
-    torch.testing.assert_close(batches, expected, check_device=False)
+    torch.testing.assert_close(tree_leaves(batches), tree_leaves(expected), check_device=False)
 
 
 @pytest.mark.parametrize("name", ["small_cnn", "test_vit"])

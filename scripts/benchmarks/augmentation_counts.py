@@ -97,7 +97,7 @@ def _group_cost(group: SizeGroup, side: int) -> Cost:
         return code
 
     with (
-        torch._inductor.config.patch(fused.COMPILER_OPTIONS),
+        torch._inductor.config.patch(fused.compiler_options()),
         mock.patch.object(GraphLowering, "codegen", counting_codegen),
     ):
         cost.source = cuda_source(

@@ -5,7 +5,7 @@ import contextlib
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -110,8 +110,10 @@ def measure(cfg: Config, steps: int) -> None:
     print(f"Share of the bare loop: {share:.3f} (the target of {TARGET} is {verdict})")
 
 
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+@contextlib.contextmanager
+def configured(description: str, argv: list[str] | None) -> Iterator[tuple[Config, int]]:
+    """From a command line, the recipe on images of its own, and the number of steps to time."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("recipe")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--batch", type=int, required=True, help="images in a step")
@@ -127,7 +129,12 @@ def main(argv: list[str] | None = None) -> None:
         overrides = ["data.dataset=custom", f"data.train_path={folder}", "data.val_path=null"]
         overrides += ["devices=1", f"optimizer.global_batch_size={args.batch}", "compile=true"]
         overrides += [f"run_dir={scratch}/run", "report.enabled=false", "enable_progress_bar=false"]
-        measure(solo.load_config(args.recipe, overrides + args.overrides), args.steps)
+        yield solo.load_config(args.recipe, overrides + args.overrides), args.steps
+
+
+def main(argv: list[str] | None = None) -> None:
+    with configured(__doc__, argv) as (cfg, steps):
+        measure(cfg, steps)
 
 
 if __name__ == "__main__":

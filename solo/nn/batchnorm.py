@@ -78,6 +78,14 @@ def _broadcast(statistic: Tensor, x: Tensor) -> Tensor:
     return statistic.view(statistic.shape[0], 1, statistic.shape[1], *[1] * (x.dim() - 3))
 
 
+def _by_sample(statistic: Tensor, input: Tensor) -> Tensor:
+    """A row for each sample of (V·B, C, ...) `input`. With these the compiler works in the input's
+    own dimensions. In those of x it would store a float32 copy of each gradient."""
+    views, channels = statistic.shape
+    rows = statistic[:, None].expand(views, len(input) // views, channels)
+    return rows.reshape(len(input), channels, *[1] * (input.dim() - 2))
+
+
 def _local_statistics(x: Tensor) -> tuple[Tensor, Tensor]:
     """This rank's mean and biased variance."""
     if torch.compiler.is_compiling() or x.device.type not in ("cpu", "cuda"):
@@ -105,12 +113,16 @@ def _global_statistics(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return mean, variance, count
 
 
-def _gradient_sums(grad: Tensor, x: Tensor, mean: Tensor, inverse_std: Tensor) -> Tensor:
+def _gradient_sums(grad: Tensor, input: Tensor, mean: Tensor, inverse_std: Tensor) -> Tensor:
     """(V, 2, C): this rank's sums of grad · normalised x, and of grad."""
     if torch.compiler.is_compiling():
-        normalised = (x - _broadcast(mean, x)) * _broadcast(inverse_std, x)
-        dims = _reduced_dims(x)
-        return torch.stack([(grad * normalised).sum(dims), widened(grad).sum(dims)], dim=1)
+        normalised = (input - _by_sample(mean, input)) * _by_sample(inverse_std, input)
+        terms = [grad * normalised, widened(grad)]
+        if input.dim() > 2:
+            terms = [term.sum(list(range(2, input.dim()))) for term in terms]
+        return torch.stack([_by_view(term, len(mean)).sum(1) for term in terms], dim=1)
+    x = _by_view(input, len(mean))
+    grad = _by_view(grad, len(mean))
     weight = torch.ones_like(mean[0])  # it gives the sums their dtype
     sums = []
     for view in range(len(x)):
@@ -132,14 +144,12 @@ def _gradient_sums(grad: Tensor, x: Tensor, mean: Tensor, inverse_std: Tensor) -
 
 def _affine(input: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     """input · scale + shift, with the shape, dtype and memory format of (V·B, C, ...) `input`."""
-    x = _by_view(input, len(scale))
-    scale = _broadcast(scale, x)
-    shift = _broadcast(shift, x)
     if torch.compiler.is_compiling():
-        # A copy, since an activation that follows may not work in place on a view.
-        return (x * scale + shift).flatten(0, 1).to(input.dtype, copy=True)
+        output = input * _by_sample(scale, input) + _by_sample(shift, input)
+        return output.to(input.dtype, copy=True)  # an activation may then work on it in place
+    x = _by_view(input, len(scale))
     output = torch.empty_like(input)
-    torch.addcmul(shift, x, scale, out=_by_view(output, len(x)))
+    torch.addcmul(_broadcast(shift, x), x, _broadcast(scale, x), out=_by_view(output, len(x)))
     return output
 
 
@@ -166,9 +176,7 @@ class _Normalise(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, scale, mean, inverse_std, count = ctx.saved_tensors
-        x = _by_view(input, len(mean))
-        grad = _by_view(grad, len(mean))
-        sums = _gradient_sums(grad, x, mean, inverse_std)
+        sums = _gradient_sums(grad, input, mean, inverse_std)
         totals = distributed.all_sum(sums)
 
         # The gradient is scale · grad, plus what flows through the statistics: a line in x.
@@ -176,11 +184,12 @@ class _Normalise(torch.autograd.Function):
         slope = factor * inverse_std * totals[:, 0]
         offset = factor * totals[:, 1] - slope * mean
         if torch.compiler.is_compiling():
-            line = x * _broadcast(slope, x) + _broadcast(offset, x)
-            grad_input = (line + grad * _broadcast(scale, x)).flatten(0, 1).to(input.dtype)
+            line = input * _by_sample(slope, input) + _by_sample(offset, input)
+            grad_input = (line + grad * _by_sample(scale, input)).to(input.dtype)
         else:
             grad_input = _affine(input, slope, offset)
-            _by_view(grad_input, len(x)).addcmul_(grad, _broadcast(scale, x))
+            grad = _by_view(grad, len(mean))
+            _by_view(grad_input, len(mean)).addcmul_(grad, _broadcast(scale, grad))
 
         # DDP adds up the ranks' gradients of the parameters.
         grad_weight = sums[:, 0].sum(0) if ctx.has_weight else None

@@ -18,7 +18,7 @@ from solo.config.sweep import Point, Sweep, describe, load_sweep
 from solo.config.tasks import task_name
 from solo.errors import ConfigError, Interrupted
 from solo.files import Place
-from solo.machine import usable_cores
+from solo.machine import usable_cores, usable_gpus
 from solo.runs import is_finished
 from solo.sweeps import results
 from solo.train.output.console import say, warnings_once
@@ -136,11 +136,9 @@ def _slots(points: list[Point], jobs: int) -> list[dict[str, str]]:
         raise ConfigError(f"--jobs must be at least 1, not {jobs}.")
     if jobs == 1:
         return [{}]
-    import torch
-
     threads = {"OMP_NUM_THREADS": str(max(1, usable_cores() // jobs))}
     on_gpu = [point for point in points if point.cfg.accelerator != "cpu"]
-    if not (count := torch.cuda.device_count() if on_gpu else 0):
+    if not (count := usable_gpus() if on_gpu else 0):
         return [threads] * jobs
     share = count // jobs
     for point in on_gpu:

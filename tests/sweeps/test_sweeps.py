@@ -159,6 +159,7 @@ def test_seeds_are_averaged_and_ranked(write):
 
 def test_jobs_get_separate_gpus(write, monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
+    monkeypatch.setattr("torch.cuda.init", lambda: None)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,5,3,1")
     points = load_sweep(write(seeds=[1]), ["accelerator=gpu", "devices=2"]).points
     assert [slot["CUDA_VISIBLE_DEVICES"] for slot in running._slots(points, 2)] == ["7,5", "3,1"]

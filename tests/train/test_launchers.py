@@ -25,6 +25,7 @@ def layout_under(variables, *overrides, gpus=4, terminal=False):
     with (
         mock.patch.dict(os.environ, env, clear=True),
         mock.patch("torch.cuda.device_count", return_value=gpus),
+        mock.patch("torch.cuda.init"),
         mock.patch.object(slurm, "_has_terminal", return_value=terminal),
     ):
         return find_layout(solo.load_config({}, overrides))
@@ -95,6 +96,25 @@ def test_a_wrapper_may_copy_slurms_variables():
     assert layout_under(f"{step} RANK=5 WORLD_SIZE=8 LOCAL_RANK=1") == Layout(FOUR, 4, 8, 4, 1)
 
 
+@pytest.mark.parametrize("overrides", [[], ["devices=4"]])
+def test_torchruns_ranks_cannot_share_one_gpu(overrides):
+    torchrun = "RANK=0 WORLD_SIZE=4 LOCAL_RANK=0 LOCAL_WORLD_SIZE=4"
+    with pytest.raises(solo.ConfigError, match=r"see 1 GPU\. Start one process for each"):
+        layout_under(torchrun, *overrides, gpus=1)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        under_slurm("STEP_ID=0 NTASKS=4 PROCID=3 LOCALID=3"),  # srun --gpus-per-task=1
+        "RANK=3 WORLD_SIZE=4 LOCAL_RANK=0",  # a pod for each GPU
+    ],
+)
+def test_a_scheduler_may_show_each_rank_only_its_own_gpu(variables):
+    layout = layout_under(variables, gpus=1)
+    assert (layout.rank, layout.world_size, layout.device) == (3, 4, "cuda:0")
+
+
 def test_idle_gpus_and_a_node_on_its_own_are_not_passed_over(caplog):
     layout_under(under_slurm("STEP_ID=0 NTASKS=2 PROCID=0 LOCALID=0"))
     assert "has 4 GPUs and the run uses 2" in caplog.text
@@ -127,7 +147,7 @@ def test_ranks_meet_on_the_first_node_of_their_step(monkeypatch, hosts, first):
     assert slurm.first_host() == first
 
 
-def run_job(srun, restarts=0):
+def run_job(srun, restarts=0, **variables):
     """scripts/slurm.sbatch, with stand-ins for srun and scontrol."""
     for name, body in (("srun", srun), ("scontrol", 'echo "$@"')):
         Path(name).write_text(f"#!/bin/sh\n{body}\n")
@@ -138,7 +158,13 @@ def run_job(srun, restarts=0):
         "SLURM_RESTART_COUNT": str(restarts),
     }
     script = ROOT / "scripts/slurm.sbatch"
-    return subprocess.run(["bash", script], env=env, capture_output=True, text=True)
+    return subprocess.run(["bash", script], env=env | variables, capture_output=True, text=True)
+
+
+def test_the_slurm_script_hands_the_cores_of_each_task_on_to_srun():
+    """SLURM 22.05 to 23.11 would give each task one core."""
+    assert "--cpus-per-task=12 " in run_job('echo "$@"', SLURM_CPUS_PER_TASK="12").stdout
+    assert "--cpus-per-task" not in run_job('echo "$@"').stdout
 
 
 def saving(step):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -117,7 +116,7 @@ class DeviceAugmentation:
         key = (group, pixels.shape, pixels.dtype)
         if key in self._graphs:
             return self._graphs[key](pixels, rows, group, normaliser.scale, normaliser.shift)
-        options: dict[str, Any] = fused.COMPILER_OPTIONS
+        options = fused.compiler_options()
         graph = torch.compile(fused_views, fullgraph=True, dynamic=False, options=options)
         # All runs in one process share this function's count of graphs.
         settings = torch._dynamo.config.patch(recompile_limit=64, suppress_errors=False)

@@ -11,13 +11,16 @@ Without the compiler this is slower than `device.py`. `scripts/benchmarks/augmen
 counts the kernels that it becomes.
 """
 
+from typing import Any
+
 import torch
+import torch._inductor
 from torch import Tensor
 
 from solo.data.augment import device, draws
 from solo.data.augment.device import BLENDS_BEFORE_HUE, Blends, Operations, column
 
-COMPILER_OPTIONS = {
+_COMPILER_OPTIONS = {
     "max_fusion_size": 512,  # all of colour fits in one kernel
     # The colour kernel writes its channels straight into one image.
     "max_pointwise_cat_inputs": 0,
@@ -26,6 +29,12 @@ COMPILER_OPTIONS = {
 }
 
 Planes = list[Tensor]  # one (B, H, W, 1) tensor for each channel
+
+
+def compiler_options() -> dict[str, Any]:
+    """Those of Inductor's options that this torch knows: it refuses any other."""
+    known = torch._inductor.list_options()
+    return {name: value for name, value in _COMPILER_OPTIONS.items() if name in known}
 
 
 def finish(

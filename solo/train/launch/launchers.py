@@ -18,6 +18,8 @@ class Rank:
     world_size: int
     local_index: int
     local_size: int
+    # Whether the node's ranks all see the same GPUs. A scheduler may show each only its own.
+    shares_gpus: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,12 +52,14 @@ def _torchrun() -> Rank | None:
     world_size = _number("WORLD_SIZE")
     # A script under srun may set these three from SLURM's own variables, without the fourth.
     task = slurm.current_task()
-    local_size = task.local_tasks if task and task.tasks == world_size else world_size
+    started_by_srun = task is not None and task.tasks == world_size
+    local_size = task.local_tasks if task and started_by_srun else world_size
     return Rank(
         index=_number("RANK"),
         world_size=world_size,
         local_index=_number("LOCAL_RANK"),
         local_size=_number("LOCAL_WORLD_SIZE", local_size),
+        shares_gpus="LOCAL_WORLD_SIZE" in os.environ and not started_by_srun,
     )
 
 

@@ -4,6 +4,7 @@ import math
 import sys
 from dataclasses import dataclass
 
+from solo import machine
 from solo.config import Config
 from solo.config.fields import AUTO
 from solo.errors import ConfigError, log
@@ -69,10 +70,11 @@ def _layout_of_rank(cfg: Config, rank: launchers.Rank, visible: int) -> Layout:
             f"devices is {cfg.devices} and num_nodes is {cfg.num_nodes}, but the launcher started "
             f"{rank.world_size} processes, {rank.local_size} on this node. Leave both keys out."
         )
-    if cfg.devices == AUTO and 1 < visible < rank.local_size:
+    has_its_own_gpu = visible == 1 and not rank.shares_gpus
+    if 0 < visible < rank.local_size and not has_its_own_gpu:
         raise ConfigError(
             f"The launcher started {rank.local_size} processes on this node, which see {visible} "
-            "GPUs. Start one process for each GPU."
+            f"{'GPU' if visible == 1 else 'GPUs'}. Start one process for each GPU."
         )
     if cfg.devices == AUTO and visible > rank.local_size and rank.index == 0:
         log.warning(
@@ -99,13 +101,10 @@ def _devices_asked(cfg: Config) -> int | None:
 def _visible_gpus(cfg: Config, required: bool) -> int:
     if cfg.accelerator == "cpu":
         return 0
-    import torch
-
-    visible = torch.cuda.device_count()
-    if required and not visible and cfg.accelerator != AUTO:
-        raise ConfigError(
-            f"accelerator is {cfg.accelerator}, but torch finds no GPU. Set accelerator=cpu."
-        )
+    asked = f"accelerator is {cfg.accelerator}" if required and cfg.accelerator != AUTO else ""
+    visible = machine.usable_gpus(required_by=asked)
+    if asked and not visible:
+        raise ConfigError(f"{asked}, but torch finds no GPU. Set accelerator=cpu.")
     return visible
 
 

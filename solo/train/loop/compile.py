@@ -7,7 +7,7 @@ import logging
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,8 +18,10 @@ from solo import machine, progress, signals
 from solo.backbones.families import adapter_for
 from solo.config.blocks.views import as_shape
 from solo.config.fields import AUTO
+from solo.config.schema import ResolvedView
 from solo.errors import ConfigError, log
 from solo.methods import BaseMethod
+from solo.plan.stages import steps_by_stage
 from solo.train.launch.layout import Layout
 from solo.train.loop import cuda_graph
 
@@ -29,6 +31,11 @@ _WORTH_COMPILING = {"cpu": 2e15, "cuda": 5e17}
 # A network with fewer parameters, such as ResNet-18 or ViT-Tiny, is compiled whole. Its blocks
 # would be too quick to pay for a call each, and its stem would stay uncompiled.
 _WORTH_SPLITTING = 15e6
+# Device augmentation on an H100: what a graph takes to compile, and what it then saves, whichever
+# is more of the time to launch the plain operators and the time that they run.
+_AUGMENTATION_SECONDS_TO_COMPILE = 15.0
+_AUGMENTATION_SECONDS_A_CALL = 3e-3
+_AUGMENTATION_SECONDS_A_PIXEL = 5e-10
 # Graphs for one function. A kind of block has one for each shape, in the student and the teacher.
 _MOST_GRAPHS = 128
 
@@ -80,18 +87,35 @@ def wants_compiling(model: BaseMethod, layout: Layout) -> bool:
 
 
 def wants_compiled_augmentation(model: BaseMethod, layout: Layout) -> bool:
-    """On a GPU it compiles in seconds and moves a twentieth of the bytes, so any run gains."""
-    if layout.gpus and model.cfg.compile == AUTO:
-        return not _missing_tool("cuda")
-    return wants_compiling(model, layout)
+    """On a GPU it pays for its compiling in shorter runs than the networks do."""
+    if wants_compiling(model, layout):
+        return True
+    if not layout.gpus or model.cfg.compile != AUTO:
+        return False
+    return _seconds_saved_in_augmentation(model, layout) > 0 and not _missing_tool("cuda")
+
+
+def _seconds_saved_in_augmentation(model: BaseMethod, layout: Layout) -> float:
+    """What compiling saves in the whole run, less what it takes. Each size of view in each stage
+    is one graph."""
+    total = model.length.total_steps
+    images = model.length.global_batch_size / layout.world_size
+    saved = 0.0
+    for stage, steps in steps_by_stage(model.view_stages, range(total), total):
+        graphs = len({view.crop_size for view in stage.views})
+        launches = graphs * model.cfg.accumulate_grad_batches * _AUGMENTATION_SECONDS_A_CALL
+        arithmetic = images * _pixels(stage.views) * _AUGMENTATION_SECONDS_A_PIXEL
+        saved += len(steps) * max(launches, arithmetic) - graphs * _AUGMENTATION_SECONDS_TO_COMPILE
+    return saved
+
+
+def _pixels(views: Sequence[ResolvedView]) -> int:
+    return sum(view.count * math.prod(as_shape(view.crop_size)) for view in views)
 
 
 def _work(model: BaseMethod) -> int:
-    pixels = sum(
-        view.count * math.prod(as_shape(view.crop_size)) for view in model.cfg.augmentations
-    )
     images = model.length.total_steps * model.length.global_batch_size
-    return images * pixels * _size(model.backbone)
+    return images * _pixels(model.cfg.augmentations) * _size(model.backbone)
 
 
 def _size(net: nn.Module) -> int:

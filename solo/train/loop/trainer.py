@@ -14,6 +14,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Stra
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from solo import distributed
 from solo.backbones.encoder import blocks
@@ -42,6 +43,12 @@ class _Started(LightningEnvironment):
 
 
 class _DDP(DDPStrategy):
+    def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
+        """On the stream that trains. Lightning takes a side stream, on which every gradient would
+        then be accumulated, with a wait in each direction."""
+        device_ids = self.determine_ddp_device_ids()
+        return DistributedDataParallel(model, device_ids=device_ids, **self._ddp_kwargs)
+
     def configure_ddp(self) -> None:
         super().configure_ddp()
         if not self._ddp_kwargs["find_unused_parameters"]:
