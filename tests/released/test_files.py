@@ -1,80 +1,35 @@
 """What users stored with release 0.1.0 opens, and unfinished runs go on as they would have."""
 
-import csv
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors.torch
 import timm
 import torch
 
 import solo
 from solo.cli import main
 from tests.released import commands
+from tests.released.stored import (
+    as_if_made_here,
+    assert_ends_as_released,
+    column,
+    copy_here,
+    weights,
+)
 
 FILES = Path(__file__).with_name("files")
-# Of the distance that a tensor moves in the remaining steps. Another CPU may round a few pixels of
-# a view differently.
-TOLERANCE = 1e-3
-
-
-def with_home(value, home):
-    if isinstance(value, str):
-        return value.replace(commands.HOME, home)
-    if isinstance(value, dict):
-        return {key: with_home(each, home) for key, each in value.items()}
-    return value
 
 
 @pytest.fixture
-def moved(tmp_path):
-    """The files, in the working directory. The paths in them lead nowhere."""
-    shutil.copytree(FILES, tmp_path, dirs_exist_ok=True)
+def moved():
+    copy_here(FILES)
 
 
 @pytest.fixture
-def in_place(moved, tmp_path):
-    """The same, as if they had been made here."""
-    for path in tmp_path.rglob("*"):
-        if path.suffix in (".json", ".yaml", ".csv"):
-            path.write_text(with_home(path.read_text(), str(tmp_path)))
-        elif path.suffix == ".ckpt":
-            checkpoint = torch.load(path, weights_only=True)
-            for key in checkpoint.keys() & {"run", "hyper_parameters"}:
-                checkpoint[key] = with_home(checkpoint[key], str(tmp_path))
-            torch.save(checkpoint, path)
-
-
-def weights(folder):
-    return torch.load(Path(folder, "last.ckpt"), weights_only=True)["state_dict"]
-
-
-def column(path, name):
-    with open(path) as file:
-        return [row[name] for row in csv.DictReader(file)]
-
-
-def assert_ends_as_released(name, words, capsys):
-    [folder] = Path(name).iterdir()
-    stopped = weights(folder)
-    assert main(words) == 0
-    assert f"from step {commands.STOPPED_AT}" in capsys.readouterr().out
-    assert list(Path(name).iterdir()) == [folder]
-
-    ours = weights(folder)
-    expected = safetensors.torch.load_file(f"expected/{name}.safetensors")
-    assert ours.keys() == expected.keys()
-    for key, tensor in expected.items():
-        distance = (tensor.double() - stopped[key].double()).norm()
-        rounding = 1e-7 * tensor.norm() + 1e-9  # the expected values are stored as float32
-        assert (ours[key].double() - tensor).norm() <= TOLERANCE * distance + rounding, key
-    for metric in ("step", "lr", "train_loss"):
-        logged = [float(value) for value in column(folder / "metrics.csv", metric)]
-        released = [float(value) for value in column(f"expected/{name}.csv", metric)]
-        assert logged == pytest.approx(released, rel=TOLERANCE), metric
+def in_place(moved):
+    as_if_made_here(commands.HOME)
 
 
 @pytest.mark.slow
