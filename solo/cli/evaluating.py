@@ -22,6 +22,8 @@ def add_commands(commands: Any) -> None:
     add("--task", choices=_TASKS, help="default: it follows from the targets")
     explanation = "a mask value or class that is neither learned nor scored; may be repeated"
     add("--ignore-label", type=_integer, metavar="N", action="append", help=explanation)
+    explanation = "the largest share of either side's images that may be unreadable (0.1)"
+    add("--max-skipped", type=float, default=0.1, metavar="SHARE", help=explanation)
     add("--json", action="store_true", help="print the result as JSON")
     add("--out", metavar="DIR", help="a folder for report.html and the best model with its head")
 
@@ -51,7 +53,8 @@ def _integer(text: str) -> int:
 
 
 def _evaluate(args: argparse.Namespace) -> None:
-    own = {name: getattr(args, name) for name in ("shots", "task", "ignore_label", "out", "draws")}
+    names = ("shots", "task", "ignore_label", "out", "draws", "max_skipped")
+    own = {name: getattr(args, name) for name in names}
     evaluation = solo.evaluate(args.model, args.train, args.val, **own, **model_options(args))
     print(json.dumps(evaluation.as_json(), indent=2) if args.json else evaluation)
 

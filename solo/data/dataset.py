@@ -1,7 +1,7 @@
 """From the `data` block to sources, and to the facts that settle `auto`."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,9 @@ from solo.batch import NO_LABEL
 from solo.config import Config
 from solo.config.auto import PUBLISHED, UNSEEN, Facts
 from solo.config.fields import AUTO
+from solo.config.tasks import TASKS, task_name
 from solo.data.decode.decoder import Decoder
+from solo.data.guard import Guard
 from solo.data.sources import builtin, holdout, identity
 from solo.data.sources.base import Source, Subset, share_of_each_class
 from solo.data.sources.folders import Files
@@ -35,8 +37,9 @@ class Dataset:
     # The kNN bank, where `train` is an unlabelled pool. If it is `val`, each image is left out of
     # its own neighbours.
     bank: Source | None = None
-    # Where they differ: the parts into which release 0.1.0 cut `data.val_fraction`, row by row.
-    split_by_rows: tuple[Source, Source] | None = None
+    guard: Guard = field(default_factory=lambda: Guard("data.train_path", "data.val_path"))
+    # The training images as they were listed, if some were taken away because they would leak.
+    unguarded: Source | None = None
 
 
 def decoder_for(cfg: Config) -> Decoder:
@@ -129,12 +132,13 @@ def _open(cfg: Config, given: Given = (None, None), labelled_only: bool = False)
         log.warning(explain_targets(train, "data.train_path"))
     if data.no_labels or len(train.classes) < 2:
         train.drop_labels()
-    if val and val.labelled and data.dataset == "custom":
-        val_key = "data.val_path" if data.val_path or given[1] is not None else "data.val_split"
-        identity.warn_of_overlap(train, val, "data.train_path", val_key)
-    split_by_rows = None
+    guard = Guard("data.train_path", _val_key(cfg, given))
+    listed = train
     if data.val_fraction:
-        train, val, split_by_rows = _held_out(train, cfg, labelled_only)
+        train, val = _held_out(train, data.val_fraction)
+    elif val and val.labelled and data.dataset == "custom":  # a published split stays as it is
+        train = guard.separated(train, val) if train.labelled else guard.pool(train, val)
+    unguarded = None if train is listed else listed
     train = _used(train, cfg, labelled_only)
     bank = None
     if val and len(val.classes) > 1 and not train.labelled and not labelled_only:
@@ -156,7 +160,24 @@ def _open(cfg: Config, given: Given = (None, None), labelled_only: bool = False)
         num_images=len(train),
         only_knn=bank is not None,
     )
-    return Dataset(train, val, facts, bank, split_by_rows)
+    return Dataset(train, val, facts, bank, guard, unguarded)
+
+
+def _val_key(cfg: Config, given: Given) -> str:
+    if cfg.data.val_fraction:
+        return "data.val_fraction"
+    return "data.val_path" if cfg.data.val_path or given[1] is not None else "data.val_split"
+
+
+def earlier_splits(cfg: Config, dataset: Dataset) -> list[tuple[Source, Source | None]]:
+    """The training and validation images that an earlier release may have given this run."""
+    whole = dataset.unguarded
+    if whole is None:
+        return []
+    share = cfg.data.val_fraction
+    splits = _earlier_held_out(whole, share) if share else [(whole, dataset.val)]
+    labelled_only = TASKS[task_name(cfg.method)].trains_classifier
+    return [(_used(train, cfg, labelled_only), val) for train, val in splits]
 
 
 def _used(train: Source, cfg: Config, labelled_only: bool) -> Source:
@@ -167,30 +188,36 @@ def _used(train: Source, cfg: Config, labelled_only: bool) -> Source:
     return train
 
 
-def _held_out(
-    whole: Source, cfg: Config, labelled_only: bool
-) -> tuple[Source, Source | None, tuple[Source, Source] | None]:
-    """The training images, the validation images, and `Dataset.split_by_rows`."""
-    held = holdout.held_units(whole, cfg.data.val_fraction)
+def _held_out(whole: Source, share: float) -> tuple[Source, Source | None]:
+    """The training images and the validation images."""
+    held = holdout.held_units(whole, share)
     if not len(held):
         log.warning(
             "data.val_fraction is ignored, because validation needs a class with two different "
             "images or groups."
         )
-        return whole, None, None
-    rows = holdout.held_rows(whole, cfg.data.val_fraction)
-    if np.array_equal(rows, held):
-        return *holdout.parted(whole, held), None
-    train, val = holdout.parted(whole, rows)
-    return *holdout.parted(whole, held), (_used(train, cfg, labelled_only), val)
+        return whole, None
+    return holdout.parted(whole, held)
 
 
-def _bank_and_queries(labelled: Source) -> tuple[Source, Source]:
+def _earlier_held_out(whole: Source, share: float) -> list[tuple[Source, Source]]:
+    """Earlier releases held out row by row, or knew a large set's copies by their paths alone."""
+    each = [holdout.held_rows(whole, share)]
+    by_path = identity.linked(identity.name_ids(whole), whole.group_numbers())
+    each.append(holdout.held_units(whole, share, by_path))
+    return [holdout.parted(whole, held) for held in each]
+
+
+def _bank_and_queries(labelled: Source) -> tuple[Source | None, Source | None]:
     """An image must find neither itself, nor a copy, nor a member of its group in the bank."""
-    if np.array_equal(identity.units(labelled), np.arange(len(labelled))):
+    units = identity.units(labelled)
+    if np.array_equal(units, np.arange(len(labelled))):
         return labelled, labelled
-    held = holdout.held_units(labelled, 0.5)
-    return holdout.parted(labelled, held) if len(held) else (labelled, labelled)
+    held = holdout.held_units(labelled, 0.5, units)
+    if not len(held):
+        log.warning("Validation is off, because it needs a class with two different groups.")
+        return None, None
+    return holdout.parted(labelled, held)
 
 
 def match_classes(val: Source, train: Source, val_key: str, train_key: str) -> None:

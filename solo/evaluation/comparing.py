@@ -13,7 +13,16 @@ import numpy as np
 from solo import files, outputs
 from solo.backbones.spec import Stored
 from solo.backbones.store import Model
+from solo.data.guard import (
+    MAX_SKIPPED,
+    Guard,
+    check_max_skipped,
+    check_readable,
+    collected_warnings,
+)
+from solo.data.provenance import trained_on
 from solo.data.sources.base import Subset
+from solo.data.sources.identity import digests
 from solo.data.sources.options import ReadOptions
 from solo.errors import ConfigError, DataError, log
 from solo.evaluation import baselines, page
@@ -29,6 +38,9 @@ from solo.tools.intervals import Estimate, Interval
 from solo.tools.predictors import Head, Predictor, save_predictor
 
 _OF_THE_MODEL = ("network", "backbone", "method", "size", "value_range", "nodata")
+_MOST_DRAWS = 1000
+_MOST_POINTS = 20  # of the curve
+_MOST_DIGITS = 9  # of a number of labels
 
 Replicates = dict[Metric, np.ndarray]  # (draws, 1 + jackknife blocks) for each metric
 
@@ -50,6 +62,8 @@ def evaluate(
     ignore_label: int | Sequence[int] | None = None,
     out: Place | None = None,
     draws: int | None = None,
+    *,
+    max_skipped: float = MAX_SKIPPED,
     **options: Any,
 ) -> Evaluation:
     """Compare models on a task, beside raw pixels and an untrained network.
@@ -61,36 +75,65 @@ def evaluate(
         ignore_label: mask values, or classes, that are neither learned nor scored.
         out: a folder for report.html, and for best/, the best model with its head.
         draws: how often each number of labels is drawn.
+        max_skipped: the largest share of either side's images that may be unreadable.
         options: those of `solo.knn`.
     """
     names = list(dict.fromkeys(os.fspath(model) for model in files.listed(models)))
     if not names or {baselines.PIXELS, baselines.UNTRAINED} & set(names):
         raise ConfigError("Name at least one MODEL. Write a folder `pixels` or `untrained` with ./")
-    if draws is not None and draws < 2:
-        raise ConfigError(f"--draws must be at least 2, not {draws}.")
+    if draws is not None and not 2 <= draws <= _MOST_DRAWS:
+        raise ConfigError(f"--draws must be from 2 to {_MOST_DRAWS:,}, not {draws}.")
+    check_max_skipped(max_skipped)
     asked_shots = _parsed(shots)
     ignored = [ignore_label] if isinstance(ignore_label, int) else list(ignore_label or ())
-    kind, training, validation = open_task(
-        train, val, task, ReadOptions.take_from(options), ignored
-    )
-    problem = kind(training, validation, ignored)
-    _draws(problem, asked_shots, 2, quiet=True)  # mistakes in the labels, before any model runs
-    with contextlib.ExitStack() as stack:
+    if any(abs(value) >= 1 << 32 for value in ignored):
+        raise ConfigError("--ignore-label takes a class, a mask's value or a colour, below 2^32.")
+    with collected_warnings() as warnings, contextlib.ExitStack() as stack:
+        kind, training, validation = open_task(
+            train, val, task, ReadOptions.take_from(options), ignored
+        )
+        listed = {"train": training, "val": validation}
+        guard = Guard()
+        for name in names:
+            validation = guard.unseen(training, validation, name, trained_on(name))
+        if not kind.allows_overlap:
+            training = guard.separated(training, validation)
+        problem = kind(training, validation, ignored)
+        _draws(problem, asked_shots, 2, quiet=True)  # mistakes in the labels, before any model runs
         output = None
         if out is not None:
             inputs = [*names, *files.listed(train), *files.listed(val)]
             output = stack.enter_context(outputs.folder(out, "solo evaluate", inputs=inputs))
         extractors = {name: Extractor(name, **options) for name in names}
-        problem, candidates = _encoded(problem, extractors, ignored, options)
+        problem, candidates = _encoded(problem, extractors, ignored, options, max_skipped)
         plan = _draws(problem, asked_shots, draws or problem.default_draws)
+        if list(plan) != [ALL]:
+            _warn_of_seen_labels(problem, names)
         for warning in problem.warnings:
             log.warning(warning)
-        evaluation = _compared(problem, candidates, plan, names)
+        evaluation = replace(
+            _compared(problem, candidates, plan, names),
+            warnings=list(dict.fromkeys([*guard.warnings, *warnings, *problem.warnings])),
+            skipped_train_images=len(training) - len(problem.train),
+            skipped_val_images=len(validation) - len(problem.val),
+            data={side: source.description.as_json() for side, source in listed.items()},
+        )
         if output:
             best = next(each for each in candidates if each.name == evaluation.best)
             evaluation.folder = output.path
             _write(output.draft, evaluation, problem, best)
     return evaluation
+
+
+def _warn_of_seen_labels(task: Task, names: list[str]) -> None:
+    """A score "with 5 labels" of a model that has learned from all of them."""
+    for name in names:
+        seen = trained_on(name).labelled
+        if len(seen) and np.isin(digests(task.train, np.arange(len(task.train))), seen).any():
+            task.warnings.append(
+                f"{name} has learned from labels of --train, so its scores with few labels rest "
+                "on more labels than they say."
+            )
 
 
 def _parsed(shots: str | Shots | Sequence[Shots] | None) -> list[Shots] | None:
@@ -100,6 +143,10 @@ def _parsed(shots: str | Shots | Sequence[Shots] | None) -> list[Shots] | None:
         shots.split(",") if isinstance(shots, str) else [shots] if isinstance(shots, int) else shots
     )
     words = [str(item).strip().lower() for item in items]
+    if len(words) > _MOST_POINTS or any(len(word) > _MOST_DIGITS for word in words):
+        raise ConfigError(
+            f"--shots takes at most {_MOST_POINTS} numbers, of up to {_MOST_DIGITS} digits."
+        )
     if not words or not all(word == ALL or (word.isdecimal() and int(word)) for word in words):
         raise ConfigError(f"--shots takes numbers above 0 and `all`, as in 1,5,all, not {shots}.")
     numbers = sorted({int(word) for word in words if word != ALL})
@@ -132,7 +179,11 @@ def _draws(
 
 
 def _encoded(
-    task: Task, given: dict[str, Extractor], ignored: list[int], options: dict[str, Any]
+    task: Task,
+    given: dict[str, Extractor],
+    ignored: list[int],
+    options: dict[str, Any],
+    max_skipped: float,
 ) -> tuple[Task, list[_Candidate]]:
     """Each model's features. If some images cannot be read, the task is made anew without them."""
     sides = {"--train": task.train, "--val": task.val}
@@ -141,6 +192,8 @@ def _encoded(
     for name, extractor in _with_baselines(given, task, options):
         extractors[name] = extractor
         encoded[name] = [task.encode(extractor, source, key) for key, source in sides.items()]
+        for (key, source), (found, _) in zip(sides.items(), encoded[name], strict=True):
+            check_readable(key, len(found), len(source), max_skipped, "--max-skipped")
     readable = [np.arange(len(source)) for source in sides.values()]
     for tables in encoded.values():
         readable = [
@@ -155,7 +208,8 @@ def _encoded(
             feats if len(rows) == len(found) else feats[np.searchsorted(found, rows)]
             for rows, (found, feats) in zip(readable, tables, strict=True)
         ]
-        candidates.append(_Candidate(name, extractors[name], Features(*kept)))
+        features = Features(kept[0], kept[1], extractors[name].device)
+        candidates.append(_Candidate(name, extractors[name], features))
     return task, candidates
 
 
@@ -212,7 +266,7 @@ def _compared(
         train_images=len(task.train),
         val_images=len(task.val),
         draws=max(len(drawn.rows) for drawn in plan.values()),
-        warnings=task.warnings,
+        guessing={metric: metric.scale * float(v) for metric, v in task.guessing().items()},
     )
 
 
@@ -226,5 +280,6 @@ def _write(folder: Path, evaluation: Evaluation, task: Task, best: _Candidate) -
     described = replace(task.outputs(extractor), fit=extractor.fit, tile_size=extractor.tile_size)
     backbone = Stored(extractor.spec, dict(extractor.net.state_dict()))
     save_predictor(folder / "best", backbone, Predictor(head, described))
+    trained_on(best.name).save(folder / "best")
     files.write_json(folder / page.RESULTS, {"format_version": 1, **evaluation.as_json()})
     page.write_report(folder, evaluation, task, task.findings(best.features, head), extractor)

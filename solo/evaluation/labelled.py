@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from solo.batch import NO_LABEL
-from solo.data.sources import identity
 from solo.data.sources.base import Source, Subset, in_order
 from solo.data.sources.options import ReadOptions
-from solo.data.sources.targets import MultiLabels, Numbers
+from solo.data.sources.targets import Masks, MultiLabels, Numbers
 from solo.data.sources.text import Coded
 from solo.errors import ConfigError, DataError, log
 from solo.evaluation.tasks import TASKS, Task
@@ -26,10 +25,14 @@ def open_task(
     if name and TASKS[name].targets != "masks":
         reading = reading.with_label_type(TASKS[name].targets)
     training = training_images(train, reading)
+    if name and TASKS[name].targets == "classes":
+        _drop_masks(training)
     kind = _kind(training, "--train")
     if kind != "masks":  # a few rows may not show what the whole column is
         reading = reading.with_label_type(kind)
     validation = validation_images(val, reading)
+    if kind == "classes":
+        _drop_masks(validation)
     task = TASKS[name] if name else next(each for each in TASKS.values() if each.targets == kind)
     for key, source in (("--train", training), ("--val", validation)):
         if _kind(source, key) != task.targets:
@@ -44,9 +47,13 @@ def open_task(
     _match_names(training, validation)
     training = _with_targets(training, "--train")
     validation = _with_targets(validation, "--val")
-    if not task.allows_overlap:
-        identity.warn_of_overlap(training, validation, "--train", "--val")
     return task, training, validation
+
+
+def _drop_masks(source: Source) -> None:
+    """Images may have both a class and a mask."""
+    if isinstance(source.targets, Masks) and source.labelled:
+        source.targets = None
 
 
 def _kind(source: Source, key: str) -> str:

@@ -47,6 +47,10 @@ class Evaluation:
     draws: int
     warnings: list[str] = field(default_factory=list)
     folder: Path | None = None
+    guessing: dict[Metric, float] = field(default_factory=dict)  # what needs no look at an image
+    skipped_train_images: int = 0  # because they cannot be read
+    skipped_val_images: int = 0
+    data: dict[str, Any] = field(default_factory=dict)  # how each side was read
 
     @property
     def models(self) -> list[str]:
@@ -84,13 +88,17 @@ class Evaluation:
             "verdict": self.verdicts,
             "train_images": self.train_images,
             "val_images": self.val_images,
+            "skipped_train_images": self.skipped_train_images,
+            "skipped_val_images": self.skipped_val_images,
+            "guessing": {metric.name: round(v, 6) for metric, v in self.guessing.items()},
+            "data": self.data,
             "draws": self.draws,
             "warnings": self.warnings,
         }
 
     @property
     def headline(self) -> str:
-        """How sure the choice of `best` is, beside every other model and both baselines."""
+        """How sure the choice of `best` is, beside every other model and each baseline."""
         most = self.shots[-1]
         rivals = []
         for difference in self.differences:
@@ -100,9 +108,17 @@ class Evaluation:
                 pair.remove(self.best)
                 if difference.outcome != winning:
                     rivals.append(_BASELINES.get(pair[0], pair[0]))
+        if not self.score(self.best, most).low > self.guessing[self.metric]:
+            rivals.append("guessing")
         if not rivals:
             return f"With {most} labels, {self.best} is the best."
         return f"With {most} labels, {self.best} is not clearly better than {' or '.join(rivals)}."
+
+    @property
+    def trivial_baseline(self) -> str:
+        """What an answer scores that does not look at the image."""
+        each = [f"{m.title} {m.text(self.guessing[m])}" for m in self.results[0].scores]
+        return f"Guessing without the images gives {', '.join(each)}."
 
     @property
     def verdicts(self) -> list[str]:
@@ -138,8 +154,10 @@ class Evaluation:
         lines = [
             f"Task: {self.task}. {self.metric.title} on {self.val_images} images (95% intervals):",
             *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells),
+            self.trivial_baseline,
             *self.verdicts,
             self.headline,
+            *(f"Note: {warning}" for warning in self.warnings),
         ]
         if self.folder:
             lines.append(f"Report: {self.folder / 'report.html'}")

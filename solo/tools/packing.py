@@ -20,7 +20,7 @@ from tqdm import tqdm
 from solo import files, outputs
 from solo.data.decode.decoder import Decoder, UnreadableImage
 from solo.data.skipping import Skipped, too_many, write_list
-from solo.data.sources import packs
+from solo.data.sources import identity, packs
 from solo.data.sources.base import Source, Subset
 from solo.data.sources.locate import open_images
 from solo.data.sources.options import ReadOptions
@@ -169,6 +169,7 @@ def _write_shard(
             _add(archive, f"{key}.json", json.dumps({"source": source.name(position)}).encode())
     index |= {"format_version": packs.FORMAT_VERSION, "bytes": shard.stat().st_size}
     index |= {"digest": content_digest, **packs.annotations(Subset(source, np.array(packed, int)))}
+    index["made_from"] = identity.lengths_and_digests(source, np.array(packed, int)).tolist()
     files.write_text(index_path, json.dumps(index))
     output.publish(names)
     return index["skipped"]

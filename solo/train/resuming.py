@@ -10,13 +10,14 @@ from typing import Any
 from solo import distributed, files, runs
 from solo.checkpoints import read_checkpoint
 from solo.config import Config
+from solo.config.command import command_of
 from solo.config.experiment import decides_result, same_value, stored_experiment
-from solo.data.dataset import Dataset
+from solo.data.dataset import Dataset, earlier_splits
 from solo.errors import ConfigError, DataError, log
 from solo.plan import Plan, StartingWeights
 from solo.plan.weights import BACKBONE_KEY, TEACHER_KEY
 from solo.train.output.folder import StoredRun, candidates, changed_validation
-from solo.train.output.manifest import MANIFEST, TRAIN, Manifest, read_manifest
+from solo.train.output.manifest import MANIFEST, TRAIN, VALIDATION, Manifest, read_manifest
 from solo.train.output.matching import listed
 from solo.train.output.saving import LAST, newest_whole
 
@@ -43,21 +44,39 @@ def weights_from_stored_run(cfg: Config) -> tuple[StartingWeights, dict[str, str
 
 
 def with_stored_split(cfg: Config, dataset: Dataset) -> Dataset:
-    """A run that held out `data.val_fraction` row by row goes on with the images that it had."""
-    if dataset.split_by_rows is None:
+    """A run that began with validation images on its training side goes on with those it had."""
+    if dataset.unguarded is None:
         return dataset
-    train, val = dataset.split_by_rows
+    stored = {}
     for folder in candidates(cfg):
         with contextlib.suppress(DataError):
             saved = read_manifest(folder)
-            if saved and saved.inputs.get(TRAIN) == train.fingerprint():
-                log.warning(
-                    f"The run in {folder} keeps its validation images, although some have copies "
-                    "among its training images. Its validation scores are too high."
-                )
-                facts = replace(dataset.facts, num_images=len(train))
-                return replace(dataset, train=train, val=val, facts=facts)
+            if saved and _may_be_resumed(saved, cfg):
+                stored[saved.inputs.get(TRAIN)] = (folder, saved)
+    if not stored or dataset.train.fingerprint() in stored:
+        return dataset
+    for train, val in earlier_splits(cfg, dataset):
+        if val is None or train.fingerprint() not in stored:
+            continue
+        folder, saved = stored[train.fingerprint()]
+        if saved.asked is None or saved.inputs.get(VALIDATION) == val.fingerprint():
+            guard = replace(dataset.guard, warnings=[])
+            guard.warn(
+                f"The run in {folder} keeps its validation images, although some have copies or "
+                "groups among its training images. Its validation scores are too high."
+            )
+            facts = replace(dataset.facts, num_images=len(train))
+            return replace(dataset, train=train, val=val, facts=facts, guard=guard)
     return dataset
+
+
+def _may_be_resumed(saved: Manifest, cfg: Config) -> bool:
+    """Whether `cfg` states what the stored run's command did. A new run must not take its split."""
+    if cfg.run_dir or saved.asked is None:
+        return saved.experiment.get("method") == cfg.method
+    command = command_of(cfg)
+    stated = {key: value for key, value in command.keys.items() if decides_result(key)}
+    return saved.asked == {"recipes": command.recipes, "keys": stated}
 
 
 def _names(saved: Manifest, key: str, model: str) -> bool:

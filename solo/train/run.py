@@ -14,7 +14,7 @@ from solo.data.worker_faults import explaining_worker_faults
 from solo.errors import DataError, Interrupted, SoloError
 from solo.plan import StartingWeights
 from solo.runs import CONFIG, REPORT, is_finished
-from solo.train import resuming
+from solo.train import lineage, resuming
 from solo.train.launch.layout import Layout
 from solo.train.loop.callbacks import RunCallback
 from solo.train.loop.compile import tuned
@@ -44,6 +44,7 @@ def train(cfg: Config, layout: Layout, objects: UserObjects = NO_OBJECTS) -> Pat
         )
         warnings = stack.enter_context(warnings_once(first_rank))
         dataset = resuming.with_stored_split(cfg, open_data(cfg, objects))
+        dataset = lineage.without_seen_labels(cfg, dataset)
         if objects.backbone is not None and layout.world_size > 1:
             _take_first_ranks_weights(objects.backbone)
         run, folder, manifest = _begin(cfg, layout, dataset, objects, stack)
@@ -53,6 +54,7 @@ def train(cfg: Config, layout: Layout, objects: UserObjects = NO_OBJECTS) -> Pat
             return folder
         checkpoint = resuming.checkpoint_to_resume(folder, manifest)
         distributed.on_first_rank(lambda: _write_settings(run, folder, manifest))
+        distributed.on_first_rank(lambda: lineage.record(cfg, dataset, folder))
         warn_of_surprises(run)
         if first_rank:
             say(f"{describe(run, dataset)}\n{'Run folder:':14}{folder}")

@@ -29,6 +29,8 @@ class Source(ABC):
     targets: Targets | None = None  # numbers, several labels or masks
     groups: np.ndarray | None = None  # (N,) int64 ids, which mean the same in every source
     splits: Coded | None = None  # each image's split, until one is chosen; "" is in all of them
+    # (N, 2) in a pack: the length and the digest of the file that each image was made from
+    made_from: np.ndarray | None = None
     shuffles = True  # whether it is quick to read in any order
     description = Description()  # where each of these came from
 
@@ -61,6 +63,11 @@ class Source(ABC):
         """Record where some `parts` of the description come from, and add a `note` to it."""
         notes = (*self.description.notes, note) if note else self.description.notes
         self.description = replace(self.description, notes=notes, **parts)
+
+    @property
+    def group_ids(self) -> np.ndarray:
+        """`groups`, also where there are none."""
+        return np.full(len(self), NO_GROUP) if self.groups is None else self.groups
 
     def group_numbers(self) -> np.ndarray:
         """Each image's group, counted from 0. An image without a group is alone in one."""

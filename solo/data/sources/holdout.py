@@ -16,12 +16,13 @@ def held_rows(whole: Source, share: float) -> np.ndarray:
     return held[(labels != NO_LABEL) & spare]
 
 
-def held_units(whole: Source, share: float) -> np.ndarray:
+def held_units(whole: Source, share: float, unit: np.ndarray | None = None) -> np.ndarray:
     """As `held_rows`, but copies of an image and members of a group are held out together.
 
-    A unit counts towards the class of its first labelled image.
+    A unit counts towards the class of its first labelled image. `unit` is what
+    `identity.units` gives, if that is known already.
     """
-    unit = units(whole)
+    unit = units(whole) if unit is None else unit
     if np.array_equal(unit, np.arange(len(whole))):
         return held_rows(whole, share)
     shuffled = rng.permutation(rng.key("validation"), len(whole))

@@ -1,17 +1,32 @@
-"""Telling which samples are the same image, or belong to one group."""
+"""Telling which samples are the same image, or belong to one group.
+
+Two samples are one image if their stored bytes are equal, wherever they lie. An image in a pack
+counts as the file that it was made from.
+"""
 
 import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from solo.data.decode.decoder import UnreadableImage
-from solo.data.sources.base import NO_GROUP, Source
-from solo.data.sources.text import composed, id_of
+from solo.data.sources.archives import TarImages, ZipImages
+from solo.data.sources.base import Chain, Source, Subset
+from solo.data.sources.folders import Files
+from solo.data.sources.text import composed, id_of, in_chunks
+from solo.data.sources.torch_datasets import TorchImages
 from solo.errors import log
+from solo.progress import activity
 
-# Up to here, images are compared by their bytes. Larger collections are compared by their paths.
-_MOST_COMPARED_IMAGES = 20_000
-_MOST_COMPARED_BYTES = 1 << 28
+UNREADABLE = 0  # the length, and the digest, of an image without content
+_PIECE_BYTES = 4096
+_THREADS = 8  # they mostly wait for the disk
+_ROWS_PER_TASK = 1024
+_MOST_DECODED = 100_000  # images of a caller's Dataset, which has to decode each to show it
+
+# A source that stores images itself, rows of it, and those rows' positions in what was asked for.
+_Part = tuple[Source, np.ndarray, np.ndarray]
 
 
 def name_ids(source: Source) -> np.ndarray:
@@ -20,24 +35,27 @@ def name_ids(source: Source) -> np.ndarray:
     return np.fromiter((id_of(os.fsencode(name)) for name in names), np.int64, len(source))
 
 
-def _content(source: Source, index: int) -> bytes:
-    try:
-        image = source.stored(index)
-    except UnreadableImage:
-        image = b""
-    content = image if isinstance(image, bytes) else image.pixels.tobytes()
-    return content or os.fsencode(source.name(index))
+def lengths_and_digests(source: Source, rows: np.ndarray) -> np.ndarray:
+    """(rows, 2): each image's length in bytes and its digest, which mean the same everywhere."""
+    found = np.zeros((len(rows), 2), np.int64)
+    for store, own_rows, places in _parts(source, rows, np.arange(len(rows))):
+        if _can_be_read(store, len(own_rows)):
+            found[places] = _measured(store, own_rows)
+    return found
 
 
-def image_ids(*sources: Source) -> list[np.ndarray]:
-    """For each source, (N,) numbers that are equal for one image, in whichever of them it is."""
-    few = sum(map(len, sources)) <= _MOST_COMPARED_IMAGES
-    if few and sum(len(s) * len(_content(s, 0)) for s in sources if len(s)) <= _MOST_COMPARED_BYTES:
-        contents = ((_content(s, index) for index in range(len(s))) for s in sources)
-        return [np.fromiter(map(id_of, each), np.int64) for each in contents]
-    # Two Datasets of one class give their different images the same names.
-    offsets = [0 if os.path.isabs(s.name(0)) else number for number, s in enumerate(sources)]
-    return [name_ids(source) ^ offset for source, offset in zip(sources, offsets, strict=True)]
+def digests(source: Source, rows: np.ndarray) -> np.ndarray:
+    """(rows,) numbers that are equal for one image, in whichever source it is."""
+    return lengths_and_digests(source, rows)[:, 1]
+
+
+def copies_between(ours: Source, theirs: Source) -> tuple[np.ndarray, np.ndarray]:
+    """For each source, (N,) numbers that are equal where both hold the same image.
+
+    They are -1 for images that the other source lacks.
+    """
+    ids = _copies([ours, theirs], _on_both_sides(len(ours)))
+    return ids[: len(ours)], ids[len(ours) :]
 
 
 def units(source: Source) -> np.ndarray:
@@ -45,13 +63,18 @@ def units(source: Source) -> np.ndarray:
 
     Those are copies of one image and members of one group, and what is linked through them.
     """
-    [images] = image_ids(source)
-    links = [np.unique(images, return_inverse=True)[1], source.group_numbers()]
-    firsts = np.arange(len(source))
+    ids = _copies([source], _repeated)
+    return linked(np.where(ids < 0, -1 - np.arange(len(ids)), ids), source.group_numbers())
+
+
+def linked(*keys: np.ndarray) -> np.ndarray:
+    """For each row, the first row linked to it by equal values in any of the (N,) `keys`."""
+    links = [np.unique(key, return_inverse=True)[1] for key in keys]
+    firsts = np.arange(len(keys[0]))
     while True:
         before = firsts
         for link in links:
-            lowest = np.full(len(source), len(source))
+            lowest = np.full(len(firsts), len(firsts))
             np.minimum.at(lowest, link, firsts)
             firsts = lowest[link]
         firsts = firsts[firsts]
@@ -59,21 +82,178 @@ def units(source: Source) -> np.ndarray:
             return firsts
 
 
-def warn_of_overlap(train: Source, val: Source, train_key: str, val_key: str) -> None:
-    """Scores on images or groups that were trained on are too high."""
-    train_ids, val_ids = image_ids(train, val)
-    shared = np.isin(val_ids, train_ids)
-    if shared.any():
+def _repeated(keys: np.ndarray, _: np.ndarray) -> np.ndarray:
+    _, numbers, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    return counts[numbers] > 1
+
+
+def _on_both_sides(boundary: int) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    def collide(keys: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        left, right = np.split(keys, [np.searchsorted(rows, boundary)])
+        return np.concatenate([np.isin(left, right), np.isin(right, left)])
+
+    return collide
+
+
+def _copies(
+    sources: list[Source], collide: Callable[[np.ndarray, np.ndarray], np.ndarray]
+) -> np.ndarray:
+    """The digest of each image of the joined sources that has a copy, and -1 for the others.
+
+    Lengths are compared first, then a piece of those that collide, and then all their bytes.
+    `collide(keys, rows)` tells which of these rows may still have a copy.
+    """
+    starts = np.cumsum([0, *map(len, sources)])
+    parts = [
+        part
+        for source, start in zip(sources, starts, strict=False)
+        for part in _parts(source, np.arange(len(source)), start + np.arange(len(source)))
+        if _can_be_read(part[0], len(part[1]))
+    ]
+    lengths = np.full(starts[-1], UNREADABLE)
+    wholes = np.full(starts[-1], UNREADABLE)
+    pieces = np.zeros(starts[-1], np.int64)
+
+    def colliding(keys: np.ndarray, among: np.ndarray) -> np.ndarray:
+        rows = np.flatnonzero(among)
+        found = np.zeros(len(keys), bool)
+        found[rows] = collide(keys[rows], rows)
+        return found
+
+    with activity("Looking for copies of images"):
+        for store, rows, places in parts:
+            if _is_cheap_to_measure(store):
+                lengths[places] = _lengths(store, rows)
+            else:
+                lengths[places], wholes[places] = _measured(store, rows).T
+        suspects = colliding(lengths, lengths != UNREADABLE)
+        # A piece cannot be set beside the digest of a whole image.
+        by_piece = suspects & ~np.isin(lengths, lengths[wholes != UNREADABLE])
+        for store, rows, places in parts:
+            if (chosen := by_piece[places]).any():
+                pieces[places[chosen]] = _pieces(store, rows[chosen], lengths[places[chosen]])
+        suspects = colliding(lengths ^ pieces, suspects)
+        for store, rows, places in parts:
+            chosen = suspects[places] & (wholes[places] == UNREADABLE)
+            wholes[places[chosen]] = _measured(store, rows[chosen])[:, 1]
+    return np.where(colliding(wholes, suspects & (wholes != UNREADABLE)), wholes, -1)
+
+
+def _parts(source: Source, rows: np.ndarray, places: np.ndarray) -> Iterator[_Part]:
+    if isinstance(source, Subset):
+        yield from _parts(source.whole, source.indexes[rows], places)
+    elif isinstance(source, Chain):
+        order = np.argsort(rows, kind="stable")
+        cuts = np.split(order, np.searchsorted(rows[order], source.starts[1:-1]))
+        for part, start, chosen in zip(source.parts, source.starts, cuts, strict=False):
+            yield from _parts(part, rows[chosen] - start, places[chosen])
+    elif not len(rows):
+        return
+    elif isinstance(source, TorchImages) and (paths := source.paths()):
+        yield Files("", paths), rows, places
+    else:
+        yield source, rows, places
+
+
+def _can_be_read(store: Source, count: int) -> bool:
+    if isinstance(store, TorchImages) and count > _MOST_DECODED:
         log.warning(
-            f"{shared.sum()} of the {len(val)} validation images in {val_key} are also training "
-            f"images in {train_key}, such as {val.name(int(shared.argmax()))}. Validation scores "
-            "will be too high: remove them from one side."
+            f"A Dataset of over {_MOST_DECODED:,} images is not searched for copies of validation "
+            "images. Give its files as data.train_path to have them searched."
         )
-    elif train.groups is not None and val.groups is not None:
-        shared = np.isin(val.groups, train.groups) & (val.groups != NO_GROUP)
-        if shared.any():
-            log.warning(
-                f"{shared.sum()} of the {len(val)} validation images in {val_key} belong to a "
-                f"group that is in {train_key} too, such as {val.name(int(shared.argmax()))}. "
-                "Validation scores will be too high: keep each group on one side."
-            )
+        return False
+    return True
+
+
+def _is_cheap_to_measure(store: Source) -> bool:
+    """Whether an image's length, and a piece of it, cost much less than all of it."""
+    return isinstance(store, Files) or (
+        isinstance(store, TarImages)
+        and not isinstance(store, ZipImages)
+        and store.made_from is None
+    )
+
+
+def _lengths(store: Source, rows: np.ndarray) -> np.ndarray:
+    if isinstance(store, TarImages):
+        return store.places[rows, 1]
+
+    def length(path: bytes) -> int:
+        try:
+            return os.stat(path).st_size
+        except OSError:
+            return UNREADABLE
+
+    return np.fromiter(map(length, _paths(store, rows)), np.int64, len(rows))
+
+
+def _paths(store: Source, rows: np.ndarray) -> Iterator[bytes]:
+    """As `store.name` gives them, at a fraction of its cost."""
+    assert isinstance(store, Files)
+    root = os.fsencode(os.path.join(store.root, ""))
+    text = store.paths.text
+    starts = np.concatenate([[0], store.paths.ends + 1])
+    for chunk in np.array_split(rows, len(rows) // _ROWS_PER_TASK + 1):
+        for start, end in zip(starts[chunk].tolist(), starts[chunk + 1].tolist(), strict=True):
+            path = text[start : end - 1]
+            yield path if path.startswith(b"/") else root + path
+
+
+def _pieces(store: Source, rows: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """A digest of the bytes from the middle of each image."""
+    offsets = lengths // 2
+    sizes = np.minimum(lengths - offsets, _PIECE_BYTES)
+    if isinstance(store, TarImages):
+        paths = [os.fsencode(store.path)] * len(rows)
+        offsets = offsets + store.places[rows, 0]
+    else:
+        paths = list(_paths(store, rows))
+
+    def piece(number: int) -> int:
+        try:
+            file = os.open(paths[number], os.O_RDONLY)
+            try:
+                return id_of(os.pread(file, sizes[number], offsets[number]))
+            finally:
+                os.close(file)
+        except OSError:
+            return UNREADABLE
+
+    return _in_threads(piece, np.arange(len(rows)), _THREADS)
+
+
+def _measured(store: Source, rows: np.ndarray) -> np.ndarray:
+    """`lengths_and_digests` of a source that stores images itself."""
+    if store.made_from is not None:
+        return store.made_from[rows]
+
+    def measure(row: int) -> tuple[int, int]:
+        try:
+            image = store.stored(row)
+        except UnreadableImage:
+            return UNREADABLE, UNREADABLE
+        content = image if isinstance(image, bytes) else image.pixels.tobytes()
+        return len(content), id_of(content) if content else UNREADABLE
+
+    threads = _THREADS if isinstance(store, Files | TarImages) else 1
+    return _in_threads(measure, rows, threads).reshape(-1, 2)
+
+
+def _in_threads(work: Callable[[int], object], rows: np.ndarray, threads: int) -> np.ndarray:
+    def some(chunk: list[int]) -> np.ndarray:
+        return np.array([*map(work, chunk)], np.int64)
+
+    chunks = list(in_chunks(rows.tolist(), _ROWS_PER_TASK))
+    if len(chunks) < 2 or threads == 1:
+        return np.concatenate([*map(some, chunks)] or [np.zeros(0, np.int64)])
+    pool = ThreadPoolExecutor(threads)
+    try:
+        return np.concatenate([*pool.map(some, chunks)])
+    finally:
+        pool.shutdown(cancel_futures=True)  # so that Ctrl-C need not wait for the rest
+
+
+def warn_of_overlap(train: Source, val: Source, train_key: str, val_key: str) -> None:
+    """Scores on images that were trained on are too high."""
+    if count := (copies_between(train, val)[1] >= 0).sum():
+        log.warning(f"{count} validation images in {val_key} are also in {train_key}.")

@@ -50,6 +50,8 @@ def annotations(source: Source) -> dict[str, Any]:
 
 
 def _annotate(part: Source, index: dict[str, Any]) -> None:
+    if "made_from" in index:
+        part.made_from = np.array(index["made_from"], np.int64).reshape(-1, 2)
     if "splits" in index:
         part.splits = Coded.of(index["splits"])
     if "groups" in index:

@@ -114,6 +114,13 @@ class TorchImages(Source):
         array = np.moveaxis(image, 0, 2) if formats.bands_first(image.shape) else image
         return Samples(formats.standard(array), False, f"array {array.dtype.name}")
 
+    def paths(self) -> list[str]:
+        """The image files, if the Dataset is torchvision's ImageFolder or one of its kind."""
+        from torchvision.datasets import DatasetFolder
+
+        is_plain = type(self.dataset).__getitem__ is DatasetFolder.__getitem__
+        return [os.fspath(path) for path, _ in self.dataset.samples] if is_plain else []
+
     def name(self, index: int) -> str:
         member = f"[{self.member}]" if self.member else ""
         return f"{type(self.dataset).__name__}[{index}]{member}"

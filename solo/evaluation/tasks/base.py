@@ -19,7 +19,6 @@ from solo.tools.predictors import Head, Outputs
 
 MISTAKES_SHOWN = 16
 _SCORED_AT_A_TIME = 8192  # images
-_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Features:
 
     train: Any
     val: Any
-    device: torch.device = _CPU  # on which probes are fitted and applied
+    device: torch.device  # on which probes are fitted and applied
 
     def logits(self, head: Head) -> Tensor:
         """The head's (N, K) outputs for the validation images, on the CPU."""

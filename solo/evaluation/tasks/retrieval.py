@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from solo.data.sources.base import Source
+from solo.data.sources import identity
+from solo.data.sources.base import NO_GROUP, Source
 from solo.errors import DataError
 from solo.evaluation import metrics
 from solo.evaluation.metrics import MAP, RECALL_AT, Metric, Scores
@@ -88,10 +89,8 @@ class Retrieval(Classes):
 
 def _identities(train: Source, val: Source) -> list[np.ndarray]:
     """Numbers that are equal for the same image, or the same group, on both sides."""
-    keys = [
-        (source.groups is not None and int(source.groups[index])) or source.name(index)
-        for source in (train, val)
-        for index in range(len(source))
-    ]
-    numbers = {key: number for number, key in enumerate(keys)}
-    return np.split(np.array([numbers[key] for key in keys]), [len(train)])
+    alone = -1 - np.arange(len(train) + len(val))
+    copies = np.concatenate(identity.copies_between(train, val))
+    groups = np.concatenate([train.group_ids, val.group_ids])
+    keys = np.where(copies < 0, alone, copies), np.where(groups == NO_GROUP, alone, groups)
+    return np.split(identity.linked(*keys), [len(train)])

@@ -12,6 +12,7 @@ from solo.backbones.spec import names_a_function
 from solo.backbones.store import read_model, save_backbone
 from solo.batch import NO_LABEL
 from solo.data.dataset import Dataset
+from solo.data.provenance import trained_on
 from solo.errors import log
 from solo.train.loop.callbacks import History
 from solo.train.output.console import say
@@ -25,6 +26,7 @@ def finish(
 ) -> None:
     latest = history.latest
     save_backbone(folder / "backbone", read_model(folder / LAST))
+    trained_on(folder).save(folder / "backbone")
     entries, lines = run.task.summarise(folder, dataset, latest, history.per_class)
     versions = {"solo": solo.__version__, "python": platform.python_version()}
     versions |= {name: metadata.version(name) for name in ("torch", "lightning", "timm")}

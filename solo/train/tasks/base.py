@@ -3,10 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+from solo.batch import NO_LABEL
 from solo.config import Config
 from solo.config.fields import AUTO
 from solo.config.files import Tree
 from solo.data.dataset import Dataset, Given, open_dataset
+from solo.data.provenance import TrainedOn
+from solo.data.sources.targets import Masks
 from solo.methods import BaseMethod
 from solo.plan import Plan
 from solo.train.loop.datamodule import DataModule
@@ -62,6 +65,15 @@ class Task:
 
     def open_dataset(self, cfg: Config, given: Given) -> Dataset:
         return open_dataset(cfg, given)
+
+    def trained_on(self, cfg: Config, dataset: Dataset) -> TrainedOn:
+        """The images that shape the backbone in this run, with their labels or without."""
+        train = dataset.train
+        needs = self.module(cfg.method).needs
+        with_labels = (train.labels != NO_LABEL) & needs.labels
+        if needs.masks and isinstance(train.targets, Masks):
+            with_labels |= train.targets.known
+        return TrainedOn.of(train, with_labels)
 
     def warn(self, plan: Plan) -> None:
         """Log a warning about values that are allowed, but are probably a mistake."""

@@ -10,6 +10,7 @@ from solo.config.fields import AUTO
 from solo.config.files import Tree
 from solo.config.schema import PRECOMPUTED_EPOCHS, ResizedCrop, View
 from solo.data.dataset import Dataset, Given, open_dataset
+from solo.data.provenance import TrainedOn
 from solo.errors import ConfigError, log
 from solo.methods import LinearModel
 from solo.train.loop.datamodule import DataModule
@@ -111,6 +112,9 @@ class LinearEvaluation(Task):
                 "Linear evaluation needs labelled images in data.val_path, or data.val_fraction."
             )
         return dataset
+
+    def trained_on(self, cfg: Config, dataset: Dataset) -> TrainedOn:
+        return super().trained_on(cfg, dataset) if cfg.finetune else TrainedOn()
 
     def datamodule(self, cfg: Config) -> type[DataModule]:
         return PrecomputedDataModule if cfg.precompute else DataModule
