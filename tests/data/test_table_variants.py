@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import solo
-from solo.data.sources.labels import number
+from solo.data.infer.cells import number
 from solo.data.sources.splits import split_names
 from tests.data.test_tables import pictures, read, table
 

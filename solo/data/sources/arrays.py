@@ -12,9 +12,9 @@ from numpy.lib import format as npy
 from solo.data.decode import formats
 from solo.data.decode.decoder import UnreadableImage
 from solo.data.decode.formats import Samples
+from solo.data.infer.columns import named_column
 from solo.data.sources import labels
 from solo.data.sources.base import Chain, Source
-from solo.data.sources.columns import named_column
 from solo.data.sources.naming import IMAGE_WORDS, MASK_WORDS
 from solo.data.sources.options import DEFAULTS, ReadOptions
 from solo.data.sources.splits import put_in_split, role, split_word
@@ -120,7 +120,7 @@ def _annotate(
     def find(wanted: str, setting: str) -> str | None:
         inside = [name for name in beside if set(words(wanted)) <= set(words(name))]
         name = wanted if wanted in beside or not inside else inside[0]
-        return named_column(list(beside), name, setting, stack.path, options.for_validation)
+        return named_column(list(beside), name, setting, stack.path)
 
     def values(name: str) -> np.ndarray:
         return np.asarray(_read(stack.opener, *place(name)))
@@ -138,7 +138,7 @@ def _annotate(
         masks = Stack(*place(name), stack.opener, len(stack))
         stack.targets = Masks.at(masks, np.arange(len(stack)))
     elif name:
-        labels.label_from_array(stack, name, values(name), options.label_type, stack.path)
+        labels.label_from_array(stack, name, values(name), options, stack.path)
 
 
 def open_npy(path: str, _: str = "") -> np.ndarray:

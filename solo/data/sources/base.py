@@ -4,7 +4,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from solo.data.infer.description import Description
 from solo.data.sources.targets import ABSENT, Targets
 from solo.data.sources.text import Coded, Names, composed
 from solo.errors import DataError
+
+if TYPE_CHECKING:
+    from solo.data.sources.columns import TableRows
 
 __all__ = ["ArraySource", "Chain", "Names", "Source", "Subset", "composed", "share_of_each_class"]
 
@@ -32,6 +35,7 @@ class Source(ABC):
     # (N, 2) in a pack: the length and the digest of the file that each image was made from
     made_from: np.ndarray | None = None
     shuffles = True  # whether it is quick to read in any order
+    table: "TableRows | None" = None  # the rows that describe these images, if a table does
     description = Description()  # where each of these came from
 
     def __len__(self) -> int:

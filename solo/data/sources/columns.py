@@ -1,128 +1,137 @@
-"""Which of a table's columns hold the labels, the groups and the splits."""
+"""Giving a source what the columns of its table say, as `infer/columns.py` reads them."""
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import islice
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from solo.data.infer.cells import is_missing
+from solo.data.infer.columns import Columns, Roles, guess_roles, split_of_flag
+from solo.data.infer.description import Part, some
 from solo.data.sources import labels
-from solo.data.sources.base import Source
+from solo.data.sources.base import Chain, Source, Subset
 from solo.data.sources.finder import Finder
-from solo.data.sources.folders import Files, is_image
-from solo.data.sources.naming import MASK_WORDS
+from solo.data.sources.folders import Files
+from solo.data.sources.list_format import NO_HINTS, Hints
 from solo.data.sources.options import ReadOptions, option
-from solo.data.sources.splits import are_splits, split_word
-from solo.data.sources.targets import ABSENT, Masks
-from solo.data.sources.text import Coded, Names, id_of, words
-from solo.errors import ConfigError, did_you_mean, log
-
-Columns = Mapping[str, Iterable[str]]  # by their headers; each can be read many times
-
-_LABEL = re.compile(r"(label|class|category|target)(s|es|[ _]?(name|id))?", re.IGNORECASE)
-_SPLIT_WORDS = {"split", "set", "subset", "partition", "phase", "dataset", "usage"}
-_FEW_ROWS = 20  # too few to tell anything from how often values repeat
-_CELLS_TRIED = 200
+from solo.data.sources.splits import ALL, unified
+from solo.data.sources.targets import ABSENT, Masks, rows_at
+from solo.data.sources.text import Coded, Names
+from solo.errors import DataError, log
 
 
-def named_column(
-    headers: Sequence[str], wanted: str, setting: str, where: str, optional: bool = False
-) -> str | None:
-    """The header that the user means by `wanted`. Only if `optional` can there be none."""
-    alike = [header for header in headers if header.casefold() == wanted.strip().casefold()]
-    if wanted in headers or alike:
-        return wanted if wanted in headers else alike[0]
-    if optional:
-        return None
-    advice = did_you_mean(wanted, headers) or f" Its columns are {_listed(headers)}."
-    raise ConfigError(f"{option(setting)}: {where} has no column {wanted!r}.{advice}")
+@dataclass(frozen=True)
+class Table:
+    """A table that was read. Its columns are loaded again only to be copied into a list."""
+
+    where: str
+    length: int
+    roles: Roles
+    label_copy: str | None
+    load: Callable[[], Columns]
 
 
-def _listed(headers: Sequence[str]) -> str:
-    return ", ".join(headers[:12]) + (", ..." if len(headers) > 12 else "")
+@dataclass(frozen=True)
+class TableRows:
+    """Where the rows of some images are, counted through all `tables`.
+
+    `rows` is None if the images are those rows in their order, and `ABSENT` for one without a row.
+    """
+
+    tables: Sequence[Table]
+    rows: np.ndarray | None = None
+
+
+def table_rows(source: Source, positions: np.ndarray) -> TableRows:
+    """The rows that describe the images of `source` at `positions`, which may be `ABSENT`."""
+    if table := source.table:
+        own = table.rows
+        rows = positions if own is None else rows_at(own, positions, ABSENT)
+        return TableRows(table.tables, rows)
+    if isinstance(source, Subset):
+        return table_rows(source.whole, rows_at(source.indexes, positions, ABSENT))
+    tables: list[Table] = []
+    rows = np.full(len(positions), ABSENT)
+    if isinstance(source, Chain):
+        for part, start in zip(source.parts, source.starts, strict=False):
+            inside = (positions >= start) & (positions < start + len(part))
+            found = table_rows(part, positions[inside] - start)
+            assert found.rows is not None
+            before = sum(each.length for each in tables)
+            rows[inside] = np.where(found.rows == ABSENT, ABSENT, found.rows + before)
+            tables += found.tables
+    return TableRows(tables, rows)
 
 
 def annotate(
-    source: Source, columns: Columns, options: ReadOptions, where: str, finder: Finder
+    source: Source,
+    columns: Columns,
+    options: ReadOptions,
+    where: str,
+    finder: Finder,
+    *,
+    hints: Hints = NO_HINTS,
+    semicolons: bool = False,
+    reload: Callable[[], Columns] | None = None,
 ) -> None:
-    """Give `source` what the columns beside its paths say. `finder` is for paths of masks."""
-    others = dict(columns)
-    asked = _asked_label_columns(list(columns), options, where)
-    if options.group_column:
-        name = named_column(
-            list(columns), options.group_column, "group_column", where, options.for_validation
+    """Give `source` its labels, masks, groups and splits.
+
+    Args:
+        source: the images, one for each row.
+        columns: the columns beside them.
+        options: what the user has stated.
+        where: the table, for messages.
+        finder: for the paths of masks.
+        hints: what a list that solo wrote says of its columns.
+        semicolons: whether semicolons separate its cells.
+        reload: gives the columns again. Without it, they stay in memory.
+    """
+    roles = guess_roles(columns, options, where, hints, semicolons)
+    load = reload or functools.partial(dict, columns)
+    source.table = TableRows([Table(where, len(source), roles, hints.label_copy, load)])
+    if roles.groups:
+        source.groups = labels.group_ids(columns[roles.groups])
+        source.describe(groups=_part(roles.groups, "group_column"))
+    if roles.splits:
+        source.splits = _splits(roles.splits, columns[roles.splits])
+        source.describe(splits=_part(roles.splits, "split_column"))
+    if roles.masks:
+        source.targets = _masks(columns[roles.masks], finder)
+        source.describe(masks=Part("column", f"the column {roles.masks}"))
+    if roles.labels:
+        if hints.label_copy and not options.label_columns:
+            _refuse_differing(columns, roles.labels.columns[0], hints.label_copy, where)
+        coded = {header: Coded.of(columns[header]) for header in roles.labels.columns}
+        labels.apply_labels(source, coded, roles.labels, verbatim="label_type" in hints.keys)
+        labels.describe_labels(source, roles.labels)
+    if roles.undecided:
+        log.warning(
+            f"{where} is read without labels, because no column is headed `label`. Set "
+            f"{option('label_column')} to one or more of {some(roles.undecided, 12)}."
         )
-        if name:
-            source.groups = labels.group_ids(others.pop(name))
-    for name in list(others):
-        if name not in asked and _may_hold_splits(name, others[name]):
-            coded = Coded.of(others[name])
-            if are_splits(coded.values):
-                source.splits = coded.renamed(value or "other" for value in coded.values)
-                del others[name]
-    chosen = asked or _found_label_columns(others, len(source), where)
-    if len(chosen) == 1 and _are_paths(columns[chosen[0]]):
-        source.targets = _masks(columns[chosen[0]], finder)
-    elif chosen:
-        its_columns = {name: columns[name] for name in chosen}
-        labels.label_from_text(source, its_columns, options.label_type, where)
 
 
-def _may_hold_splits(header: str, cells: Iterable[str]) -> bool:
-    """By its header, or because it holds nothing but words such as `train` and `test`."""
-    if _SPLIT_WORDS.intersection(words(header)):
-        return True
-    first = set(islice(cells, _CELLS_TRIED)) - {""}
-    only_splits = all(cell.lower() == split_word(cell) for cell in first)
-    return bool(first) and only_splits and not _LABEL.fullmatch(header)
+def _part(header: str, key: str) -> Part:
+    return Part("column", f"the column {header}", {key: header})
 
 
-def _asked_label_columns(headers: list[str], options: ReadOptions, where: str) -> list[str]:
-    wanted = []
-    for name in options.label_columns:
-        wanted += [name] if name in headers else name.split(",")
-    found = [
-        named_column(headers, n, "label_column", where, options.for_validation) for n in wanted
-    ]
-    return [name for name in found if name]
+def _splits(header: str, column: Iterable[str]) -> Coded:
+    coded = Coded.of(column)
+    names = [split_of_flag(header, cell) or "other" for cell in coded.values]
+    return unified(coded.renamed("" if name == ALL else name for name in names))
 
 
-def _found_label_columns(columns: Columns, rows: int, where: str) -> list[str]:
-    named = [name for name in columns if _LABEL.fullmatch(name)]
-    named += [n for n in columns if MASK_WORDS.intersection(words(n)) and _are_paths(columns[n])]
-    if named:
-        return named[:1]
-    usable = [name for name, cells in columns.items() if _may_hold_labels(cells, rows)]
-    if len(usable) == 1 and not usable[0].isdecimal():  # columns without headers are numbered
-        log.warning("%s: the column %r is taken for the labels.", where, usable[0])
-    if len(usable) < 2 or all(labels.yes_or_no(columns[name]) is not None for name in usable):
-        return usable
-    log.warning(
-        f"{where} is read without labels, because none of its columns ({_listed(usable)}) is "
-        f"headed `label`. Set {option('label_column')} to one of them, or to several."
-    )
-    return []
-
-
-def _may_hold_labels(cells: Iterable[str], rows: int) -> bool:
-    """A column in which no value comes twice counts or describes the rows, unless it measures."""
-    first = [cell for cell in islice(cells, _CELLS_TRIED) if cell]
-    if not any(cells):
-        return False
-    if rows < _FEW_ROWS or len(set(first)) < len(first) or _are_paths(first):
-        return True
-    if any(labels.number(cell) % 1 > 0 for cell in first):
-        return True
-    ids = np.fromiter((id_of(cell.encode(errors="replace")) for cell in cells), np.int64)
-    return len(np.unique(ids)) < rows
-
-
-def _are_paths(cells: Iterable[str]) -> bool:
-    first = list(islice((cell for cell in cells if not labels.is_missing(cell)), _CELLS_TRIED))
-    return bool(first) and all(map(is_image, first))
-
-
-def _masks(cells: Iterable[str], finder: Finder) -> Masks:
-    known = np.fromiter((not labels.is_missing(cell) for cell in cells), bool)
-    files = Files(finder.root, Names(finder.path(cell) or cell for cell in cells))
+def _masks(column: Iterable[str], finder: Finder) -> Masks:
+    known = np.fromiter((not is_missing(cell) for cell in column), bool)
+    files = Files(finder.root, Names(finder.path(cell) or cell for cell in column))
     return Masks.at(files, np.where(known, np.arange(len(known)), ABSENT))
+
+
+def _refuse_differing(columns: Columns, header: str, copy: str, where: str) -> None:
+    for ours, theirs in zip(columns[header], columns[copy], strict=True):
+        if ours != theirs:
+            raise DataError(
+                f"{where} has {ours!r} under {header!r} beside {theirs!r} under {copy!r}. Set "
+                f"{option('label_column')} to the column that was corrected."
+            )

@@ -1,17 +1,22 @@
 """Tables that list images: text, CSV and JSON Lines files, with any labels beside the paths."""
 
+import functools
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from itertools import islice, zip_longest
 
+from solo.data.infer.columns import Columns, named_column
+from solo.data.infer.description import Part
 from solo.data.sources.base import Source
-from solo.data.sources.columns import annotate, named_column
+from solo.data.sources.columns import annotate
 from solo.data.sources.finder import Finder, IdFinder, nearby_folders
-from solo.data.sources.folders import Files
+from solo.data.sources.folders import Files, is_image
+from solo.data.sources.list_format import Hints, is_hint
 from solo.data.sources.naming import MASK_WORDS
 from solo.data.sources.options import DEFAULTS, ReadOptions, option
-from solo.data.sources.table_files import Row, rows_of, separators_of
+from solo.data.sources.repeats import without_conflicts
+from solo.data.sources.table_files import SPACES, Row, rows_of, separators_of
 from solo.data.sources.text import Names, in_chunks, packed, words
 from solo.errors import ConfigError, DataError
 from solo.progress import activity
@@ -19,8 +24,13 @@ from solo.progress import activity
 SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".jsonl", ".ndjson")
 _TRIED_ROWS = 200
 _SEARCHED_ROWS = 12  # for ids, each of which takes many tries
+_PATH_WORDS = {"path", "file", "filename", "filepath", "image", "img", "id", "name"}
 
 Rows = list[Row]
+
+
+class NotAboutImages(DataError):
+    """A table in which nothing even looks like an image's name."""
 
 
 @dataclass(frozen=True)
@@ -36,37 +46,105 @@ class Layout:
 
 def read_list(path: str, options: ReadOptions = DEFAULTS) -> Source:
     """Relative paths start in `options.root`, or else in the table's folder or the current one."""
-    samples = {
-        separator: list(islice(rows_of(path, separator), _TRIED_ROWS))
-        for separator in separators_of(path)
-    }
-    layout = find_layout(samples, path, options)
+    layout = find_layout(_samples(path), path, options)
     with activity(f"Reading {path}"):
-        return from_rows(rows_of(path, layout.separator), layout, path, options)
+        reload = functools.partial(_reloaded, path, layout)
+        return from_rows(rows_of(path, layout.separator), layout, path, options, reload)
 
 
-def from_rows(rows: Iterable[Row], layout: Layout, path: str, options: ReadOptions) -> Source:
-    columns = _columns(_image_rows(rows, layout, path))
-    headers = _headers(layout.header, len(columns))
-    source = Files(layout.finder.root, columns[layout.column])
-    others = dict(zip(headers, columns, strict=True))
-    del others[headers[layout.column]]
-    annotate(source, others, options, path, Finder(layout.finder.root))
-    return source
+def _samples(path: str) -> dict[str, Rows]:
+    """The first rows under each separator. A wrong one may make a good file look damaged."""
+    samples: dict[str, Rows] = {}
+    errors = []
+    for separator in separators_of(path):
+        samples[separator] = []
+        try:
+            samples[separator] += islice(rows_of(path, separator, _TRIED_ROWS), _TRIED_ROWS)
+        except DataError as error:
+            errors.append(error)
+    if errors and (len(errors) == len(samples) or not _mentions_images(samples)):
+        raise errors[0]
+    return samples
 
 
-def _image_rows(rows: Iterable[Row], layout: Layout, path: str) -> Iterator[list[str]]:
-    """The rows below the header, each with a true path in place of what names its image."""
+def _mentions_images(samples: dict[str, Rows]) -> bool:
+    return any(is_image(cell) for rows in samples.values() for _, row in rows for cell in row)
+
+
+def from_rows(
+    rows: Iterable[Row],
+    layout: Layout,
+    path: str,
+    options: ReadOptions,
+    reload: Callable[[], Columns] | None = None,
+) -> Source:
+    """The images that a table lists, with what its other columns say.
+
+    Args:
+        rows: all its rows.
+        layout: from `find_layout`.
+        path: the file, for messages.
+        options: what the user has stated.
+        reload: gives its columns again, so that they need not stay in memory.
+    """
+    columns = _by_header(_image_rows(rows, layout, path, layout.finder.path), layout)
+    path_header = list(columns)[layout.column]
+    files = Files(layout.finder.root, columns.pop(path_header))
+    annotate(
+        files,
+        {header: column for header, column in columns.items() if not is_hint(header)},
+        options,
+        path,
+        Finder(layout.finder.root),
+        hints=Hints.of(layout.header),
+        semicolons=layout.separator == ";",
+        reload=reload,
+    )
+    if layout.header:
+        files.describe(images=Part("column", f"the column {path_header}"))
+    return without_conflicts(files, layout.header, options, path)
+
+
+def _reloaded(path: str, layout: Layout) -> Columns:
+    """The columns as the file has them, with that of the paths if it has a name of its own."""
+    columns = _by_header(_image_rows(rows_of(path, layout.separator), layout, path, str), layout)
+    path_header = list(columns)[layout.column]
+    if path_header.isdecimal() or path_header == "path" or Hints.of(layout.header).keys:
+        del columns[path_header]
+    return {header: column for header, column in columns.items() if not is_hint(header)}
+
+
+def _by_header(rows: Iterable[list[str]], layout: Layout) -> dict[str, Names]:
+    columns = _columns(rows)
+    return dict(zip(_headers(layout.header, len(columns)), columns, strict=True))
+
+
+def _image_rows(
+    rows: Iterable[Row], layout: Layout, path: str, find: Callable[[str], str | None]
+) -> Iterator[list[str]]:
+    """The rows below the header, each with what `find` makes of the cell that names its image."""
+    width = len(layout.header)
     for line, cells in rows:
-        is_header = [cell.lstrip("\ufeff") for cell in cells] == layout.header  # of a joined list
-        if line < layout.first_line or is_header:
+        if line < layout.first_line:
             continue
-        cell = _cell(cells, layout.column).lstrip("\ufeff")
-        found = layout.finder.path(cell)
+        cells[0] = cells[0].lstrip("\ufeff")  # of lists that were joined end to end
+        if cells == layout.header:
+            continue
+        cell = _cell(cells, layout.column)
+        found = find(cell)
         if found is None:
             raise DataError(f"{path}, line {line}: {cell!r} is not an image's path.")
+        if layout.separator == SPACES:
+            width = width or len(cells)
+        if len(cells) != width and (
+            layout.separator == SPACES or (width > 1 and any(cells[width:]))
+        ):
+            raise DataError(
+                f"{path}, line {line}: {len(cells)} cells, where the table has {width} columns. "
+                "Put quotation marks around a cell that holds the separator."
+            )
         cells[layout.column] = found
-        yield cells + [""] * (len(layout.header) - len(cells))
+        yield cells + [""] * (width - len(cells))
 
 
 def _columns(rows: Iterable[list[str]]) -> list[Names]:
@@ -99,7 +177,7 @@ def _cell(cells: list[str], column: int) -> str:
 def find_layout(samples: dict[str, Rows], path: str, options: ReadOptions) -> Layout:
     """The reading under which the most files exist. `samples` has each separator's first rows."""
     if not any(cells for rows in samples.values() for _, cells in rows):
-        raise DataError(f"{path} is empty, so it names no image.")
+        raise NotAboutImages(f"{path} is empty, so it names no image.")
     home = os.path.dirname(path)
     roots = [home, os.getcwd()]
     if options.root:
@@ -107,7 +185,7 @@ def find_layout(samples: dict[str, Rows], path: str, options: ReadOptions) -> La
         if not os.path.isdir(home):
             raise ConfigError(f"{option('root')}: there is no folder {home}.")
         roots = [home, *roots] if options.for_validation else [home]
-    wanted = _wanted_columns(samples, path, options)
+    wanted = _wanted_columns(samples, path, _with_hinted_paths(samples, options))
     layout = _best_layout([Finder(root) for root in dict.fromkeys(roots)], samples, wanted)
     if layout:
         return layout
@@ -122,10 +200,20 @@ def find_layout(samples: dict[str, Rows], path: str, options: ReadOptions) -> La
                     rows = few[layout.separator]
                     finder.leave_out_rivals([_cell(c, layout.column) for _, c in rows], path)
                     return layout
-    raise DataError(
+    headers = {cell for rows in samples.values() for _, cells in rows[:1] for cell in cells}
+    raise (DataError if _mentions_images(samples) or "file_name" in headers else NotAboutImages)(
         f"{path} names no image that exists in {home}. Set {option('root')} to the folder in "
         f"which its paths start, and {option('path_column')} to their column."
     )
+
+
+def _with_hinted_paths(samples: dict[str, Rows], options: ReadOptions) -> ReadOptions:
+    """A list that solo wrote has whole paths, whichever column named its images before."""
+    for rows in samples.values():
+        for _, cells in rows[:1]:
+            if column := Hints.of(cells).keys.get("path_column"):
+                return replace(options, path_column=column)
+    return options
 
 
 def _wanted_columns(
@@ -159,6 +247,8 @@ def _best_layout(
     best_score = (False, 0)
     for finder in finders:
         for separator, rows in samples.items():
+            if separator == SPACES and len({len(cells) for _, cells in rows[2:]}) > 1:
+                continue
             for column in sorted(column for other, column in wanted if other == separator):
                 cells = [_cell(row, column) for _, row in rows]
                 # Distinct ones, since labels 0 and 1 may look like the ids of 0.png and 1.png.
@@ -180,4 +270,11 @@ def _layout(finder: Finder, separator: str, column: int, rows: Rows, existing: s
         first -= 1
     # A row of units, with nothing in this column, may stand between the header and the images.
     above = [cells for _, cells in rows[max(first - 2, 0) : first] if _cell(cells, column)]
-    return Layout(finder, separator, column, above[-1] if above else [], rows[first][0])
+    header = above[-1] if above else []
+    # R and CelebA give the first column no header.
+    lacks_first = column == 0 and all(len(row) == len(header) + 1 for _, row in rows[first:])
+    if lacks_first and len(header) > 1 and _PATH_WORDS.isdisjoint(words(header[0])):
+        header = ["", *header]
+    elif separator == SPACES and len(header) == 1:  # a count of the rows
+        header = []
+    return Layout(finder, separator, column, header, rows[first][0])

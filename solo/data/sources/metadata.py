@@ -7,12 +7,14 @@ import numpy as np
 
 from solo.batch import NO_LABEL
 from solo.data.sources.base import NO_GROUP, Chain, Source
+from solo.data.sources.columns import table_rows
 from solo.data.sources.identity import name_ids
-from solo.data.sources.lists import read_list
+from solo.data.sources.lists import NotAboutImages, read_list
 from solo.data.sources.options import ReadOptions
+from solo.data.sources.splits import split_names
 from solo.data.sources.targets import ABSENT, Masks, rows_at
 from solo.data.sources.text import Coded
-from solo.errors import DataError, log
+from solo.errors import log
 
 _NAMES = ("metadata.csv", "metadata.jsonl")
 
@@ -24,7 +26,7 @@ def with_metadata(images: Source, root: str, paths: Sequence[str], options: Read
         if path.rpartition("/")[2].lower() in _NAMES:
             try:
                 tables.append(read_list(os.path.join(root, path), options))
-            except DataError as error:
+            except NotAboutImages as error:
                 log.warning(f"{path} is ignored. {error}")
     if not tables:
         return images
@@ -32,15 +34,23 @@ def with_metadata(images: Source, root: str, paths: Sequence[str], options: Read
     if isinstance(table.targets, Masks):  # which the folder's listing took for images
         return table
     rows = _rows_of(images, table)
+    about = table.description
+    images.table = table_rows(table, rows)
+    images.describe(" ".join(about.notes))
+    if unlisted := int((rows == ABSENT).sum()):
+        images.describe(f"The metadata lists all images but {unlisted:,}.")
     if table.labelled or table.targets:
         images.labels = rows_at(table.labels, rows, NO_LABEL)
         images.classes = table.classes
         images.targets = table.targets and table.targets.take(rows)
+        images.describe(labels=about.labels)
     if table.groups is not None:
         images.groups = rows_at(table.groups, rows, NO_GROUP)
-    if table.splits:
+        images.describe(groups=about.groups)
+    if table.splits and (len(split_names(table)) > 1 or not images.splits):
         codes, names = table.splits
         images.splits = Coded(rows_at(codes, rows, len(names)), [*names, "other"])
+        images.describe(splits=about.splits)
     return images
 
 

@@ -1,13 +1,20 @@
 """How to read a collection: which columns of a table, and which split."""
 
+import functools
 import os
 from dataclasses import dataclass, fields, replace
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from solo.config.blocks.data import Data, LabelType
 from solo.errors import ConfigError
 
 __all__ = ["ReadOptions"]
+
+_CHOICES = {
+    "label_type": (*get_args(LabelType), "none"),
+    "empty_labels": ("auto", "absent", "unknown"),
+    "decimal_mark": ("auto", "point", "comma"),
+}
 
 
 @dataclass(frozen=True)
@@ -18,7 +25,12 @@ class ReadOptions:
     path_column: str | None = None
     label_column: str | list[str] | None = None
     group_column: str | None = None
-    label_type: LabelType = "auto"
+    split_column: str | None = None
+    label_type: LabelType | Literal["none"] = "auto"
+    missing_labels: str | list[str] | None = None
+    empty_labels: Literal["auto", "absent", "unknown"] = "auto"
+    label_separator: str | None = None
+    decimal_mark: Literal["auto", "point", "comma"] = "auto"
     masks: str | None = None
     mask_values: str | None = None
     split: str | None = None
@@ -28,13 +40,13 @@ class ReadOptions:
     for_validation: bool = False
 
     def __post_init__(self) -> None:
-        if self.label_type not in get_args(LabelType):
-            choices = ", ".join(get_args(LabelType))
-            raise ConfigError(f"{option('label_type')} is one of {choices}, not {self.label_type}.")
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise ConfigError(f"{option(name)} is one of {', '.join(choices)}, not {value}.")
 
     @classmethod
     def of(cls, data: Data[Any]) -> "ReadOptions":
-        return cls(**{name: getattr(data, name) for name in NAMES})
+        return cls(**{name: getattr(data, name) for name in NAMES if hasattr(data, name)})
 
     @classmethod
     def take_from(cls, arguments: dict[str, Any]) -> "ReadOptions":
@@ -65,6 +77,13 @@ class ReadOptions:
         if isinstance(self.label_column, str):
             return [self.label_column]
         return list(self.label_column or ())
+
+    @functools.cached_property
+    def missing_marks(self) -> frozenset[str]:
+        """The cells that `missing_labels` lists."""
+        given = self.missing_labels
+        marks = given if isinstance(given, list) else str(given or "").split(",")
+        return frozenset(str(mark).strip() for mark in marks) - {""}
 
 
 NAMES = tuple(field.name for field in fields(ReadOptions) if field.name != "for_validation")

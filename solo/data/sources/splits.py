@@ -7,7 +7,7 @@ import numpy as np
 from solo.data.sources.base import Source, Subset
 from solo.data.sources.options import option
 from solo.data.sources.text import Coded, words
-from solo.errors import ConfigError
+from solo.errors import ConfigError, did_you_mean
 
 TRAIN = "train"
 VAL = "val"
@@ -20,6 +20,8 @@ _SPELLINGS = {
     "unlabeled": ("unlabeled", "unlabelled"),
 }
 _ROLES = {word: role for role, spellings in _SPELLINGS.items() for word in spellings}
+# `dev`, `eval`, `holdout` and `trainval` may each stand beside another split of their role.
+_SYNONYMS = {word: _ROLES[word] for word in _ROLES.keys() - {"dev", "eval", "holdout", "trainval"}}
 
 
 def split_word(name: str) -> str:
@@ -44,6 +46,24 @@ def are_splits(names: Iterable[str]) -> bool:
         if len(roles) > 1 and (TRAIN in roles or all(map(role, named))):
             return True
     return False
+
+
+def unified(splits: Coded) -> Coded:
+    """With one name for `val`, `Val` and `validation`: the one that most images have."""
+    counts = np.bincount(splits.codes, minlength=len(splits.values))
+    plain = [_SYNONYMS.get(name.casefold(), name.casefold()) for name in splits.values]
+    commonest = {plain[code]: splits.values[code] for code in np.argsort(counts, kind="stable")}
+    return splits.renamed(commonest[name] for name in plain)
+
+
+def misspelt_split(splits: Coded) -> tuple[str, str] | None:
+    """A name such as `trian`, and the name that it is nearly."""
+    known = [name for name in splits.values if role(name)]
+    for name in splits.values:
+        for other in () if role(name) else known:
+            if abs(len(name) - len(other)) < 2 and did_you_mean(name, [other]):
+                return name, other
+    return None
 
 
 def put_in_split(source: Source, name: str) -> None:
@@ -95,8 +115,6 @@ def choose_split(
     if asked and (name := find_split(source, asked)):
         return take_split(source, name)
     if asked == ALL or (not asked and len(names) < 2):
-        return source
-    if not names and setting == "val_split":
         return source
     if not names:
         raise ConfigError(f"{option(setting)} is {asked}, but {key} holds no splits. Leave it out.")

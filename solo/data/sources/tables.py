@@ -4,6 +4,7 @@ import json
 import os
 import threading
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -11,9 +12,9 @@ import numpy as np
 
 from solo.batch import NO_LABEL
 from solo.data.decode.decoder import UnreadableImage, read_file
+from solo.data.infer.columns import named_column
 from solo.data.sources import arrays, labels, lists
 from solo.data.sources.base import Names, Source
-from solo.data.sources.columns import named_column
 from solo.data.sources.folders import top_folders
 from solo.data.sources.options import DEFAULTS, ReadOptions
 from solo.data.sources.splits import are_splits
@@ -121,7 +122,8 @@ class ParquetImages(Source):
             self._annotate(file, options)
 
     def _named(self, names: list[str], wanted: str, setting: str, options: ReadOptions) -> Any:
-        return named_column(names, wanted, setting, self.path, options.for_validation)
+        optional = options.for_validation and setting == "path_column"
+        return named_column(names, wanted, setting, self.path, optional)
 
     def _annotate(self, file: Any, options: ReadOptions) -> None:
         names = file.schema_arrow.names
@@ -141,8 +143,8 @@ class ParquetImages(Source):
         if chosen:
             columns = {name: cells(name) for name in chosen}
             is_named = "names" in features.get(chosen[0], {}) and options.label_type == "auto"
-            label_type = "classes" if is_named else options.label_type
-            labels.label_from_text(self, columns, label_type, self.path)
+            stated = replace(options, label_type="classes", missing_labels="empty")
+            labels.label_from_text(self, columns, stated if is_named else options, self.path)
         if options.group_column:
             group = self._named(names, options.group_column, "group_column", options)
             self.groups = labels.group_ids(cells(group)) if group else None
