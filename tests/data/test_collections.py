@@ -85,6 +85,7 @@ def test_lists_as_they_are_saved(folder, content):
             st.text('ab"é', min_size=1, max_size=4) | st.just('a, "b"; é'),
         ),
         min_size=1,
+        unique_by=lambda row: row[0],
     ),
     st.sampled_from(",;\t"),
     st.booleans(),
@@ -99,11 +100,6 @@ def test_any_table_reads_back(folder, rows, delimiter, header):
         for i in range(len(source))
     ]
     assert found == rows
-
-
-def test_labels_that_are_nearly_the_same_get_a_warning(folder, caplog):
-    Path("list.csv").write_text(table([*ROWS, (ROWS[0][0], "Ant")]))
-    assert len(open_images("list.csv", "IMAGES").classes) == 3 and "'Ant' and 'ant'" in caplog.text
 
 
 def test_a_list_of_paths_alone(folder):

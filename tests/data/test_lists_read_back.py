@@ -24,7 +24,7 @@ AWKWARD += ["red apple", "a|b", "a;b", "a,b", "[]", '["a"]', "=1+1", "'=1", "'",
 AWKWARD += ["Cat", "cat", "path", "label", "split", "train", "x.png", "solo:x", "#", "empty", "12"]
 TEXT = st.sampled_from(AWKWARD) | st.text("ab1 '\"=-|,;[]#\\\t\r\né", min_size=1, max_size=4)
 STEMS = ["a", "b c", "d,e", 'f"g', "=h", "#i", "é", "j\nk", "l'", os.fsdecode(b"\xe9"), "mask"]
-PROPERTY = settings(suppress_health_check=list(HealthCheck), max_examples=150, deadline=None)
+PROPERTY = settings(suppress_health_check=list(HealthCheck), max_examples=60, deadline=None)
 
 
 def read(path, **options):

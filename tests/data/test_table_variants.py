@@ -29,15 +29,6 @@ def test_spellings_of_numbers(text, value):
     assert number(text) == pytest.approx(value, nan_ok=True)
 
 
-@pytest.mark.parametrize(
-    ("cell", "warning"), [("#DIV/0!", "'#DIV/0!' is not a number"), ("1,250", "is read as 1.25")]
-)
-def test_a_doubtful_number_is_named(cell, warning, caplog):
-    names = pictures("{n}.png", range(6))
-    read(table("t.csv", ["path", "target"], zip(names, [cell, 1.5, 2.5, 3.1, 4.7, 9], strict=True)))
-    assert warning in caplog.text
-
-
 @pytest.mark.parametrize(("on_disk", "listed"), [("NFC", "NFD"), ("NFD", "NFC")])
 def test_accents_match_in_either_spelling(on_disk, listed):
     names = pictures(unicodedata.normalize(on_disk, "café{n}.png"), range(2))

@@ -136,9 +136,8 @@ def _image_rows(
             raise DataError(f"{path}, line {line}: {cell!r} is not an image's path.")
         if layout.separator == SPACES:
             width = width or len(cells)
-        if len(cells) != width and (
-            layout.separator == SPACES or (width > 1 and any(cells[width:]))
-        ):
+        has_more = width > 1 and any(cells[width:])
+        if has_more or (layout.separator == SPACES and len(cells) != width):
             raise DataError(
                 f"{path}, line {line}: {len(cells)} cells, where the table has {width} columns. "
                 "Put quotation marks around a cell that holds the separator."
