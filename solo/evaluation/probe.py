@@ -55,7 +55,9 @@ class Examples:
         for start in range(0, len(self.feats), size):
             rows = slice(start, start + size)
             targets = self.targets[rows]
-            yield rows, F.one_hot(targets, self.outputs).float() if targets.dim() == 1 else targets
+            if targets.dim() == 1:
+                targets = targets[:, None] == torch.arange(self.outputs, device=targets.device)
+            yield rows, targets.float()
 
 
 def fit_probe(examples: Examples, groups: np.ndarray, device: torch.device = _CPU) -> Head:
