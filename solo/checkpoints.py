@@ -12,7 +12,7 @@ import torch
 from solo.errors import DataError
 from solo.files import check_version
 
-FORMAT_VERSION = 2  # in version 1, a backbone's spec lacks the fields from `input_width` on
+FORMAT_VERSION = 3  # `BackboneSpec` says which of its fields the earlier versions lack
 
 # Before 1.6, torch saved plain pickles, as MoCo's are. Their objects cannot be listed beforehand.
 _OLD_MAGIC = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)

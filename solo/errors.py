@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import re
 import signal
 from collections.abc import Iterable
 from importlib import import_module
@@ -10,6 +11,10 @@ from typing import Any
 __all__ = ["ConfigError", "DataError", "Interrupted", "SoloError", "TrainingError"]
 
 log = logging.getLogger("solo")
+
+# Only CUDA's caching allocator has an exception class of its own. The rest raise RuntimeError.
+_OF_A_GPU = re.compile(r"CUDA (error: )?out of memory|CU[A-Z]+_STATUS_\w*ALLOC\w*_FAILED", re.I)
+_OF_THE_HOST = re.compile(r"DefaultCPUAllocator|std::bad_alloc|Cannot allocate memory")
 
 
 class SoloError(Exception):
@@ -50,6 +55,18 @@ class Interrupted(SystemExit):
 
     def __str__(self) -> str:
         return f"Stopped by {signal.Signals(self.args[0]).name}. {self.args[1]}".strip()
+
+
+def exhausted_memory(error: BaseException | None) -> str | None:
+    """Whose memory ran out, "GPU" or "machine", if that caused `error`."""
+    while error is not None:
+        text = str(error) if isinstance(error, RuntimeError | OSError) else ""
+        if isinstance(error, MemoryError) or _OF_THE_HOST.search(text):
+            return "machine"
+        if type(error).__name__ == "OutOfMemoryError" or _OF_A_GPU.search(text):
+            return "GPU"
+        error = error.__cause__
+    return None
 
 
 def extra(module: str, name: str, what: str) -> Any:

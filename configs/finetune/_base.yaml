@@ -1,6 +1,7 @@
 # solo-learn's protocol for a ViT from MAE. Give pretrained_feature_extractor=RUN.
 defaults: [../_views/plain]
 pretrained_feature_extractor: null
+data: {fit: center}
 finetune: true
 backbone: {kwargs: {drop_path_rate: 0.1}}
 optimizer: {name: adamw, global_batch_size: 512, lr: 5e-4, weight_decay: 0.05, layer_decay: 0.75}

@@ -9,7 +9,7 @@ method_kwargs:
   predictor_depth: 12
   predictor_num_heads: 16
   num_prototypes: 16384
-momentum: {base_tau: 0.999, final_tau: 1.0}
+momentum: {base_tau: 0.999, final_tau: 1.0, network: teacher}
 optimizer: {global_batch_size: 16384, lr: 0.001, lr_scaling: none}
 scheduler: {warmup_epochs: 641, warmup_start_lr: 0, min_lr: 1e-4}
 max_epochs: 6410

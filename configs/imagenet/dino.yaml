@@ -14,7 +14,7 @@ method_kwargs:
   teacher_temperature_interval: epoch
   freeze_last_layer: 1
   clip_grad: 3.0
-momentum: {base_tau: 0.996}
+momentum: {base_tau: 0.996, network: teacher}
 optimizer:
   name: adamw
   global_batch_size: 512

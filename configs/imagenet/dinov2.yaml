@@ -26,7 +26,7 @@ method_kwargs:
   clip_by: module
   koleo_group_size: 64
   koleo_eps_on: distance
-momentum: {base_tau: 0.992}
+momentum: {base_tau: 0.992, network: teacher}
 optimizer:
   global_batch_size: 2048
   lr: 0.002

@@ -22,7 +22,7 @@ method_kwargs:
   gram_start: 0.97
   gram_every: 1250
   gram_scale: 2
-momentum: {base_tau: 0.992}
+momentum: {base_tau: 0.992, network: teacher}
 optimizer:
   global_batch_size: 2048
   lr: 0.002

@@ -17,7 +17,7 @@ method_kwargs:
   teacher_temperature_interval: epoch
   center_all_patches: true
   freeze_last_layer: 1
-momentum: {base_tau: 0.996}
+momentum: {base_tau: 0.996, network: teacher}
 optimizer:
   global_batch_size: 1024
   lr: 5e-4

@@ -11,7 +11,7 @@ method_kwargs:
   mask_sampler: authors
   mask_group_size: 128
 augmentations: [{rrc: {crop_min_scale: 0.3}, crop_size: 224}]
-momentum: {base_tau: 0.996, schedule: linear}
+momentum: {base_tau: 0.996, schedule: linear, network: teacher}
 optimizer:
   global_batch_size: 2048
   lr: 1e-3

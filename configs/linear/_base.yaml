@@ -1,6 +1,7 @@
 # solo-learn's protocol, with more rates around its 0.1. Give pretrained_feature_extractor=RUN.
 defaults: [../_views/plain]
 pretrained_feature_extractor: null
+data: {fit: center}
 optimizer:
   name: sgd
   global_batch_size: 256

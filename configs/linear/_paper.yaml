@@ -2,6 +2,7 @@
 # data.val_path.
 defaults: [../_views/plain]
 pretrained_feature_extractor: null
+data: {fit: center}
 backbone: {network: paper}
 probe: {init_std: 0.01}
 optimizer: {weight_decay: 0}

@@ -52,6 +52,8 @@ def spec_for(
         std=data.std,
         value_range=list(data.value_range) if data.value_range else None,
         nodata=data.nodata,
+        fit=data.fit,
+        tile_size=None,
     )
     return own.attached_to(spec) if own else spec
 

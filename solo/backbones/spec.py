@@ -8,10 +8,11 @@ from typing import Any, Literal, NamedTuple, Self
 from torch import Tensor, nn
 
 from solo.config.blocks.views import Shape, as_shape, as_size
-from solo.config.convert import plain
+from solo.config.convert import convert, plain
 
 Weights = dict[str, Tensor]
 Network = Literal["student", "teacher"]
+Fit = Literal["center", "whole", "tiles"]
 
 OWN_PREFIX = "own/"  # before the name of a network that the user passed in
 MASK_TOKEN = "mask_token"  # its name in a checkpoint; it is no part of the backbone
@@ -23,7 +24,7 @@ class BackboneSpec:
     kwargs: dict[str, Any]
     stem: Literal["standard", "cifar", "cifar_padded"]
     input_size: int  # the side of a square input, or else its height
-    crop_pct: float  # evaluation takes the central square with this share of the shorter side
+    crop_pct: float  # the fit `center` takes this share of the sides of the largest central box
     mean: list[float]  # of pixels from 0 to 1
     std: list[float]
     # These came with version 2 of the stored formats.
@@ -31,6 +32,17 @@ class BackboneSpec:
     value_range: list[float] | None = None  # the stored values that become 0 and 1, if not usual
     nodata: float | Literal["detect"] | None = None  # as `data.nodata`
     eight_bit: bool = True  # it learned from 8-bit images, so deeper ones need a value range
+    # These came with version 3.
+    fit: Fit = "whole"  # how much of an image it sees outside training, as `--fit`
+    tile_size: int | None = None
+
+    @staticmethod
+    def from_dict(values: Any, key: str = "backbone") -> "BackboneSpec":
+        """The reverse of `to_dict`. What an earlier version stored keeps its meaning."""
+        spec: BackboneSpec = convert(values, BackboneSpec, key)
+        if "eight_bit" not in values:  # version 1, whose input is never rescaled unasked
+            spec = replace(spec, eight_bit=False)
+        return spec if "fit" in values else replace(spec, fit="center")
 
     @property
     def input_shape(self) -> tuple[int, int]:
@@ -67,6 +79,8 @@ class Stored(NamedTuple):
     network: Network | None = None  # which one this is, if the method has two
     released: Network | None = None  # which one its paper hands on
     mask_token: Tensor | None = None  # what its training put in place of a hidden patch
+    step: int | None = None  # of the checkpoint that it was read from
+    is_result: bool = False  # its run chose this network for all uses, with `momentum.network`
 
 
 @dataclass(frozen=True)
@@ -104,6 +118,6 @@ def is_own(name: str) -> bool:
 
 
 def crop_share(input_size: int | Shape) -> float:
-    """Photographs are evaluated on their central 87.5%, and small or oblong images whole."""
+    """Under the fit `center`: 87.5% for photographs, and all for a small or oblong input."""
     height, width = as_shape(input_size)
     return 1.0 if height <= 96 or height != width else 0.875

@@ -1,7 +1,9 @@
 """Reading any MODEL, and writing our own format: a folder of safetensors and JSON."""
 
 import contextlib
+import json
 import os
+from collections import OrderedDict
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from solo import checkpoints, files, rng
+from solo import checkpoints, files, rng, runs
 from solo.backbones import hub, importers
 from solo.backbones.build import build_backbone
 from solo.backbones.families import adapter_for
@@ -27,10 +29,9 @@ from solo.backbones.spec import (
     Weights,
     names_a_function,
 )
-from solo.config.convert import convert
-from solo.errors import ConfigError, DataError
+from solo.errors import ConfigError, DataError, log
 
-FORMAT_VERSION = 2  # version 1 lacks the spec's fields from `input_width` on
+FORMAT_VERSION = 3  # `BackboneSpec` says which of its fields the earlier versions lack
 EXPORTED = "solo"  # in an export's config.json, the key of our own description
 HEAD_TENSORS = "head_tensors"  # in that description, those that are no part of the backbone
 _ORIGIN = ("method", "network", "released")
@@ -43,7 +44,10 @@ _INPUT = (
     "value_range",
     "nodata",
     "eight_bit",
+    "fit",
+    "tile_size",
 )
+_RESIZING = {"interpolation": "bicubic", "antialias": True}  # the only one, stated for other tools
 _NO_HINTS = Hints()
 _MASK_TOKEN_FILE = "mask_token.safetensors"  # apart, so that the weights load strictly anywhere
 _HAD_MASK_TOKENS = ("ibot", "dinov2")  # in 0.1.0, which kept them in checkpoints only
@@ -53,7 +57,7 @@ Model = files.Place
 
 def describe(stored: Stored) -> dict[str, Any]:
     origin = {key: getattr(stored, key) for key in _ORIGIN}
-    return {"format_version": FORMAT_VERSION, **stored.spec.to_dict(), **origin}
+    return {"format_version": FORMAT_VERSION, **stored.spec.to_dict(), **_RESIZING, **origin}
 
 
 def save_backbone(folder: Path, stored: Stored, config: dict[str, Any] | None = None) -> None:
@@ -83,9 +87,12 @@ def _locate(model: Model, network: Network | None) -> Path:
         described = path.name in weight_files.WEIGHTS and path.with_name("config.json").is_file()
         return path.parent if described else path
     last = path / "last.ckpt"
-    for folder in () if network == "teacher" and last.is_file() else (path / "backbone", path):
+    if _is_unfinished_run(path):  # a backbone/ in it is from before the run was made longer
+        return last
+    for folder in (path / "backbone", path):
         if (folder / "config.json").is_file():
-            return folder
+            held = files.read_object(folder / "config.json").get("network") or "student"
+            return last if network and network != held and last.is_file() else folder
     if last.is_file():
         return last
     if (path / "args.json").is_file() and (newest := solo_learn.newest_checkpoint(path)):
@@ -95,11 +102,14 @@ def _locate(model: Model, network: Network | None) -> Path:
     raise DataError(f"{path} is not a run folder, a checkpoint, an export or a hub name.")
 
 
+def _is_unfinished_run(folder: Path) -> bool:
+    has_saved = (folder / runs.CONFIG).is_file() and (folder / "last.ckpt").is_file()
+    return has_saved and not runs.is_finished(folder)
+
+
 def _spec(values: Any, path: Path) -> BackboneSpec:
     try:
-        spec: BackboneSpec = convert(values, BackboneSpec, "backbone")
-        # Version 1 does not say what it learned from, so its input is never rescaled unasked.
-        return spec if "eight_bit" in values else replace(spec, eight_bit=False)
+        return BackboneSpec.from_dict(values)
     except ConfigError as error:
         raise DataError(f"{path} does not describe a backbone: {error}") from error
 
@@ -110,6 +120,8 @@ def read_model(model: Model, hints: Hints = _NO_HINTS) -> Stored:
         hints = replace(hints, name=own.name)
     path = _locate(model, hints.network)
     stored = _read_folder(path, hints) if path.is_dir() else _read_file(path, hints)
+    if stored.step is not None and _is_unfinished_run(Path(model).expanduser()):
+        log.warning(f"{model} has not finished, so these are its weights at step {stored.step}.")
     _check_finite(stored.weights, model)
     if hints.network and hints.network != (stored.network or "student"):
         raise DataError(f"{model} holds no {hints.network}'s weights.")
@@ -150,19 +162,56 @@ def _read_folder(folder: Path, hints: Hints) -> Stored:
     values = dict(config.get(EXPORTED, config))
     if "format_version" not in values:
         return importers.import_folder(folder, config, hints)
-    files.check_version(values, folder / "config.json", FORMAT_VERSION)
-    del values["format_version"]
-    origin = [values.pop(key, None) for key in _ORIGIN]
-    head = values.pop(HEAD_TENSORS, [])
+    described = _described(values, folder / "config.json")
     if "model_type" in config:  # exported for transformers, under its names for the tensors
         imported = importers.import_folder(folder, config, hints)
-        fed = {key: getattr(_spec(values, folder), key) for key in _INPUT}
-        spec = replace(imported.spec, **fed)
-        return Stored(spec, imported.weights, *origin)._replace(mask_token=imported.mask_token)
-    tensors = checkpoints.read_tensors(folder / "model.safetensors")
-    weights = {name: tensor for name, tensor in tensors.items() if name not in head}
-    stored = Stored(_spec(values, folder), weights, *origin)
-    return stored._replace(mask_token=_mask_token_of(folder, stored.method))
+        spec = replace(imported.spec, **{key: getattr(described.spec, key) for key in _INPUT})
+        mask_token = imported.mask_token
+        return described._replace(spec=spec, weights=imported.weights, mask_token=mask_token)
+    weights = _without_head(checkpoints.read_tensors(folder / "model.safetensors"), values)
+    return described._replace(weights=weights, mask_token=_mask_token_of(folder, described.method))
+
+
+def _described(description: dict[str, Any], path: Path) -> Stored:
+    """The reverse of `describe`, as yet without weights."""
+    files.check_version(description, path, FORMAT_VERSION)
+    for key, only in _RESIZING.items():
+        if description.get(key, only) != only:
+            raise DataError(f"{path} states {key} {description[key]}, but solo has only {only}.")
+    others = ("format_version", HEAD_TENSORS, *_RESIZING, *_ORIGIN)
+    spec = _spec({key: value for key, value in description.items() if key not in others}, path)
+    stored = Stored(spec, {}, *(description.get(key) for key in _ORIGIN))
+    return stored._replace(is_result=description["format_version"] >= 3)
+
+
+def _without_head(tensors: Weights, description: dict[str, Any]) -> Weights:
+    head = description.get(HEAD_TENSORS, [])
+    return {name: tensor for name, tensor in tensors.items() if name not in head}
+
+
+def save_state_dict(path: Path, tensors: Weights, description: dict[str, Any]) -> None:
+    """Write tensors with their description, where `load_state_dict(strict=True)` overlooks it:
+    in the header of a .safetensors file, or else in torch's metadata of a state dict."""
+    text = json.dumps(description)
+    state: Any = OrderedDict((name, _alone(tensor)) for name, tensor in tensors.items())
+    if path.suffix == ".safetensors":
+        safetensors.torch.save_file(state, path, {EXPORTED: text})
+    else:
+        state._metadata = {EXPORTED: {"description": text}}
+        torch.save(state, path)
+
+
+def description_in(path: Path, tensors: Any) -> dict[str, Any] | None:
+    """What `save_state_dict` stored beside these `tensors`, which were read from `path`."""
+    try:
+        if path.suffix == ".safetensors":
+            with safetensors.safe_open(path, "pt") as file:
+                text = (file.metadata() or {}).get(EXPORTED)
+        else:
+            text = getattr(tensors, "_metadata", {}).get(EXPORTED, {}).get("description")
+        return None if text is None else dict(json.loads(text))
+    except (AttributeError, TypeError, ValueError) as error:
+        raise DataError(f"{path} has a damaged description: {error}.") from error
 
 
 def _mask_token_of(folder: Path, method: str | None) -> torch.Tensor | None:
@@ -178,6 +227,10 @@ def _mask_token_of(folder: Path, method: str | None) -> torch.Tensor | None:
 def _read_file(path: Path, hints: Hints) -> Stored:
     is_index = path.name.endswith(weight_files.INDEX)
     checkpoint: Any = weight_files.read_shards(path) if is_index else checkpoints.read_tensors(path)
+    if description := description_in(path, checkpoint):
+        return _described(description, path)._replace(
+            weights=_without_head(checkpoint, description)
+        )
     if not (isinstance(checkpoint, dict) and "format_version" in checkpoint):
         return importers.import_checkpoint(path, checkpoint, hints)
     files.check_version(checkpoint, path, checkpoints.FORMAT_VERSION)
@@ -187,12 +240,14 @@ def _read_file(path: Path, hints: Hints) -> Stored:
     teacher = under(state, "momentum_backbone.")
     method = checkpoint.get("hyper_parameters", {}).get("cfg", {}).get("method")
     mask_token = state.get(MASK_TOKEN)
+    step = checkpoint.get("global_step")
     if not teacher:
-        return Stored(spec, student, method, mask_token=mask_token)
-    network = hints.network or "student"
+        return Stored(spec, student, method, mask_token=mask_token, step=step)
+    result = checkpoint.get("network")  # from version 3 on
+    network = hints.network or result or "student"
     released = checkpoint.get("released", "student")
     weights = teacher if network == "teacher" else student
-    return Stored(spec, weights, method, network, released, mask_token)
+    return Stored(spec, weights, method, network, released, mask_token, step, network == result)
 
 
 def load_weights(net: nn.Module, weights: Weights, origin: Model) -> None:
@@ -231,8 +286,8 @@ def load_backbone(
 ) -> nn.Module:
     """The backbone of a run, a checkpoint, an export or a hub name, in float32 and eval mode.
 
-    It maps normalised images (N, C, H, W) to features (N, D). Its `spec` holds the input size,
-    the mean and the standard deviation that it was trained with.
+    It maps normalised images (N, C, H, W) to features (N, D). Its `spec` describes its input:
+    the size, the fit, the value range, and the mean and standard deviation.
 
     Args:
         method: what trained a checkpoint of solo-learn's that has lost its args.json.

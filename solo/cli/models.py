@@ -13,6 +13,7 @@ from solo.files import printable
 _MODEL = ("network", "backbone", "method")
 _RUNNING = ("device", "batch_size", "workers", "size", "precision")
 _INPUT = ("fit", "tile_size", "value_range", "nodata")
+_FIT = "how much of an image it sees; default: the model's own, or else whole"
 _FORMATS = ("timm", "transformers", "onnx", "torchvision", "detectron2", "state_dict")
 
 
@@ -58,13 +59,13 @@ def model_command(
 def _add_running(group: Any) -> None:
     add = group.add_argument
     add("--size", type=_size, help="pixels, or HEIGHTxWIDTH; default: the model's own")
-    add("--fit", choices=("center", "whole", "tiles"), help="how much of an image it sees (center)")
+    add("--fit", choices=("center", "whole", "tiles"), help=_FIT)
     add("--tile-size", type=int, help="a tile's height in the image's pixels (as large as fits)")
     explanation = "the values that are black and white in images with over 8 bits"
     add("--value-range", type=float, nargs=2, metavar=("LOW", "HIGH"), help=explanation)
     add("--nodata", type=float, help="the value that marks missing pixels")
     add("--device", default="auto", help="cpu, cuda or cuda:N (auto)")
-    add("--batch-size", type=int, default=128, help="images at a time (128)")
+    add("--batch-size", type=int, help="images at a time (128; fewer above 224 px)")
     add("--workers", type=int, help="processes that read images (auto)")
     add("--precision", default="32-true", help="32-true, bf16-mixed, 16-mixed or auto (32-true)")
 
@@ -84,7 +85,10 @@ def add_commands(commands: Any) -> None:
 
     parser = model_command(commands, "search", _search, "list the images nearest to one")
     parser.add_argument("images", metavar="IMAGES", nargs="+", help=f"{IMAGES}; or embed's .npz")
-    parser.add_argument("--query", metavar="IMG", required=True, help="the image to look for")
+    how: Any = {"required": True, "action": "append"}
+    parser.add_argument(
+        "--query", metavar="IMG", help="an image to look for; may be repeated", **how
+    )
     parser.add_argument("--k", type=int, default=10, help="how many to list (10)")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
@@ -119,11 +123,17 @@ def _embed(args: argparse.Namespace) -> None:
 
 def _search(args: argparse.Namespace) -> None:
     options = model_options(args)
-    found = solo.search(args.model, args.images, args.query, args.k, **options)
+    each = solo.search(args.model, args.images, list(args.query), args.k, **options)
+    found = list(zip(args.query, each, strict=True))
     if args.json:
-        print(json.dumps([match._asdict() for match in found], indent=2))
-    else:
-        print("\n".join(f"{match.similarity:.4f}  {printable(match.path)}" for match in found))
+        rows = [match._asdict() | {"query": query} for query, matches in found for match in matches]
+        print(json.dumps(rows, indent=2))
+        return
+    for query, matches in found:
+        if len(found) > 1:
+            print(f"Nearest to {printable(query)}:")
+        for match in matches:
+            print(f"{match.similarity:.4f}  {printable(match.path)}")
 
 
 def _export(args: argparse.Namespace) -> None:

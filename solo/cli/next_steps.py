@@ -10,6 +10,7 @@ from pathlib import Path
 from solo import files, runs
 from solo.config import Config
 from solo.config.blocks.data import Data
+from solo.config.fields import AUTO
 
 _COLUMN_KEYS = ("root", "path_column", "label_column", "group_column", "split", "val_split")
 
@@ -59,7 +60,7 @@ def _evaluation(cfg: Config, folder: Path, own: dict[str, str]) -> dict[str, lis
         keys |= {"train_path": data.val_path, "val_path": None, "val_fraction": 0.5, "split": None}
     if data.label_type != "auto":
         keys["label_type"] = data.label_type
-    if data.fit != "center":
+    if data.fit != AUTO:
         keys["fit"] = data.fit
     linear += [f"data.{key}={_text(value)}" for key, value in keys.items() if value]
     linear += [f"backbone.name={name}" for name in own.values()]
@@ -73,7 +74,7 @@ def _text(value: object) -> str:
 
 
 def _flags(data: Data) -> list[str]:
-    flags = [] if data.fit == "center" else [f"--fit={data.fit}"]
+    flags = [] if data.fit == AUTO else [f"--fit={data.fit}"]
     if data.label_type != "auto":
         flags.append(f"--label-type={data.label_type}")
     for key in _COLUMN_KEYS[:-1]:

@@ -105,10 +105,17 @@ def _fit_data(data: Data, facts: Facts) -> None:
         data.value_range = None  # the measured mean and std take care of the scale
     if data.nodata == AUTO:
         data.nodata = "detect" if facts.deep or facts.gaps else None
+    if data.fit == AUTO:
+        data.fit = default_fit(data)
     if data.no_labels:
         data.num_classes = 0
     elif data.num_classes is None:
         data.num_classes = facts.num_classes
+
+
+def default_fit(data: Data) -> Literal["center", "whole"]:
+    """Published results on the known data sets are of the centre."""
+    return "whole" if data.dataset == "custom" else "center"
 
 
 def _asked_size(cfg: Config) -> int | Shape | None:

@@ -70,6 +70,7 @@ _DEFAULTS: Tree = {
         "scale_classifier_lr": True,
         "exclude_bias_n_norm_wd": False,
     },
+    "data": {"fit": "center"},
     "scheduler": {"warmup_epochs": 10},
     "knn_eval": {"distance_func": "euclidean"},
     "checkpoint": {"enabled": False},

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from solo.config.convert import convert, leaves, plain
+from solo.config.fields import AUTO
 from solo.config.files import Loader, Tree
 from solo.config.overrides import assign
 from solo.config.registry import declaration
@@ -146,12 +147,15 @@ def differences(saved: dict[str, Any], cfg: Config) -> dict[str, tuple[Any, Any]
 
 def with_stored_settings(cfg: Config, saved: dict[str, Any]) -> Config:
     """A copy of the resolved `cfg`, with the stored experiment's value in each key that decides
-    the result. Paths, names and the way of launching stay as `cfg` has them."""
+    the result, and in a `data.fit` that is not stated. Paths, names and the way of launching stay
+    as `cfg` has them."""
     now = dict(leaves(plain(cfg)))
     values = {key: value for key, value in now.items() if not decides_result(key)}
     for key, value in _with_newer_keys(saved, cfg).items():
         if decides_result(key):
             values[key] = now.get(key) if same_value(value, now.get(key)) else value
+    if cfg._command and cfg._command.keys.get("data.fit", AUTO) == AUTO:
+        values["data.fit"] = saved.get("data.fit", "center")
     restored: Config = convert(_nested(values), Config)
     restored._templates = dict(cfg._templates)
     restored._command = cfg._command

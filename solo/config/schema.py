@@ -108,6 +108,9 @@ class Momentum(Block, Generic[A]):
     base_tau: Probability | A = AUTO_DEFAULT
     # The EMA momentum at the end of the run.
     final_tau: Probability = 1.0
+    # [Which network](weights.md#student-or-teacher) is the run's result: the one that validation
+    # measures, and that all commands evaluate and export.
+    network: Literal["student", "teacher"] = "student"
     # How the EMA momentum moves from `base_tau` to `final_tau`, or `constant` to keep `base_tau`.
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
 

@@ -20,7 +20,7 @@ from solo.data.sources.options import ReadOptions
 from solo.data.sources.splits import TRAIN
 from solo.errors import ConfigError, DataError, log
 from solo.files import Place, Places
-from solo.tools import embedding
+from solo.tools import embedding_files
 from solo.tools.features import Extractor
 from solo.tools.inputs import all_images, validation_images
 
@@ -116,16 +116,11 @@ def _embedded(
     first, *others = files.listed(images)
     validation = validation_images(val, reading) if val else None
     source: Source
-    if (
-        not others
-        and os.fspath(first).lower().endswith(".npz")
-        and embedding.holds_embeddings(first)
-    ):
-        options["value_range"] = options.get("value_range") or embedding.stored_value_range(first)
-        extractor = Extractor(model, **options)
-        paths, feats = embedding.read_embeddings(first, embedding.model_fingerprint(extractor))
-        source = Files("", paths)
-        del paths
+    if not others and embedding_files.holds_embeddings(first):
+        stored = embedding_files.open_embeddings(first, model, options)
+        extractor, feats = stored.extractor, stored.table()
+        source = Files("", stored.paths)
+        del stored
     else:
         whole = (
             open_images(images, "IMAGES", True, reading, [TRAIN])

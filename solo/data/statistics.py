@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from solo import progress, rng
-from solo.config.auto import Facts
+from solo.config.auto import LONG_ASPECT, Facts
 from solo.data.decode.decoder import Decoder, UnreadableImage
 from solo.data.decode.values import full_scale, range_of
 from solo.data.skipping import Skipped, too_many
@@ -130,6 +130,6 @@ def is_off_scale(facts: Facts, mean: Sequence[float], std: Sequence[float]) -> b
 
 
 def share_mostly_cut(facts: Facts, aspect: float) -> float:
-    """The share of the images of which a central crop of this aspect shows half or less."""
+    """The share of the images of which a central crop of this aspect leaves out a third or more."""
     ratios = np.array(facts.aspects or [aspect]) / aspect
-    return float(np.mean((ratios >= 2) | (ratios <= 1 / 2)))
+    return float(np.mean((ratios >= LONG_ASPECT) | (ratios <= 1 / LONG_ASPECT)))

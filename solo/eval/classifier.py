@@ -1,5 +1,6 @@
 """A finished run of `solo linear` as one network, from images to logits."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,9 @@ def load_classifier(run: files.Place, **options: Any) -> Classifier:
     count, width = probe["1.weight" if protocol.attentive else "weight"].shape
 
     backbone = load_backbone(folder, **options)
+    # Before version 3, only the config says what the classifier saw of each image.
+    fit = checkpoint["hyper_parameters"]["cfg"]["data"].get("fit", "center")
+    vars(backbone)["spec"] = replace(vars(backbone)["spec"], fit=fit)
     with rng.seeded("load"):
         classifier = Classifier(backbone, width, _class_names(folder, count), protocol)
     classifier.probe.load_state_dict(probe)

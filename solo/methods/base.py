@@ -5,6 +5,7 @@ import copy
 import math
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypeVar, overload
 
@@ -19,7 +20,7 @@ from solo.backbones.configured import backbone_for
 from solo.backbones.encoder import Encoder
 from solo.backbones.families import adapter_for, is_vit, vit_adapter_for
 from solo.backbones.families.base import probing
-from solo.backbones.spec import OWN_PREFIX, OwnSpec
+from solo.backbones.spec import OWN_PREFIX, Network, OwnSpec
 from solo.batch import NO_LABEL, Batch, Output
 from solo.config.convert import convert
 from solo.config.dialect import GUIDE
@@ -122,6 +123,7 @@ class BaseMethod(Stepping):
         self._encoders: list[Encoder] = []
         self._indexes: Tensor | None = None
         self._draws = 0
+        self._teacher_feats: list[Tensor] | None = None  # of this step, if it is the run's result
         self._batch_checked = False
         self._token_dropout_is_idle = bool(self.cfg.backbone.token_dropout)
         # These four are for OwnTrainerCallback.
@@ -186,6 +188,20 @@ class BaseMethod(Stepping):
             log.warning("momentum is ignored, because %s has no EMA teacher.", self.cfg.method)
         if bool(self.cfg.momentum) != bool(self._teachers):
             self._follow(self.plan.with_ema_teacher(bool(self._teachers), type(self)))
+        if self.network_name == "teacher" and not hasattr(self, "momentum_backbone"):
+            raise ConfigError(
+                f"momentum.network is teacher, but {self.cfg.method} has no momentum_backbone."
+            )
+
+    @property
+    def network_name(self) -> Network:
+        """Which network is the run's result. The probe and all validation measure that one."""
+        return self.cfg.momentum.network if self.cfg.momentum else "student"
+
+    def _evaluated_features(self, images: Tensor) -> Tensor:
+        if self.network_name == "student":
+            return self.encode([images])[0]
+        return self.encode([images], self.get_submodule("momentum_backbone"))[0]
 
     @property
     def starts_fresh(self) -> bool:
@@ -260,7 +276,11 @@ class BaseMethod(Stepping):
         if self._indexes is not None:
             keys = self._keys("encode", self._encode_keys(), self._draws, len(views))
             self._draws += len(views)
-        return encoder(views, keys, self._indexes, masks, tokens, mask_token, padded)
+        encoded = encoder(views, keys, self._indexes, masks, tokens, mask_token, padded)
+        is_probed = self._indexes is not None and masks is None and self.network_name == "teacher"
+        if is_probed and not self._teacher_feats and net is self.momentum_backbone:
+            self._teacher_feats = [each.pooled if tokens else each for each in encoded]
+        return encoded
 
     @torch.compiler.disable  # the first call for a size may run the network
     def grid(self, view: Tensor, net: nn.Module | None = None) -> Grid:
@@ -334,7 +354,10 @@ class BaseMethod(Stepping):
             [feats] = self.encode([images])
             out = {"feats": feats} | self.project(feats)
             if self.classifier:
-                out["logits"] = self.classifier(feats.detach())
+                probed = (
+                    feats if self.network_name == "student" else self._evaluated_features(images)
+                )
+                out["logits"] = self.classifier(probed.detach())
             return out
 
     def training_step(self, batch: Batch | Sequence[Any], batch_idx: int = 0) -> Tensor:
@@ -352,6 +375,9 @@ class BaseMethod(Stepping):
         self._indexes = batch.indexes
         self._draws = 0
         output = self.compute_loss(batch)
+        if self._teacher_feats:
+            output = replace(output, feats=self._teacher_feats)
+            self._teacher_feats = None
         loss, probe_sums = self._with_probe(output, batch)
         self._indexes = None
         self._draws = 0
@@ -408,7 +434,7 @@ class BaseMethod(Stepping):
     def validation_step(self, batch: Batch | Sequence[Any], batch_idx: int = 0) -> None:
         """Takes `(images, targets)` or `(indexes, views, targets)`."""
         *_, images, targets = batch
-        [feats] = self.encode([images if isinstance(images, Tensor) else images[0]])
+        feats = self._evaluated_features(images if isinstance(images, Tensor) else images[0])
         if self.unpadded_rows is not None:
             padding = torch.arange(len(targets), device=targets.device) >= self.unpadded_rows
             targets = targets.masked_fill(padding, NO_LABEL)
@@ -422,7 +448,7 @@ class BaseMethod(Stepping):
 
     def bank_step(self, batch: Batch) -> None:
         """Add training images, seen as validation sees its own, to the kNN bank."""
-        self.validation.add_to_bank(self.encode(batch.views)[0], batch.targets)
+        self.validation.add_to_bank(self._evaluated_features(batch.views[0]), batch.targets)
 
     def validation_metrics(self) -> dict[str, float]:
         """The metrics of what `validation_step` has seen since the last call, over all ranks."""
@@ -452,6 +478,7 @@ class BaseMethod(Stepping):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["format_version"] = checkpoints.FORMAT_VERSION
         checkpoint["released"] = "teacher" if self.needs.keeps_teacher else "student"
+        checkpoint["network"] = self.network_name
         checkpoint["backbone_spec"] = at_size(self.spec, self.trained_size).to_dict()
         if self._teacher_spec:
             checkpoint["teacher_spec"] = self._teacher_spec.to_dict()

@@ -1,6 +1,6 @@
 """The stored models that a run starts from. They are read once."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -10,7 +10,6 @@ from solo.backbones.spec import BackboneSpec, Stored
 from solo.backbones.store import read_model
 from solo.checkpoints import fingerprint
 from solo.config import Config
-from solo.config.convert import convert
 from solo.config.registry import Needs
 
 BACKBONE_KEY = "backbone.weights"
@@ -49,9 +48,7 @@ class StartingWeights:
 def _network_in(checkpoint: dict[str, Any], name: str) -> Stored | None:
     if f"{name}_spec" not in checkpoint:
         return None
-    spec = convert(checkpoint[f"{name}_spec"], BackboneSpec, name)
-    if "eight_bit" not in checkpoint[f"{name}_spec"]:
-        spec = replace(spec, eight_bit=False)
+    spec = BackboneSpec.from_dict(checkpoint[f"{name}_spec"], name)
     weights = {
         key.removeprefix(f"{name}."): tensor
         for key, tensor in checkpoint["state_dict"].items()

@@ -1,9 +1,7 @@
 """`solo embed`: features to a file, a batch at a time."""
 
 import contextlib
-import hashlib
 import json
-import os
 import shutil
 import tempfile
 import zipfile
@@ -12,24 +10,20 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-import torch
 from numpy.lib import format as npy
-from torch import Tensor
 
-from solo import checkpoints, files, outputs
+from solo import files, outputs
 from solo.backbones.store import Model
-from solo.data.sources.arrays import read_npz
 from solo.data.sources.base import Source
 from solo.data.sources.options import ReadOptions
-from solo.errors import ConfigError, DataError, extra
+from solo.errors import ConfigError, extra
 from solo.files import Place, Places
+from solo.tools.embedding_files import FORMAT_VERSION, model_fingerprint
 from solo.tools.features import Extractor, Features
 from solo.tools.inputs import all_images
 
-FORMAT_VERSION = 1
 _ALWAYS_STORED = {"embeddings", "paths", "model", "format_version"}
 _SOMETIMES_STORED = {"patches", "labels", "classes", "value_range"}
-_READ_ERRORS = (OSError, KeyError, TypeError, ValueError, EOFError, zipfile.BadZipFile)
 _ROW_GROUP_BYTES = 64 << 20
 _NAMES_AT_A_TIME = 4096
 
@@ -45,7 +39,7 @@ def embed(model: Model, images: Places, out: Place, patches: bool = False, **opt
     if suffix == ".parquet":
         extra("pyarrow.parquet", "parquet", f"Writing {out}")
     source = all_images(images, ReadOptions.take_from(options))
-    extractor = Extractor(model, **options)
+    extractor = Extractor(model, **options, shares_value_range=False)
     inputs = [model, *files.listed(images)]
     with outputs.file(out, "solo embed", inputs=inputs, unrecorded=_is_first_version) as output:
         _write(output.draft, source, extractor, patches)
@@ -54,10 +48,9 @@ def embed(model: Model, images: Places, out: Place, patches: bool = False, **opt
 
 def _write(path: Path, source: Source, extractor: Extractor, patches: bool) -> None:
     about: dict[str, Any] = {"format_version": FORMAT_VERSION}
-    about |= {"model": model_fingerprint(extractor)}
+    about |= {"model": model_fingerprint(extractor), "input": extractor.input.as_json()}
     if source.labelled:
         about["classes"] = source.classes
-    extractor.look_at(source, "IMAGES")
     if extractor.spec.value_range:
         about["value_range"] = extractor.spec.value_range
     batches = extractor.batches(source, "IMAGES", patches=patches)
@@ -80,16 +73,6 @@ def _is_first_version(path: Path) -> bool:
         with np.load(path, allow_pickle=False) as arrays:
             names, version = set(arrays), int(arrays["format_version"])
     return version == 1 and _ALWAYS_STORED <= names <= _ALWAYS_STORED | _SOMETIMES_STORED
-
-
-def model_fingerprint(extractor: Extractor) -> str:
-    """Features can be compared only if this is the same."""
-    spec = extractor.spec
-    inputs = str([spec.input_size, spec.crop_pct, spec.mean, spec.std])
-    if spec.input_width or extractor.fit != "center":
-        inputs += str([spec.input_width, extractor.view_set])
-    weights = checkpoints.fingerprint(extractor.net.state_dict())
-    return hashlib.sha256(f"{inputs}{weights}".encode()).hexdigest()[:16]
 
 
 def _arrays(features: Features) -> dict[str, np.ndarray]:
@@ -129,7 +112,7 @@ def _write_npz(
                 part = indexes[start : start + _NAMES_AT_A_TIME].tolist()
                 opened.write(np.array([*map(source.name, part)], text).tobytes())
         labels = {"labels": source.labels[indexes].astype(np.int64)} if source.labelled else {}
-        for name, value in (labels | about).items():
+        for name, value in (labels | about | {"input": json.dumps(about["input"])}).items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as opened:
                 npy.write_array(opened, np.asarray(value), allow_pickle=False)
 
@@ -164,36 +147,3 @@ def _write_parquet(
                 waiting.clear()
         if writer and waiting:
             writer.write_table(pa.concat_tables(waiting))
-
-
-def holds_embeddings(path: Place) -> bool:
-    """Whether a .npz file is meant as embeddings, and not as a stack of images."""
-    try:
-        with np.load(path, allow_pickle=False) as arrays:
-            return "embeddings" in arrays or not read_npz(os.fspath(path))
-    except _READ_ERRORS:
-        return True  # reading it will say what is wrong
-
-
-def stored_value_range(path: Place) -> list[float] | None:
-    """With which the embedded images were read."""
-    with contextlib.suppress(*_READ_ERRORS), np.load(path, allow_pickle=False) as arrays:
-        return arrays["value_range"].tolist()
-    return None
-
-
-def read_embeddings(path: Place, fingerprint: str) -> tuple[list[str], Tensor]:
-    try:
-        with np.load(path, allow_pickle=False) as arrays:
-            version = {"format_version": int(arrays["format_version"])}
-            files.check_version(version, Path(path), FORMAT_VERSION)
-            if str(arrays["model"]) != fingerprint:
-                raise DataError(
-                    f"{path} comes from another model or size, or another --fit. Embed it again."
-                )
-            feats = torch.from_numpy(arrays["embeddings"])
-            if not all(rows.isfinite().all() for rows in feats.split(65536)):  # in little memory
-                raise DataError(f"{path} holds NaN or infinity. Embed the images again.")
-            return arrays["paths"].tolist(), feats
-    except _READ_ERRORS as error:
-        raise DataError(f"{path} is not a file that `solo embed` wrote: {error}") from error

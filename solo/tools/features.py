@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 import os
+import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,25 +14,28 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from solo import machine
+from solo import files, machine, progress
 from solo.backbones.build import at_size, feature_width
 from solo.backbones.families import adapter_for
-from solo.backbones.spec import BackboneSpec
-from solo.backbones.store import Model, load_backbone
+from solo.backbones.spec import BackboneSpec, Fit, Hints, Network, Stored
+from solo.backbones.store import Model, network_of, read_model
 from solo.batch import NO_LABEL
-from solo.config.blocks.views import Shape, as_size
+from solo.config.auto import LARGE_SIDE
+from solo.config.blocks.views import Shape, as_size, shape_in_words
 from solo.config.fields import MAX_SIDE
 from solo.data import skipping
-from solo.data.augment.views import Centred, Tiled, Whole
+from solo.data.augment.views import Whole
 from solo.data.decode.decoder import Decoder
+from solo.data.decode.values import DETECT, NoData
 from solo.data.loader import Pipeline, default_workers
 from solo.data.order import eval_jobs
 from solo.data.sources.base import Source, Subset
 from solo.data.statistics import is_off_scale, measure_images, share_mostly_cut
 from solo.data.tiles import mean_of_each_image
-from solo.errors import ConfigError, DataError, log
+from solo.errors import ConfigError, DataError, TrainingError, exhausted_memory, log
+from solo.tools.model_input import ModelInput, with_fit
 
-FITS = ("center", "whole", "tiles")
+_BATCH_SIZE = 128
 _LOOKED_AT = 64  # images of each source
 _FEW_LONG_IMAGES = 0.1  # of all
 _USUAL_TILES = 8  # of one image
@@ -51,69 +55,96 @@ class Features(NamedTuple):
 
 
 class Extractor:
-    """A backbone, fed as it was in validation: its own size, crop and normalisation."""
+    """A backbone, fed as its spec says: its own size, fit, value range and normalisation."""
 
     def __init__(
         self,
         model: Model | nn.Module,
         *,
         device: str = "auto",
-        batch_size: int = 128,
+        batch_size: int | None = None,
         workers: int | None = None,
         size: int | Sequence[int] | None = None,
         precision: str = "32-true",
         fit: str | None = None,
         tile_size: int | None = None,
         value_range: Sequence[float] | None = None,
-        nodata: float | None = None,
+        nodata: NoData = None,
+        shares_value_range: bool = True,
         **hints: Any,
     ) -> None:
-        """`model` may be what `load_backbone` returned. `hints` are that function's arguments."""
-        for name, value, lowest in (
-            ("batch-size", batch_size, 1),
-            ("workers", workers, 0),
-            ("tile-size", tile_size, 1),
-        ):
+        """The arguments from `device` to `nodata` are the commands' flags.
+
+        Args:
+            model: a MODEL, or what `load_backbone` returned.
+            shares_value_range: for a model that knows only 8-bit images, let the first images that
+                it sees set the value range of all, as training images should. Otherwise each file
+                has its own, and so its features depend on no other file.
+            hints: the arguments of `load_backbone`.
+        """
+        for name, value, lowest in (("batch-size", batch_size, 1), ("workers", workers, 0)):
             if value is not None and value < lowest:
                 raise ConfigError(f"--{name} must be at least {lowest}, not {value}.")
         self.device = _device(device)
-        self.batch_size = batch_size
         self.dtype = _compute_dtype(precision, self.device)
         self.name = "the network" if isinstance(model, nn.Module) else os.fspath(model)
-        if not isinstance(model, nn.Module):
-            net = load_backbone(model, **hints)
-        elif given := [name for name, value in hints.items() if value is not None]:
-            raise ConfigError(f"{given[0]} is no option for a network that is loaded already.")
-        else:
-            net = copy.deepcopy(model)
-        self.spec: BackboneSpec = vars(net)["spec"]
+        net, self.network = _network(model, hints)
+        spec: BackboneSpec = with_fit(vars(net)["spec"], fit, tile_size)
         if size is not None:
-            self.spec = at_size(self.spec, _shape(size))
-            feature_width(net.cpu(), self.spec, [self.spec.size], "--size")
+            spec = at_size(spec, _shape(size))
+            feature_width(net.cpu(), spec, [spec.size], "--size")
         if value_range is not None:
-            self.spec = replace(self.spec, value_range=_value_range(value_range))
+            spec = replace(spec, value_range=_value_range(value_range))
         if nodata is not None:
-            self.spec = replace(self.spec, nodata=float(nodata))
+            spec = replace(spec, nodata=nodata if nodata == DETECT else float(nodata))
+        self.spec = spec
         self.net = net.to(self.device).eval()
-        self.fit = fit or "center"
-        self.tile_size = tile_size
-        self.view_set = _view_set(self.spec, self.fit, tile_size)
-        self._warns_of_cropping = fit is None
+        self.batch_size = batch_size or _default_batch_size(spec.input_shape)
+        self.view_set = self.input.view_set()
+        self._shares_value_range = shares_value_range
+        self._warns_of_cropping = fit is None and spec.fit == "center"
+        self._warns_of_scaling = True
         self._looked_at: list[Source] = []
+        self._announced: set[str] = set()  # shared with its copies
         self.is_quiet = False  # about the images, if another extractor has seen them
         self.pipeline = Pipeline(
-            self.spec.mean,
-            self.spec.std,
-            self._decoder(),
+            spec.mean,
+            spec.std,
+            self.input.decoder(),
             workers=default_workers(self.device) if workers is None else workers,
             device=self.device,
         )
 
-    def seeing(self, view_set: Whole) -> "Extractor":
-        """The same model and decoder, with another view of each image."""
+    @property
+    def input(self) -> ModelInput:
+        """Which network runs, and what it sees of an image."""
+        return ModelInput.of(self.spec, self.network)
+
+    @property
+    def fit(self) -> Fit:
+        return self.spec.fit
+
+    @property
+    def tile_size(self) -> int | None:
+        return self.spec.tile_size
+
+    def stored(self) -> Stored:
+        """The backbone to save, so that it is later fed as it is here."""
+        weights = dict(self.net.state_dict())
+        return Stored(self.spec, weights, network=self.network, released=self.network)
+
+    def with_fit(self, fit: str) -> "Extractor":
+        """The same model and decoder, under another `--fit`."""
         other = copy.copy(self)
+        other.spec = with_fit(self.spec, fit)
+        other.view_set = other.input.view_set()
+        other._warns_of_cropping = False
+        return other
+
+    def seeing(self, view_set: Whole) -> "Extractor":
+        """The same model and decoder, with all of each image at another size."""
+        other = self.with_fit("whole")
         other.view_set = view_set
-        other.fit = "whole"
         return other
 
     def running(self, net: nn.Module) -> "Extractor":
@@ -122,37 +153,38 @@ class Extractor:
         other.net = net.to(self.device).eval()
         return other
 
-    def _decoder(self) -> Decoder:
-        spec = self.spec
-        return Decoder(len(spec.mean), value_range=spec.value_range, nodata=spec.nodata)
-
     def look_at(self, source: Source, title: str, warn_of_cropping: bool = True) -> None:
-        """Find the value range of deep images, and warn of what the model will not see.
-
-        The first range that is found holds for all later sources.
-        """
+        """Find the value range of deep images, and warn of what the model will not see."""
         if self.is_quiet or source in self._looked_at:
             return
+        is_first = not self._looked_at
         self._looked_at.append(source)
         sample = source if source.shuffles else Subset(source, np.arange(len(source))[:_LOOKED_AT])
         spec = self.spec
-        detecting = spec.eight_bit and spec.nodata is None
-        decoder = replace(self._decoder(), nodata="detect") if detecting else self._decoder()
+        nodata = DETECT if spec.eight_bit and spec.nodata is None else spec.nodata
+        decoder = Decoder(len(spec.mean), value_range=spec.value_range, nodata=nodata)
         try:
             facts = measure_images(sample, decoder, _LOOKED_AT)
         except DataError:  # running the model will say what is wrong
             return
-        if facts.deep and spec.eight_bit and not spec.value_range:
-            self.spec = replace(spec, value_range=facts.value_range, nodata=decoder.nodata)
-            self.spec = replace(self.spec, eight_bit=False)
-            self.pipeline.decoder = self._decoder()
+        needs_range = facts.deep and spec.eight_bit and not spec.value_range
+        if needs_range and is_first and self._shares_value_range:
+            self.spec = replace(spec, value_range=facts.value_range, nodata=nodata, eight_bit=False)
+            self.pipeline.decoder = self.input.decoder()
             if facts.value_range:
                 low, high = facts.value_range
                 log.warning(
                     f"{title} has images with over 8 bits, so values from {low:g} to {high:g} are "
                     f"read as black to white. --value-range LOW HIGH sets another range."
                 )
-        elif not spec.value_range and is_off_scale(facts, spec.mean, spec.std):
+        elif needs_range and self._warns_of_scaling:
+            self._warns_of_scaling = False
+            suited = " ".join(f"{value:g}" for value in facts.value_range or ()) or "LOW HIGH"
+            log.warning(
+                f"{title} has images with over 8 bits, and each is scaled to black and white by "
+                f"its own values. To read all on one scale, add --value-range {suited}."
+            )
+        elif not needs_range and not spec.value_range and is_off_scale(facts, spec.mean, spec.std):
             log.warning(
                 f"The images in {title} have the mean {facts.mean} and the standard deviation "
                 f"{facts.std}, but {self.name} expects about {spec.mean} and {spec.std}. Set "
@@ -162,8 +194,8 @@ class Extractor:
         if warn_of_cropping and self._warns_of_cropping and cut > _FEW_LONG_IMAGES:
             self._warns_of_cropping = False
             log.warning(
-                f"{cut:.0%} of the images in {title} are so long that only their centre, which is "
-                "half or less of each, is seen. --fit whole or --fit tiles shows the model all."
+                f"{self.name} was stored to see the centre of an image, which leaves out a third "
+                f"or more of {cut:.0%} of those in {title}. --fit whole shows it all."
             )
 
     def images(self, source: Source, indexes: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
@@ -190,10 +222,12 @@ class Extractor:
         if patches and self.fit == "tiles":
             raise ConfigError("Patch features need --fit center or --fit whole, and not tiles.")
         self.look_at(source, title)
+        self._announce()
         skipped = self.pipeline.skipped
         skipped.clear()
         seen = 0
-        with tqdm(desc=title, total=len(indexes), unit="image", disable=None, leave=False) as bar:
+        bar = tqdm(desc=title, total=len(indexes), unit="image", disable=None, leave=False)
+        with bar, self._explaining_out_of_memory():
             for found, images in self.images(source, indexes):
                 features = self._run(found, images, patches)
                 self._check_finite(features, source)
@@ -208,6 +242,29 @@ class Extractor:
                 "Left out %d images that cannot be read, such as %s: %s. `solo check` lists them.",
                 *(len(indexes) - seen, name, why),
             )
+
+    def _announce(self) -> None:
+        """Say once which network runs, and on what."""
+        seen = ModelInput.of(self.spec.with_size(self.view_set.shapes[0]), self.network)
+        line = f"{files.printable(self.name)}: {seen}."
+        if not self.is_quiet and line not in self._announced:
+            self._announced.add(line)
+            progress.note(line)
+
+    @contextlib.contextmanager
+    def _explaining_out_of_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except (MemoryError, RuntimeError, OSError) as error:
+            owner = exhausted_memory(error)
+            if owner is None:
+                raise
+            traceback.clear_frames(error.__traceback__)  # they hold the batch's tensors
+            size = shape_in_words(as_size(self.view_set.shapes[0]))
+            raise TrainingError(
+                f"The {owner} ran out of memory with {self.batch_size} images of {size} at a time. "
+                "Lower --batch-size, --workers or --size."
+            ) from None
 
     def _run(self, indexes: np.ndarray, images: Tensor, patches: bool) -> Features:
         adapter = adapter_for(self.net)
@@ -268,14 +325,20 @@ def _value_range(given: Sequence[float]) -> list[float]:
     return [float(value) for value in given]
 
 
-def _view_set(spec: BackboneSpec, fit: str, tile_size: int | None) -> Centred | Tiled:
-    if fit not in FITS:
-        raise ConfigError(f"--fit must be one of {', '.join(FITS)}, not {fit}.")
-    if tile_size and fit != "tiles":
-        raise ConfigError("--tile-size needs --fit tiles.")
-    if fit == "tiles":
-        return Tiled(spec.input_shape, tile_size)
-    return Whole(spec.size) if fit == "whole" else Centred(spec.size, spec.crop_pct)
+def _network(model: Model | nn.Module, hints: dict[str, Any]) -> tuple[nn.Module, Network | None]:
+    """The network, and which one it is if its method has two."""
+    if isinstance(model, nn.Module):
+        if given := [name for name, value in hints.items() if value is not None]:
+            raise ConfigError(f"{given[0]} is no option for a network that is loaded already.")
+        return copy.deepcopy(model), None
+    method, backbone, network = (hints.pop(key, None) for key in ("method", "backbone", "network"))
+    stored = read_model(model, Hints.of(method, backbone, hints, network))
+    return network_of(stored, model), stored.network
+
+
+def _default_batch_size(shape: Shape) -> int:
+    """Larger images come in smaller batches, which need about the same memory."""
+    return min(max(_BATCH_SIZE * LARGE_SIDE**2 // math.prod(shape), 1), _BATCH_SIZE)
 
 
 def _compute_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -292,7 +355,10 @@ def _compute_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 def _device(name: str) -> torch.device:
-    gpus = torch.cuda.device_count()
+    if name == "cpu":
+        return torch.device(name)
+    asks_for_gpu = name.startswith(("cuda", "gpu"))
+    gpus = machine.usable_gpus(f"--device is {name}" if asks_for_gpu else "")
     name = {"auto": "cuda" if gpus else "cpu", "gpu": "cuda"}.get(name, name)
     choices = ["cpu", *["cuda"][:gpus], *(f"cuda:{number}" for number in range(gpus))]
     if name not in choices:

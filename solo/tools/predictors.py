@@ -22,6 +22,7 @@ from solo.eval.classifier import Classifier, is_classifier, load_classifier
 FORMAT_VERSION = 1
 DESCRIPTION = "predictor.json"
 HEAD = "head.safetensors"
+_LOGITS_AT_A_TIME = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,17 @@ class Head:
     def mask(self, patches: Tensor, shape: tuple[int, ...]) -> Tensor:
         """The class of each pixel of an image of this `shape`, from (rows, columns, D) patches."""
         logits = self(patches).permute(2, 0, 1).contiguous()
-        resized = F.interpolate(logits[None], shape[:2], mode="bilinear")[0]
-        return resized.max(0).indices  # on a CPU, argmax takes ten times as long
+        height, width = shape[:2]
+        classes, rows, _ = logits.shape
+        # Bilinear resizing is linear along each axis, so it can make a strip of rows at a time.
+        identity = torch.eye(rows, dtype=logits.dtype, device=logits.device)
+        vertical = F.interpolate(identity[None], height, mode="linear")[0].T  # (height, rows)
+        mask = torch.empty((height, width), dtype=torch.int64, device=logits.device)
+        lines = max(_LOGITS_AT_A_TIME // (classes * width), 1)
+        for strip, weights in zip(mask.split(lines), vertical.split(lines), strict=True):
+            resized = F.interpolate((weights @ logits)[None], strip.shape, mode="bilinear")[0]
+            strip[:] = resized.max(0).indices  # on a CPU, argmax takes ten times as long
+        return mask
 
 
 @dataclass(frozen=True)
@@ -101,7 +111,7 @@ def read_predictor(model: Model, **hints: Any) -> Predictor | None:
 
 @torch.no_grad()
 def _of_linear_run(classifier: Classifier) -> Predictor:
-    outputs = Outputs("classes", classifier.classes)
+    outputs = Outputs("classes", classifier.classes, fit=classifier.spec.fit)
     if classifier.protocol.attentive or classifier.protocol.features != "pooled":
         return Predictor(None, outputs, classifier)
     # In eval mode, any BatchNorm before the probe is linear too.

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from solo.errors import ConfigError, TrainingError
+from solo.errors import ConfigError, TrainingError, exhausted_memory
 from solo.train.ram import in_units, total_ram
 
 MEMORY_REMEDIES = (
@@ -15,22 +15,7 @@ MEMORY_REMEDIES = (
     "strategy=fsdp on several GPUs, or lower the batch size (optimizer.global_batch_size). "
     "Add --estimate to the command to see what takes the memory."
 )
-# Only CUDA's caching allocator has an exception class of its own. The rest raise RuntimeError.
-_OF_A_GPU = re.compile(r"CUDA (error: )?out of memory|CU[A-Z]+_STATUS_\w*ALLOC\w*_FAILED", re.I)
-_OF_THE_HOST = re.compile(r"DefaultCPUAllocator|std::bad_alloc|Cannot allocate memory")
 _REQUEST = re.compile(r"tried to allocate (\d[\d.]* \w+)", re.I)
-
-
-def exhausted_memory(error: BaseException | None) -> str | None:
-    """Whose memory ran out, "GPU" or "machine", if that caused `error`."""
-    while error is not None:
-        text = str(error) if isinstance(error, RuntimeError | OSError) else ""
-        if isinstance(error, MemoryError) or _OF_THE_HOST.search(text):
-            return "machine"
-        if type(error).__name__ == "OutOfMemoryError" or _OF_A_GPU.search(text):
-            return "GPU"
-        error = error.__cause__
-    return None
 
 
 def _request(error: BaseException) -> str:

@@ -41,7 +41,10 @@ def describe(run: Run, dataset: Dataset | None) -> str:
     if cfg.backbone.frozen_share:
         lines["Head warmup"] = f"the backbone is frozen for {frozen_steps(cfg, length)} steps"
     if cfg.momentum:
-        lines["EMA teacher"] = f"momentum {cfg.momentum.base_tau:g} to {cfg.momentum.final_tau:g}"
+        lines["EMA teacher"] = (
+            f"momentum {cfg.momentum.base_tau:g} to {cfg.momentum.final_tau:g}; the "
+            f"{cfg.momentum.network} is validated, evaluated and exported"
+        )
     return "\n".join(f"{label + ':':15}{text}" for label, text in lines.items())
 
 

@@ -47,7 +47,11 @@ def test_weights_from_8_bit_images_see_deep_ones_alike(scale, caplog):
     model = saved_backbone("model", "small_cnn")
     expected = embedded(model, save("plain"))
     assert not caplog.text
-    assert_alike(embedded(model, save("deep", *SCALES[scale])), expected)
+    deep = embedded(model, save("deep", *SCALES[scale]))
+    assert np.abs(deep - expected).max() < (0.02 if "bits" in scale else 0.1) * expected.max()
+    if scale == "kelvin":  # each file was stretched, and the warning names the range for all
+        assert "--value-range 250 320" in caplog.text
+        assert_alike(embedded(model, "deep", value_range=[250, 320]), expected)
     assert "--value-range" in caplog.text
     [match] = solo.search(model, "e.npz", "deep/07.tif", k=1)
     assert match.path.endswith("07.tif") and match.similarity > 0.99999
@@ -147,10 +151,10 @@ def test_crops_come_from_all_of_a_long_image():
     assert left.min() < 8 and (left + width).max() > 152
 
 
-def test_fit_shows_the_model_all_of_it(caplog):
+def test_fit_shows_the_model_all_of_it():
     model = saved_backbone("model", "small_cnn")
-    assert embedded(model, strips()).std(0).max() < 1e-6 and "--fit" in caplog.text
-    assert embedded(model, "strips", fit="whole").std(0).max() > 1e-5
+    assert embedded(model, strips(), fit="center").std(0).max() < 1e-6
+    assert embedded(model, "strips").std(0).max() > 1e-5
     tiles = np.array(Image.open("strips/03.png")).reshape(16, 10, 16, 3).swapaxes(0, 1)
     np.save("tiles.npy", tiles)
     expected = embedded(model, "tiles.npy").mean(0)

@@ -107,13 +107,11 @@ def test_detectron2(resnet, out):
 @pytest.mark.parametrize(
     ("method", "flags", "prefix"),
     [
-        ("dino", [], "momentum_backbone"),
-        ("dino", ["--student"], "backbone"),
-        ("byol", [], "backbone"),
+        ("dino", [], "backbone"),
         ("byol", ["--teacher"], "momentum_backbone"),
     ],
 )
-def test_the_papers_network_is_the_default(images, method, flags, prefix):
+def test_the_validated_network_is_the_default(images, method, flags, prefix):
     run = solo.pretrain(tiny(images, method, "vit", max_steps=2, precision="32-true"))
     state, name = checkpoint(run)["state_dict"], "blocks.0.mlp.fc1.weight"
     assert not torch.equal(state[f"backbone.{name}"], state[f"momentum_backbone.{name}"])

@@ -33,7 +33,7 @@ def test_contents(images, capsys):
     assert 0 <= summary["initial_val_knn_acc1"] <= 100 and summary["images_per_second"] > 0
 
     saved, pictures = checkpoint(folder), torch.randn(2, 3, 16, 16)
-    assert (saved["format_version"], saved["global_step"]) == (2, 6)
+    assert (saved["format_version"], saved["global_step"]) == (3, 6)
     assert "momentum_backbone.0.weight" in saved["state_dict"]
     feats = BYOL.load_from_checkpoint(folder / "last.ckpt").eval()(pictures)["feats"]
     for model in (folder, folder / "last.ckpt", folder / "backbone"):

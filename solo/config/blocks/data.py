@@ -72,8 +72,9 @@ class Data(Block, Generic[A]):
     value_range: tuple[float, float] | A | None = AUTO_DEFAULT
     # The [value that marks missing pixels](images.md#nodata). `detect` takes it from each file.
     nodata: float | Literal["detect"] | A | None = AUTO_DEFAULT
-    # What validation sees of a [long image](images.md#long-images): its centre, or all of it.
-    fit: Literal["center", "whole"] = "center"
+    # [What the model sees of an image](images.md#long-images) in validation and once it is stored.
+    # `auto` is the centre for a known dataset, and otherwise the whole image.
+    fit: Literal["center", "whole"] | A = AUTO_DEFAULT
     # With `group_column`: the probability that every second view comes from
     # [another image of the group](augmentation.md#views-from-different-images).
     group_views: Probability = 1.0

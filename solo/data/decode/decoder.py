@@ -7,7 +7,7 @@ import struct
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -59,7 +59,8 @@ class Picture(NamedTuple):
 class Decoder:
     channels: int | None = None  # None: three for grey and colour, and else all the bands
     max_pixels: int = MAX_PIXELS
-    value_range: Sequence[float] | None = None  # black and white, for images with over 8 bits
+    # Black and white, for images with over 8 bits.
+    value_range: Sequence[float] | Literal["each_file"] | None = None
     nodata: values.NoData = None  # None: NaN and infinity become 0, and all else is a measurement
     for_statistics: bool = False  # an image with gaps then comes as a masked array
 
@@ -105,8 +106,11 @@ class Decoder:
         """With gaps filled, the run's number of channels, and its value range applied."""
         pixels = samples.pixels
         gaps = None
-        if self.nodata is not None:
-            mark = samples.nodata if self.nodata == values.DETECT else float(self.nodata)
+        nodata = self.nodata
+        if nodata is None and self.value_range == values.EACH_FILE and pixels.dtype != np.uint8:
+            nodata = values.DETECT  # a gap's mark must not decide the range
+        if nodata is not None:
+            mark = samples.nodata if nodata == values.DETECT else float(nodata)
             gaps = values.missing(pixels, mark)
         elif pixels.dtype.kind == "f":
             pixels = np.nan_to_num(pixels, nan=0, posinf=0, neginf=0)
@@ -115,7 +119,10 @@ class Decoder:
                 raise UnreadableImage(name, "all its pixels are nodata")
             pixels = values.filled(pixels, gaps)
         if self.value_range and pixels.dtype != np.uint8:
-            windowed = values.windowed(pixels, *self.value_range)
+            window = self.value_range
+            if isinstance(window, str):
+                window = values.own_range(pixels[..., :-1] if samples.alpha else pixels)
+            windowed = values.windowed(pixels, *window)
             if samples.alpha:
                 windowed[..., -1] = pixels[..., -1] / values.full_scale(pixels) * 65535
             pixels = windowed

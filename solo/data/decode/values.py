@@ -1,16 +1,22 @@
 """What a scientific image's values mean: which are missing, and which are black and white."""
 
+import math
 from typing import Final, Literal
 
 import numpy as np
 
 DETECT: Final = "detect"
+EACH_FILE: Final = "each_file"  # as a value range: that of `own_range`
 NoData = float | Literal["detect"] | None  # as `data.nodata`
 
 _USUAL_MARKS = (-9999, -32767, -32768, -99999)
 _LARGEST_MEASUREMENT = 1e30  # GDAL marks gaps with float32's extremes, and netCDF with 9.97e36
 _IGNORED_PERCENT = 0.1  # at each end of a range, so that a few hot pixels do not decide it
 _NEARLY_FULL = 0.75  # of a bit depth, for values to be taken as having that depth
+# Those of 8, 10 and 12 bits, of CT in Hounsfield units, and of 14 and 16 bits.
+_USUAL_SCALES = ((0, 255), (0, 1023), (0, 4095), (-1024, 3071), (0, 16383), (0, 65535))
+_LEAST_CONTRAST = 1 / 8  # of such a scale, for an image to be shown on it
+_VALUES_LOOKED_AT = 1 << 16  # of one image, about
 
 
 def full_scale(pixels: np.ndarray) -> int:
@@ -81,3 +87,21 @@ def range_of(values: np.ndarray) -> list[float] | None:
                 return [0.0, float(white)]
     digits = 1 - int(np.floor(np.log10(high - low)))
     return [float(round(low, digits)), float(round(high, digits))]
+
+
+def own_range(pixels: np.ndarray) -> tuple[float, float]:
+    """Black and white for one H×W×C image of uint16 or float32, from nothing but its own values.
+
+    It is the smallest usual scale that holds them, so that images of one bit depth keep their
+    brightness. Values that fit none, or that fill little of theirs, are stretched.
+    """
+    step = max(round(math.sqrt(pixels.size / _VALUES_LOOKED_AT)), 1)
+    percents = [_IGNORED_PERCENT, 100 - _IGNORED_PERCENT]
+    low, high = np.percentile(pixels[::step, ::step], percents).tolist()
+    if pixels.dtype.kind == "f" and low >= -0.1 and high <= 1.25:
+        holding = [(0, 1)]
+    else:
+        holding = [(a, b) for a, b in _USUAL_SCALES if a - 0.01 * (b - a) <= low and high <= b]
+    if holding and (low == high or high - low >= _LEAST_CONTRAST * np.ptp(holding[0])):
+        return holding[0]
+    return low, high if high > low else low + abs(low)

@@ -70,7 +70,7 @@ def export(
             f"{did_you_mean(format, formats.WRITERS)}"
         )
     stored = read_model(model, Hints.of(method, backbone, kwargs, network))
-    if not network and stored.released != stored.network:
+    if not network and not stored.is_result and stored.released != stored.network:
         try:
             stored = read_model(model, Hints.of(method, backbone, kwargs, stored.released))
         except DataError as error:

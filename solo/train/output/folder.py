@@ -20,7 +20,7 @@ from solo.runs import CONFIG, METRICS, REPORT, SUMMARY, is_finished, read_summar
 from solo.train.output import lock
 from solo.train.output.console import say
 from solo.train.output.manifest import MANIFEST, TRAIN, VALIDATION, Manifest, read_manifest
-from solo.train.output.matching import Comparison, compare, listed, with_length_of
+from solo.train.output.matching import Comparison, compare, keeps_fit, listed, with_length_of
 
 _OURS = (CONFIG, METRICS, SUMMARY, REPORT, "last.ckpt", "previous.ckpt", "backbone")
 _START_ANEW = "To start a new run beside it, add auto_resume.enabled=false."
@@ -203,6 +203,8 @@ def changed_validation(saved: Manifest, wanted: Manifest) -> str | None:
     if any(saved.experiment[key] != wanted.experiment.get(key) for key in knn_keys):
         return "the knn_eval settings"
     for key, before_the_key in (("data.fit", "center"), ("limit_val_batches", None)):
+        if key == "data.fit" and keeps_fit(saved, wanted):
+            continue
         if saved.experiment.get(key, before_the_key) != wanted.experiment.get(key):
             return f"the validation's settings ({key})"
     return None

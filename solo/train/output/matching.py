@@ -37,6 +37,11 @@ def compare(saved: Manifest, wanted: Manifest, plan: Plan) -> Comparison:
     differing = differences(saved.experiment, plan.cfg)
     kept = {key: differing[key] for key in _defaults_among(differing, saved, wanted, plan)}
     conflicts = {key: values for key, values in differing.items() if key not in kept}
+    fits = (saved.experiment.get("data.fit", "center"), plan.cfg.data.fit)
+    if fits[0] != fits[1] and keeps_fit(saved, wanted):
+        kept["data.fit"] = fits
+    elif fits[0] != fits[1] and plan.cfg.precompute:  # it also decides what is trained on
+        conflicts["data.fit"] = fits
     changed_inputs = []
     for key in LOCATIONS:
         if key == VALIDATION and plan.cfg.scheduler.name != "reduce":  # it steers nothing
@@ -53,6 +58,12 @@ def compare(saved: Manifest, wanted: Manifest, plan: Plan) -> Comparison:
             conflicts[key] = (", ".join(map(str, there)), ", ".join(map(str, now)))
     changed_code = [name for name, old in saved.code.items() if wanted.code.get(name, old) != old]
     return Comparison(conflicts, kept, changed_inputs, changed_code)
+
+
+def keeps_fit(saved: Manifest, wanted: Manifest) -> bool:
+    """Whether a run goes on with its own `data.fit`, since neither command has stated one."""
+    commands = [manifest.asked for manifest in (saved, wanted) if manifest.asked]
+    return all(command["keys"].get("data.fit", AUTO) == AUTO for command in commands)
 
 
 def with_length_of(saved: Manifest, wanted: Manifest) -> Manifest:

@@ -1,0 +1,88 @@
+"""One description of what a model sees of an image, for messages, files and fingerprints."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal, Self
+
+from solo.backbones.spec import BackboneSpec, Fit, Network
+from solo.config.blocks.views import as_size, shape_in_words
+from solo.data.augment.views import Centred, Tiled, Whole
+from solo.data.decode.decoder import Decoder
+from solo.data.decode.values import EACH_FILE
+from solo.errors import ConfigError
+
+FITS = ("center", "whole", "tiles")
+
+
+@dataclass(frozen=True)
+class ModelInput:
+    """The fields have the names and meanings of `BackboneSpec`'s. Those that have no effect under
+    the `fit` hold their neutral value, so that equal inputs have equal descriptions."""
+
+    input_size: int
+    input_width: int | None
+    fit: Fit
+    crop_pct: float
+    tile_size: int | None
+    value_range: list[float] | Literal["each_file"] | None
+    nodata: float | Literal["detect"] | None
+    mean: list[float]
+    std: list[float]
+    network: Network | None = None
+    interpolation: Literal["bicubic"] = "bicubic"
+    antialias: bool = True
+
+    @classmethod
+    def of(cls, spec: BackboneSpec, network: Network | None = None) -> Self:
+        """A model that knows only 8-bit images scales each deeper file by that file's values."""
+        return cls(
+            input_size=spec.input_size,
+            input_width=spec.input_width,
+            fit=spec.fit,
+            crop_pct=float(spec.crop_pct) if spec.fit == "center" else 1.0,
+            tile_size=spec.tile_size if spec.fit == "tiles" else None,
+            value_range=spec.value_range or (EACH_FILE if spec.eight_bit else None),
+            nodata=spec.nodata,
+            mean=[float(value) for value in spec.mean],
+            std=[float(value) for value in spec.std],
+            network=network,
+        )
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """(height, width)"""
+        return self.input_size, self.input_width or self.input_size
+
+    def view_set(self) -> Centred | Tiled:
+        if self.fit == "tiles":
+            return Tiled(self.shape, self.tile_size)
+        size = as_size(self.shape)
+        return Whole(size) if self.fit == "whole" else Centred(size, self.crop_pct)
+
+    def decoder(self) -> Decoder:
+        return Decoder(len(self.mean), value_range=self.value_range, nodata=self.nodata)
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        seen = {
+            "whole": "the whole image",
+            "center": f"the centre ({100 * self.crop_pct:.3g}% of the largest box)",
+            "tiles": f"tiles {self.tile_size} px high" if self.tile_size else "the largest tiles",
+        }
+        text = f"{seen[self.fit]} at {shape_in_words(as_size(self.shape))}"
+        if isinstance(self.value_range, list):
+            text += ", values from {:g} to {:g}".format(*self.value_range)
+        return f"the {self.network}, on {text}" if self.network else text
+
+
+def with_fit(spec: BackboneSpec, fit: Any, tile_size: int | None = None) -> BackboneSpec:
+    """`spec` under the options `--fit` and `--tile-size`. None keeps the model's own."""
+    if fit is not None and fit not in FITS:
+        raise ConfigError(f"--fit must be one of {', '.join(FITS)}, not {fit}.")
+    fit = fit or spec.fit
+    if tile_size is not None and fit != "tiles":
+        raise ConfigError("--tile-size needs --fit tiles.")
+    if tile_size is not None and tile_size < 1:
+        raise ConfigError(f"--tile-size must be at least 1, not {tile_size}.")
+    return replace(spec, fit=fit, tile_size=tile_size or spec.tile_size if fit == "tiles" else None)
