@@ -16,7 +16,7 @@ _MOST_POINTS = 10_000
 _KEY = re.compile(r"\w+(\.\w+)*")
 _TEXT_KEYS = re.compile(
     r"name|backbone\.name|.*(_path|_dir|\.dir|\.weights|_extractor|\.teacher)|wandb\.(project|entity|group)"
-    r"|data\.(root|\w+_column|split|val_split)"
+    r"|data\.(root|\w+_column|split|val_split|masks|mask_values)"
 )
 
 

@@ -1,66 +1,75 @@
 """Reading the masks of a segmentation set once, as class numbers."""
 
+from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
 
 from solo.data.decode.decoder import UnreadableImage
+from solo.data.infer.mask_values import (
+    IGNORED,
+    MOST_CLASSES,
+    MaskValues,
+    Survey,
+    read_values,
+    survey,
+)
 from solo.data.sources.base import Source
 from solo.data.sources.targets import Masks
-from solo.errors import DataError
+from solo.errors import ConfigError, DataError
 from solo.evaluation.storage import DiskArrays
 from solo.progress import activity
 
-_MOST_CLASSES = 1000
-_COLOUR = 1 << 32  # marks a code as a colour, which lies in its three lowest bytes
+_MOST_VALUES_IN_A_MASK = 1 << 16
 
 
 class MaskSet:
-    """The masks of one source. A code is a mask's value, or a colour as one number."""
+    """The masks of one source. They have classes once `find_classes` has seen them."""
 
     def __init__(self, source: Source, key: str) -> None:
-        self.codes: list[np.ndarray] = []  # those in each mask, in rising order
+        self.surveys: list[Survey] = []
         self.shapes: list[tuple[int, ...]] = []
-        self._positions = DiskArrays()  # of each pixel in its mask's `codes`
+        self.tables: list[np.ndarray] = []  # the class of each of a survey's codes
+        self._positions = DiskArrays()  # of each pixel in its survey's codes
         masks = cast(Masks, source.targets)
-        seen: set[int] = set()
+        self.stated = masks.stated_values
         with activity(f"Reading the masks of {key}") as work:
             for index in range(len(source)):
                 work.detail = f"{index:,} of {len(source):,}"
-                mask = masks.read(index)
-                _check_size(source, index, mask)
-                seen.update(self._add(mask, masks.name(index)).tolist())
-                if len(seen) > _MOST_CLASSES:
-                    raise DataError(
-                        f"With {masks.name(index)}, the masks hold over {_MOST_CLASSES} different "
-                        "values. Save them as PNG without smoothing, with one value for each class."
-                    )
+                found, positions = survey(masks.open(index), masks.name(index))
+                _check_size(source, index, positions)
+                _check_values(found, bool(self.stated))
+                self.surveys.append(found)
+                self.shapes.append(positions.shape)
+                self._positions.append(positions)
 
-    def _add(self, mask: np.ndarray, name: str) -> np.ndarray:
-        if mask.ndim == 3:
-            if mask.shape[2] != 3 or mask.dtype != np.uint8:
-                raise DataError(f"The mask {name} must have one channel, or three of 8 bits.")
-            mask = mask.astype(np.int64) @ [1 << 16, 1 << 8, 1] + _COLOUR
-        codes = np.unique(mask)
-        dtype = np.min_scalar_type(len(codes))
-        self._positions.append(np.searchsorted(codes, mask).astype(dtype))
-        self.codes.append(codes.astype(np.int64))
-        self.shapes.append(mask.shape)
-        return self.codes[-1]
+    def classes(self, index: int) -> np.ndarray:
+        """Each pixel's class. An ignored pixel has the number of classes."""
+        return np.asarray(self.tables[index][self._positions.read(index)])
 
-    @property
-    def has_colours(self) -> bool:
-        return any(codes[-1] >= _COLOUR for codes in self.codes)
 
-    def use_colours(self) -> None:
-        """Among colour masks, one that is all grey was read as one channel."""
-        self.codes = [np.where(c < _COLOUR, c * 0x010101 + _COLOUR, c) for c in self.codes]
+def find_classes(train: MaskSet, val: MaskSet, ignored: Sequence[int]) -> MaskValues:
+    """Decide what the values of both sets mean. `ignored` has those of `--ignore-label`."""
+    if too_large := [value for value in ignored if abs(value) >= 1 << 31]:
+        raise ConfigError(
+            f"--ignore-label: no mask can hold a value of {too_large[0].bit_length()} bits."
+        )
+    values = read_values([*train.surveys, *val.surveys], train.stated or val.stated, ignored)
+    tables = [np.where(table == IGNORED, len(values.names), table) for table in values.tables]
+    train.tables = tables[: len(train.surveys)]
+    val.tables = tables[len(train.surveys) :]
+    return values
 
-    def classes(self, index: int, known: np.ndarray) -> np.ndarray:
-        """Each pixel's position in the sorted codes `known`, or their number if it is not there."""
-        codes = self.codes[index]
-        table = np.where(np.isin(codes, known), np.searchsorted(known, codes), len(known))
-        return table[self._positions.read(index)]
+
+def _check_values(found: Survey, is_stated: bool) -> None:
+    """Before the surveys of many photographs fill the memory."""
+    is_busy = len(found.codes) > MOST_CLASSES and 10 * found.inner.sum() < found.pixels.sum()
+    if len(found.codes) > _MOST_VALUES_IN_A_MASK or (is_busy and not is_stated):
+        raise DataError(
+            f"The mask {found.name} holds {len(found.codes):,} different values. If it is a "
+            "photograph, say where the masks are with --masks. If that comes from compression or "
+            "smoothing, list the classes' colours in --mask-values."
+        )
 
 
 def _check_size(source: Source, index: int, mask: np.ndarray) -> None:
@@ -74,17 +83,3 @@ def _check_size(source: Source, index: int, mask: np.ndarray) -> None:
             f"{mask.shape[0]} px, but its image {source.name(index)} is {width} × {height} px. "
             "Give each mask the size of its image."
         )
-
-
-def stored_value(code: int) -> list[int]:
-    """What a mask file holds for `code`: one value, or red, green and blue."""
-    return list((code - _COLOUR).to_bytes(3)) if code >= _COLOUR else [code]
-
-
-def code_of(value: int, colours: bool) -> int:
-    """The code of a value of `--ignore-label`, which for colour masks is 0xRRGGBB."""
-    return value + _COLOUR if colours else value
-
-
-def name_of(code: int) -> str:
-    return f"#{code - _COLOUR:06x}" if code >= _COLOUR else str(code)

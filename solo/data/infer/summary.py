@@ -50,6 +50,8 @@ def _targets(source: Source) -> list[str]:
         sentences.append(f"Sets of labels{_from(about.labels)}: {some(targets.names)}.")
     if isinstance(targets, Masks):
         sentences.append(f"{_count(int(targets.known.sum()), 'mask')}{_from(about.masks)}.")
+        if targets.stated_values:
+            sentences.append(f"Their values are {targets.stated_values}.")
     sentences = sentences or ["No labels."]
     if source.groups is not None:
         groups = len(np.unique(source.groups[source.groups != NO_GROUP]))

@@ -4,17 +4,23 @@ import os
 import struct
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from solo.data.decode.decoder import UnreadableImage
+from solo.data.infer.cells import is_missing
+from solo.data.infer.description import Part
+from solo.data.infer.folders import CLASS_FOLDERS, SPLIT_FOLDERS
+from solo.data.infer.id_lists import is_split_list
+from solo.data.infer.listing import Folder, Listing, shared_depth
+from solo.data.infer.masks import find_masks
+from solo.data.infer.samples import sample_files, sample_key
 from solo.data.sources import index_cache
-from solo.data.sources.base import Source
+from solo.data.sources.base import Source, Subset
 from solo.data.sources.folders import is_image, is_litter
-from solo.data.sources.labels import is_missing
-from solo.data.sources.naming import Folder, folders_of, organise, shared_depth
+from solo.data.sources.naming import organise, split_by_lists, with_masks
 from solo.data.sources.options import DEFAULTS, ReadOptions
 from solo.data.sources.splits import are_splits, put_in_split, role
 from solo.data.sources.text import Names, composed, words
@@ -76,25 +82,33 @@ def _wanted(name: str) -> bool:
     return not any(map(is_litter, name.split("/")))
 
 
-def _sample_key(name: str) -> str:
-    """In the WebDataset convention, the files of a sample agree up to their name's first dot."""
-    folder, slash, file = name.rpartition("/")
-    return folder + slash + file.partition(".")[0]
-
-
 def read_tar(path: str, options: ReadOptions = DEFAULTS) -> Source:
     index = index_cache.index_of(path)
-    images: list[Member] = [f for f in index["files"] if is_image(f[0]) and _wanted(f[0])]
-    images.sort(key=lambda member: composed(member[0]))
-    names = [member[0] for member in images]
+    members: list[Member] = [member for member in index["files"] if _wanted(member[0])]
+    members.sort(key=lambda member: composed(member[0]))
+    source = _of_members(TarImages, path, members, is_image)
     labels = {
-        _sample_key(name): "" if text == "-1" or is_missing(text) else text
+        sample_key(name): "" if text == "-1" or is_missing(text) else text
         for name, text in index["labels"].items()
         if _wanted(name)
     }
-    classes = [labels.get(_sample_key(name), "") for name in names]
-    source = TarImages(path, names, [member[1:] for member in images], classes)
-    return source if labels else _organised(source)
+    if not labels:
+        return _organised(source, _of_members(TarImages, path, members, is_split_list), options)
+    source.label_by([labels.get(sample_key(name), "") for name in source.names])
+    source.describe(labels=Part("files", "the .cls files"))
+    return _as_samples(source, options)
+
+
+def _as_samples(shard: TarImages, options: ReadOptions) -> Source:
+    """In WebDataset, a key is one sample. Its other image files are its mask, or are left out."""
+    source: Source = shard
+    names = shard.names
+    if chosen := sample_files(shard, names, options, shard.path):
+        source = Subset(shard, chosen.positions)
+        source.describe(images=chosen.part)
+        names = Names(names[position] for position in chosen.positions.tolist())
+    masks = find_masks(source, Listing(names), shard.path, options.masks or "")
+    return with_masks(source, masks) if masks else source
 
 
 def read_zip(path: str, options: ReadOptions = DEFAULTS) -> Source:
@@ -103,27 +117,37 @@ def read_zip(path: str, options: ReadOptions = DEFAULTS) -> Source:
             named = [(info.filename.replace("\\", "/"), info) for info in archive.infolist()]
     except (OSError, zipfile.BadZipFile) as error:
         raise DataError(f"Cannot read {path}: {error}.") from error
-    named = sorted(
-        (n for n in named if is_image(n[0]) and _wanted(n[0])), key=lambda n: composed(n[0])
-    )
-    if any(i.flag_bits & 1 or i.compress_type not in (0, zipfile.ZIP_DEFLATED) for _, i in named):
+    named = sorted((n for n in named if _wanted(n[0])), key=lambda n: composed(n[0]))
+    images = (info for name, info in named if is_image(name))
+    if any(i.flag_bits & 1 or i.compress_type not in (0, zipfile.ZIP_DEFLATED) for i in images):
         raise DataError(f"{path} is encrypted or unusually compressed. Unpack it first.")
-    names = [name for name, _ in named]
-    places = [
-        (i.header_offset, i.compress_size, i.file_size, i.compress_type, i.CRC) for _, i in named
+    members = [
+        (name, i.header_offset, i.compress_size, i.file_size, i.compress_type, i.CRC)
+        for name, i in named
     ]
-    return _organised(ZipImages(path, names, places, [""] * len(names)))
+    lists = _of_members(ZipImages, path, members, is_split_list)
+    return _organised(_of_members(ZipImages, path, members, is_image), lists, options)
 
 
-def _organised(archive: TarImages) -> Source:
+def _of_members(
+    kind: type[TarImages], path: str, members: list[Member], wanted: Callable[[str], bool]
+) -> TarImages:
+    chosen = [member for member in members if wanted(member[0])]
+    return kind(path, [m[0] for m in chosen], [m[1:] for m in chosen], [""] * len(chosen))
+
+
+def _organised(archive: TarImages, lists: TarImages, options: ReadOptions) -> Source:
     """As a folder, below any folders that hold everything, such as the one that was zipped."""
     archive.labelled_by_folders = True
-    return organise(archive, archive.names, archive.path, len(_wrapper(archive)))
+    listing = Listing(archive.names)
+    source = organise(archive, listing, archive.path, options.masks, skip=listing.top)
+    split_by_lists(source, lists)
+    return source
 
 
 def _wrapper(archive: TarImages) -> Folder:
-    folders = folders_of(archive.names)[1]
-    return folders[0][: shared_depth(folders)] if folders else ()
+    listing = Listing(archive.names)
+    return listing.folders[0][: listing.top] if len(listing) else ()
 
 
 def label_together(parts: Sequence[Source]) -> None:
@@ -146,11 +170,13 @@ def label_together(parts: Sequence[Source]) -> None:
     for shard, wrapper, top in zip(shards, wrappers, tops, strict=True):
         if in_splits and role(top) and not shard.splits:
             put_in_split(shard, top)
+            shard.describe(splits=SPLIT_FOLDERS)
             skip = max(depth, level + 1)
         else:
             skip = depth
         if len(wrapper) > skip and known.isdisjoint(shard.classes):
             shard.label_by([wrapper[skip]] * len(shard))
+            shard.describe(labels=CLASS_FOLDERS)
 
 
 def _are_classes(folders: list[str], shards: Sequence[TarImages]) -> bool:

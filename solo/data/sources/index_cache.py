@@ -13,7 +13,7 @@ from solo import files
 from solo.data.sources import tar_index
 from solo.errors import DataError, SoloError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 lacks the links
 WORTH_A_PROCESS = 1 << 20  # bytes; a smaller shard is listed before a process would have started
 
 
@@ -33,7 +33,7 @@ def index_of(path: str) -> dict[str, Any]:
     cached = cache_folder() / "tar" / digest[:2] / f"{digest[2:32]}.json"
     with contextlib.suppress(DataError):
         index = files.read_json(cached, FORMAT_VERSION)
-        if index.get("stamp") == stamp:
+        if index.get("stamp") == stamp and index["format_version"] == FORMAT_VERSION:
             return index
     index = _listed(path, status.st_size)
     if "error" in index:

@@ -10,17 +10,25 @@ import re
 import shlex
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from solo.data.decode.decoder import EXTENSIONS
+from solo.data.infer.description import Part
+from solo.data.infer.id_lists import is_split_list
+from solo.data.infer.legend import Legend
+from solo.data.infer.listing import Listing
+from solo.data.infer.masks import Undecided
+from solo.data.infer.patterns import NO_MASKS
 from solo.data.infer.summary import announce
-from solo.data.sources import archives, arrays, labels, lists, packs, tables
+from solo.data.sources import archives, arrays, distant_masks, labels, lists, packs, tables
 from solo.data.sources.base import Chain, Source
 from solo.data.sources.folders import Files, files_below, images_among, is_image, one_image
 from solo.data.sources.metadata import with_metadata
-from solo.data.sources.naming import organise
+from solo.data.sources.naming import organise, split_by_lists
 from solo.data.sources.options import DEFAULTS, ReadOptions, option
 from solo.data.sources.splits import ALL, choose_split, split_by_file_name, split_names
+from solo.data.sources.targets import Masks
 from solo.errors import ConfigError, DataError, log
 from solo.files import Places, listed
 from solo.machine import usable_cores
@@ -66,11 +74,15 @@ def open_collection(
 ) -> Source:
     """The images of all splits."""
     given = [os.path.abspath(path) for path in listed(paths)]
+    Legend.parse(options.mask_values or "")  # a mistake in it should not wait for the listing
     parts = [part for path in given for part in _open_pattern(path, key, options, len(given) == 1)]
     if not parts:
         where = ", ".join(given) or "it"
         raise DataError(f"{key}: {where} holds no images ({' '.join(EXTENSIONS)}).")
-    source = parts[0] if len(parts) == 1 else Chain(parts)
+    source = parts[0]
+    if len(parts) > 1:
+        source = distant_masks.among_parts(Chain(parts), key, options.masks)
+    _apply_mask_options(source, given, key, options)
     if not in_order and not source.shuffles:
         command = shlex.join(["solo", "pack", *given, "--out", "packed", *options.as_flags()])
         raise DataError(
@@ -82,6 +94,32 @@ def open_collection(
     labels.convert(source, options.label_type, key)
     announce(source, key)
     return source
+
+
+def _apply_mask_options(source: Source, given: list[str], key: str, options: ReadOptions) -> None:
+    """Those of `data.masks` and `data.mask_values` that no reader has followed yet."""
+    pattern = options.masks
+    found = source.description.masks
+    if pattern and pattern.lower() == NO_MASKS:
+        if isinstance(source.targets, Masks):
+            source.targets = None
+            source.describe(masks=None)
+    elif pattern and not (found and found.keys.get("masks") == pattern):
+        starts = [os.fspath(options.root)] if options.root else []
+        starts += [os.path.dirname(path) for path in given if os.path.isfile(path)][:1]
+        is_attached = distant_masks.attach_stated(source, pattern, starts, key)
+        if not is_attached and not options.for_validation:
+            raise ConfigError(
+                f"{option('masks')} is {pattern}, which fits no image file in {key} or near it. "
+                "Give a folder such as masks/, or a name such as '*_mask.png'."
+            )
+    values = options.mask_values or source.description.keys().get("mask_values")
+    if values and isinstance(source.targets, Masks):
+        source.targets = replace(source.targets, stated_values=values)
+        part = source.description.masks or Part("files", "their own files")
+        source.describe(masks=replace(part, keys={**part.keys, "mask_values": values}))
+    elif options.mask_values and not options.for_validation:
+        raise ConfigError(f"{option('mask_values')} is set, but {key} has no masks.")
 
 
 def holds_splits(source: Source) -> bool:
@@ -136,6 +174,9 @@ def _open_together(
     archives.label_together(parts)
     if not any(is_image(path) and path not in stacks for path in paths):
         split_by_file_name(parts, stems)
+        for part in parts:
+            if part.splits and not part.description.splits:
+                part.describe(splits=Part("files", "the files' names"))
     return parts
 
 
@@ -148,6 +189,8 @@ def _open(path: str, key: str, options: ReadOptions) -> list[Source]:
         source = READERS[suffix](path, options)
     elif suffix in lists.SUFFIXES:
         source = lists.read_list(path, options)
+        if source and not (source.labelled or source.targets or options.masks):
+            distant_masks.attach_nearby(source, path)
     elif suffix == ".npy" and len(arrays.npy_shape(path)) == 4:
         source = arrays.read_npy(path, options)
     elif is_image(path):
@@ -182,8 +225,23 @@ def _open_folder(root: str, options: ReadOptions) -> list[Source]:
             return parts
     if not images:
         return []
+    return [_open_images(root, images, paths, options)]
+
+
+def _open_images(root: str, images: list[str], paths: list[str], options: ReadOptions) -> Source:
+    """`paths` are all the files below `root`, of which some may describe the `images`."""
     files = Files(root, images)
-    return [with_metadata(organise(files, files.paths, root), root, paths, options)]
+    listing = Listing(files.paths)
+    try:
+        source = organise(files, listing, root, options.masks)
+    except Undecided:
+        source = with_metadata(organise(files, listing, root, NO_MASKS), root, paths, options)
+        if options.masks or not isinstance(source.targets, Masks):
+            raise
+        return source
+    source = with_metadata(source, root, paths, options)
+    split_by_lists(source, Files(root, filter(is_split_list, paths)))
+    return source
 
 
 def _open_shards(

@@ -4,31 +4,71 @@ It is also run as a script, in a process for each shard, because `tarfile` holds
 imports only the standard library.
 """
 
+import bisect
 import json
 import os
+import posixpath
 import sys
 import tarfile
 from typing import Any
 
+_MOST_LINKS = 8  # in a row
+
 
 def read_headers(path: str) -> dict[str, Any]:
     """`files` as [name, offset, size] and the text of the `.cls` files as `labels`, or `error`."""
-    files = []
-    labels = {}
+    files: list[list[Any]] = []
+    links: dict[str, str] = {}
     try:
         with tarfile.open(path, "r:") as archive:
             for member in archive:
                 name = member.name.removeprefix("./")
-                if member.isfile() and name.endswith(".cls"):
-                    file = archive.extractfile(member)
-                    labels[name] = file.read(1000).decode(errors="replace").strip() if file else ""
-                elif member.isfile():
+                if member.isfile():
                     files.append([name, member.offset_data, member.size])
+                elif member.islnk() or member.issym():
+                    start = posixpath.dirname(name) if member.issym() else ""
+                    links[name] = posixpath.normpath(posixpath.join(start, member.linkname))
             if os.path.getsize(path) < archive.offset + tarfile.BLOCKSIZE:
                 raise tarfile.ReadError("it ends early")
+        files += _linked(files, links) if links else []
+        labels = {}
+        with open(path, "rb") as file:
+            for name, offset, size in files:
+                if name.endswith(".cls"):
+                    file.seek(offset)
+                    labels[name] = file.read(min(size, 1000)).decode(errors="replace").strip()
     except (OSError, tarfile.TarError) as error:
         return {"error": str(error)}
-    return {"files": files, "labels": labels}
+    return {"files": [file for file in files if file[0] not in labels], "labels": labels}
+
+
+def _linked(files: list[list[Any]], links: dict[str, str]) -> list[list[Any]]:
+    """The files that links give further names. A broken link is an empty, unreadable file."""
+    places = {name: place for name, *place in files}
+    names = sorted([*places, *links])
+    found = []
+    for link in links:
+        target = _resolved(link, links)
+        first, last = (bisect.bisect(names, target + end) for end in "/0")  # 0 follows the slash
+        if first == last:
+            found.append([link, *places.get(target, [0, 0])])
+        elif not link.startswith(target + "/"):  # or else it leads back up
+            for name in names[first:last]:
+                if place := places.get(_resolved(name, links)):
+                    found.append([link + name.removeprefix(target), *place])
+    return found
+
+
+def _resolved(name: str, links: dict[str, str]) -> str:
+    """`name`, after following it and its folders wherever they are links."""
+    for _ in range(_MOST_LINKS):
+        start = name
+        while start.strip("/") and start not in links:
+            start = posixpath.dirname(start)
+        if start not in links:
+            break
+        name = links[start] + name.removeprefix(start)
+    return name
 
 
 if __name__ == "__main__":

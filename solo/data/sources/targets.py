@@ -3,15 +3,14 @@
 Pretraining ignores them, and evaluation uses them.
 """
 
-import io
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
-from PIL import Image, ImageOps
 
-from solo.data.decode.decoder import Decoder, UnreadableImage
+from solo.data.decode.decoder import UnreadableImage
+from solo.data.decode.masks import Mask, decode_mask
 from solo.errors import DataError
 
 if TYPE_CHECKING:
@@ -86,6 +85,7 @@ class Masks:
     kind: ClassVar = "masks"
     sources: list["Source"]  # the mask files
     places: np.ndarray  # (N, 2): which of `sources`, and the position in it; -1 for no mask
+    stated_values: str = ""  # what `data.mask_values` says of them
 
     @classmethod
     def at(cls, source: "Source", positions: np.ndarray) -> Self:
@@ -105,23 +105,16 @@ class Masks:
         source, position = self.find(index)
         return source.name(position)
 
+    def open(self, index: int) -> Mask:
+        source, position = self.find(index)
+        return decode_mask(source.stored(position), source.name(position))
+
     def read(self, index: int) -> np.ndarray:
         """The file's own values: H×W integers (a palette's indexes), or H×W×3 for colours."""
-        source, position = self.find(index)
-        content = source.stored(position)
-        if isinstance(content, bytes):
-            samples = Decoder().samples(content, source.name(position))  # which refuses damage
-            pixels = _indexes(content)
-            if pixels is None:
-                pixels = samples.pixels[..., :-1] if samples.alpha else samples.pixels
-        else:
-            pixels = content.pixels
-        if (pixels == pixels[..., :1]).all():
-            pixels = pixels[..., 0]
-        return pixels.round().astype(np.int64) if pixels.dtype.kind == "f" else pixels
+        return self.open(index).values
 
     def take(self, positions: np.ndarray) -> "Masks":
-        return Masks(self.sources, rows_at(self.places, positions, ABSENT))
+        return replace(self, places=rows_at(self.places, positions, ABSENT))
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
@@ -130,16 +123,7 @@ class Masks:
         for part in parts:
             places.append(part.places + np.array([len(sources), 0]))
             sources += part.sources
-        return cls(sources, np.concatenate(places))
-
-
-def _indexes(content: bytes) -> np.ndarray | None:
-    """H×W×1, if the file has a palette. The image decoder would give its colours."""
-    try:
-        image = Image.open(io.BytesIO(content))
-    except OSError:
-        return None
-    return np.array(ImageOps.exif_transpose(image))[..., None] if image.mode == "P" else None
+        return cls(sources, np.concatenate(places), max(part.stated_values for part in parts))
 
 
 Targets = Numbers | MultiLabels | Masks

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from solo import rng
+from solo.data.infer.legend import stored_value
 from solo.data.sources.base import Source
 from solo.errors import DataError
 from solo.evaluation import masks, metrics
@@ -21,7 +22,6 @@ from solo.tools.predictors import Head, Outputs
 # A head is fitted on a sample of the patches, which is at most this large.
 _MOST_PATCHES = 50_000
 _MOST_NUMBERS = 1 << 25
-_USUALLY_IGNORED = 255
 _SHOWN = 8
 
 
@@ -35,38 +35,32 @@ class Segmentation(Task):
         self.metrics = [MIOU, PIXEL_ACCURACY]
         self.train_masks = masks.MaskSet(train, "--train")
         self.val_masks = masks.MaskSet(val, "--val")
-        colours = self.train_masks.has_colours or self.val_masks.has_colours
-        if colours:
-            self.train_masks.use_colours()
-            self.val_masks.use_colours()
-        left_out = np.array([masks.code_of(value, colours) for value in ignored], np.int64)
-        in_train = np.setdiff1d(np.concatenate(self.train_masks.codes), left_out)
-        in_val = np.setdiff1d(np.concatenate(self.val_masks.codes), left_out)
-        self.codes = np.union1d(in_train, in_val)
-        self.names = list(map(masks.name_of, self.codes.tolist()))
-        self._check_classes(in_train, in_val)
-        holds = np.stack([np.isin(self.codes, codes) for codes in self.train_masks.codes], axis=1)
+        self.values = masks.find_classes(self.train_masks, self.val_masks, ignored)
+        self.names = self.values.names
+        self.warnings += self.values.notes
+        numbers = np.arange(len(self.names))
+        holds, in_val = (
+            np.stack([np.isin(numbers, table) for table in each.tables], axis=1)
+            for each in (self.train_masks, self.val_masks)
+        )
+        self._check_classes(holds.any(1), in_val.any(1))
         self.members = dict(zip(self.names, map(np.flatnonzero, holds), strict=True))
         self.aspect = float(np.median([w / h for h, w in self.train_masks.shapes]))
 
     def _check_classes(self, in_train: np.ndarray, in_val: np.ndarray) -> None:
-        if len(in_train) < 2 or not len(in_val):
+        """Each says which classes occur."""
+        if in_train.sum() < 2 or not in_val.any():
             raise DataError(
                 "Segmentation needs two classes in the masks of --train and one in those of --val. "
-                f"Apart from --ignore-label, they hold {len(in_train)} and {len(in_val)}."
+                f"Apart from ignored values, they hold {in_train.sum()} and {in_val.sum()}."
             )
         for key, present, effect in (
             ("--train", in_train, "it cannot be learned, and counts as an IoU of 0"),
             ("--val", in_val, "it counts only if it is predicted, as an IoU of 0"),
         ):
-            if absent := np.setdiff1d(self.codes, present).tolist():
-                names = listing(map(masks.name_of, absent))
+            if not present.all():
+                names = listing(self.names[number] for number in np.flatnonzero(~present))
                 self.warnings.append(f"No mask of {key} holds the class {names}, so {effect}.")
-        if _USUALLY_IGNORED in self.codes and len(self.codes) > 2:
-            self.warnings.append(
-                f"The mask value {_USUALLY_IGNORED} counts as a class. If it marks unlabelled "
-                f"pixels, add --ignore-label {_USUALLY_IGNORED}."
-            )
 
     def encode(self, extractor: Extractor, source: Source, title: str) -> tuple[np.ndarray, Any]:
         extractor.look_at(source, title, warn_of_cropping=False)
@@ -104,23 +98,23 @@ class Segmentation(Task):
 
     def _pixels_of_each_class(self, row: int, lines: int, columns: int) -> np.ndarray:
         """(patches, classes)"""
-        classes = self.train_masks.classes(row, self.codes)
+        classes = self.train_masks.classes(row)
         height, width = classes.shape
         line = (2 * np.arange(height) + 1) * lines // (2 * height)
         column = (2 * np.arange(width) + 1) * columns // (2 * width)
-        size = len(self.codes) + 1
+        size = len(self.names) + 1
         cells = (line[:, None] * columns + column) * size + classes
         counts = np.bincount(cells.ravel(), minlength=lines * columns * size)
         return counts.reshape(-1, size)[:, :-1]
 
     def _segment(self, features: Features, head: Head, index: int) -> tuple[np.ndarray, np.ndarray]:
         """The true and the predicted class of each pixel of a validation image."""
-        truth = self.val_masks.classes(index, self.codes)
+        truth = self.val_masks.classes(index)
         patches = torch.from_numpy(features.val.read(index)).to(features.device)
         return truth, moved(head, features.device).mask(patches, truth.shape).cpu().numpy()
 
     def _confusions(self, features: Features, head: Head) -> Iterator[np.ndarray]:
-        size = len(self.codes)
+        size = len(self.names)
         for index in range(len(self.val)):
             truth, predicted = self._segment(features, head, index)
             counts = np.bincount((truth * size + predicted).ravel(), minlength=(size + 1) * size)
@@ -132,17 +126,17 @@ class Segmentation(Task):
 
     def guessing(self) -> dict[Metric, float]:
         """Every pixel gets the largest class."""
-        size = len(self.codes)
+        size = len(self.names)
         counts = np.zeros(size, np.int64)
         for index in range(len(self.val)):
-            truth = self.val_masks.classes(index, self.codes)
+            truth = self.val_masks.classes(index)
             counts += np.bincount(truth.ravel(), minlength=size + 1)[:size]
         share = counts.max() / counts.sum()
         return {MIOU: share / np.count_nonzero(counts), PIXEL_ACCURACY: share}
 
     def findings(self, features: Features, head: Head) -> Findings:
         """The masks are those of evenly spaced ranks, from the worst image to the best."""
-        total = np.zeros((len(self.codes),) * 2, np.int64)
+        total = np.zeros((len(self.names),) * 2, np.int64)
         accuracies = {}
         for index, confusion in enumerate(self._confusions(features, head)):
             total += confusion
@@ -161,7 +155,7 @@ class Segmentation(Task):
         return Outputs(
             "segmentation",
             self.names,
-            mask_values=list(map(masks.stored_value, self.codes.tolist())),
+            mask_values=list(map(stored_value, self.values.codes)),
             input_shape=list(whole_images.input_shape(extractor, self.aspect)),
         )
 

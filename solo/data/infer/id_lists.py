@@ -1,0 +1,96 @@
+"""Splits that lists of ids make, as VOC's `ImageSets/Segmentation/train.txt` does."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from solo.data.infer.description import Part
+from solo.data.infer.listing import has_word, stem_of
+from solo.data.infer.words import MASK_WORDS
+from solo.data.sources.folders import is_image
+from solo.data.sources.splits import TEST, TRAIN, VAL, role, split_word
+from solo.data.sources.text import Coded, composed
+
+_OTHER = "other"
+_DEEPEST_ID = 3  # as `apple_pie/1005649` is two deep
+
+
+class ListedSplits(NamedTuple):
+    splits: Coded
+    part: Part
+
+
+def is_split_list(path: str) -> bool:
+    if not path.endswith(".txt"):
+        return False
+    stem = stem_of(path).lower()
+    return stem == split_word(stem) and role(stem) in (TRAIN, VAL, TEST)
+
+
+def listed_splits(
+    images: Sequence[str], lists: Sequence[str], read: Callable[[int], bytes], has_masks: bool
+) -> ListedSplits | None:
+    """From the folder of lists that is about the masks, or else the one that names most images.
+
+    Args:
+        images: their paths.
+        lists: the paths for which `is_split_list` holds.
+        read: the content of the list at a position.
+        has_masks: whether the images have masks.
+    """
+    folders: dict[str, dict[str, int]] = defaultdict(dict)
+    for position, path in enumerate(lists):
+        # `train.txt` sorts before `trainval.txt`, which repeats it.
+        folders[posixpath.dirname(path)].setdefault(role(stem_of(path)), position)
+    usable = {
+        folder: found
+        for folder, found in folders.items()
+        if TRAIN in found and found.keys() - {TRAIN}
+    }
+    if not usable or not (index := _index(images)):
+        return None
+    readings = []
+    for folder, found in usable.items():
+        splits = _splits({name: read(position) for name, position in found.items()}, index)
+        if splits:
+            is_about_masks = has_masks and has_word(posixpath.basename(folder), MASK_WORDS)
+            readings.append((is_about_masks, np.count_nonzero(splits.codes), folder, splits))
+    if not readings:
+        return None
+    _, _, folder, splits = max(readings, key=lambda reading: reading[:2])
+    return ListedSplits(splits, Part("files", f"the lists in {folder}" if folder else "the lists"))
+
+
+class _Index(NamedTuple):
+    depth: int
+    positions: dict[str, int]
+
+
+def _id(path: str, depth: int) -> str:
+    *folders, name = composed(path).replace("\\", "/").split("/")[-depth:]
+    return "/".join([*folders, stem_of(name) if is_image(name) else name])
+
+
+def _index(images: Sequence[str]) -> _Index | None:
+    """The images by the shortest ends of their paths that tell them apart."""
+    for depth in range(1, _DEEPEST_ID + 1):
+        positions = {_id(path, depth): position for position, path in enumerate(images)}
+        if len(positions) == len(images):
+            return _Index(depth, positions)
+    return None
+
+
+def _splits(contents: dict[str, bytes], index: _Index) -> Coded | None:
+    """None unless there are training images and others. One in two lists is not trained on."""
+    names = [_OTHER, TRAIN, TEST, VAL]
+    codes = np.zeros(len(index.positions), np.int32)
+    for code, name in enumerate(names):
+        for line in contents.get(name, b"").decode("utf-8-sig", "replace").splitlines():
+            for cell in (line.strip(), *line.split()[:1]):
+                if (position := index.positions.get(_id(cell, index.depth))) is not None:
+                    codes[position] = code
+                    break
+    return Coded(codes, names) if (codes == 1).any() and (codes > 1).any() else None

@@ -1,0 +1,87 @@
+"""Telling masks from other images by their pixels."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from solo.data.decode.decoder import Decoder
+from solo.data.infer.listing import spread
+from solo.data.sources.base import Source
+from solo.errors import DataError
+
+_FILES_TRIED = 8
+_ROWS_TRIED = 128
+_FEW_VALUES = 8
+_MOST_VALUES = 256
+
+
+class Look(NamedTuple):
+    size: tuple[int, ...]
+    is_flat: bool
+    is_blank: bool
+
+
+class Looks:
+    """Decodes the files that it is asked about, each once."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._seen: dict[int, Look | None] = {}
+
+    def of(self, position: int) -> Look | None:
+        """None for a file that cannot be read."""
+        if position not in self._seen:
+            self._seen[position] = self._look(position)
+        return self._seen[position]
+
+    def _look(self, position: int) -> Look | None:
+        try:
+            content = self.source.stored(position)
+            if isinstance(content, bytes):
+                content = Decoder().samples(content, self.source.name(position))
+        except DataError:
+            return None
+        pixels = content.pixels
+        rows = np.nan_to_num(pixels[:: max(1, len(pixels) // _ROWS_TRIED)], nan=-1)
+        values = rows[..., :4] @ (257.0 ** np.arange(min(rows.shape[2], 4)))
+        return Look(pixels.shape[:2], _is_flat(rows, values), bool((pixels == pixels[0, 0]).all()))
+
+    def are_flat(self, positions: np.ndarray) -> bool:
+        """Whether nearly all of a sample of these files could be masks."""
+        flat = 0
+        busy = 0
+        for position in spread(positions, _FILES_TRIED):
+            if look := self.of(position):
+                flat += look.is_flat
+                busy += not look.is_flat
+            if busy > _FILES_TRIED // 4:
+                break
+        return flat > 0 and flat >= 3 * busy
+
+    def are_blank(self, positions: np.ndarray) -> bool:
+        looks = filter(None, map(self.of, spread(positions, _FILES_TRIED)))
+        return all(look.is_blank for look in looks)
+
+    def have_one_size(self, masks: np.ndarray, images: np.ndarray) -> bool:
+        """Whether most of a sample of these pairs do."""
+        pairs = zip(spread(masks, _FILES_TRIED), spread(images, _FILES_TRIED), strict=True)
+        looks = [(self.of(mask), self.of(image)) for mask, image in pairs]
+        same = [mask.size == image.size for mask, image in looks if mask and image]
+        return 2 * sum(same) > len(same)
+
+
+def _is_flat(rows: np.ndarray, values: np.ndarray) -> bool:
+    """A mask has a few values, or areas of one value, or is black and white with soft edges.
+
+    `values` has one number for each pixel of `rows`.
+    """
+    distinct, counts = np.unique(values, return_counts=True)
+    if len(distinct) <= _FEW_VALUES:
+        return True
+    # The background is left out, because that of a scan is as flat as a mask's.
+    inside = values[:, 1:] != distinct[counts.argmax()]
+    repeats = values[:, 1:] == values[:, :-1]
+    if len(distinct) <= _MOST_VALUES and (repeats & inside).sum() > 0.6 * inside.sum():
+        return True
+    extreme = ((rows < 32) | (rows > 223)).all(2)
+    return bool(extreme.mean() > 0.85 and np.sort(counts)[-2:].sum() > 0.5 * values.size)

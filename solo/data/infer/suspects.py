@@ -1,0 +1,137 @@
+"""The groups of files that might be masks, from their names alone."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from solo.data.infer.listing import Folder, Listing, has_word, shared_depth, spread
+from solo.data.infer.words import IMAGE_WORDS, MASK_FILE_WORDS, ROLE_WORDS
+from solo.data.sources.splits import split_word
+
+LOSSLESS = (".png", ".gif", ".bmp", ".tif", ".tiff", ".pgm", ".pbm", ".ppm", ".npy")
+_ANY_MASK_WORD = re.compile("|".join(sorted(MASK_FILE_WORDS)))
+_NEIGHBOURS_TRIED = 400
+_MOST_ENDINGS = 6
+_MOST_MARKS = 200
+_MOST_SIBLINGS = 12
+
+
+@dataclass(frozen=True)
+class Suspects:
+    """Files that have a `mark` in common: a folder's name, a word in their own, or an ending."""
+
+    kind: Literal["folder", "word", "ending", "sibling"]
+    mark: str
+    positions: np.ndarray
+
+    @property
+    def pattern(self) -> str:
+        """As `data.masks` takes it."""
+        return {"word": "*{}*", "ending": "*{}"}.get(self.kind, "{}/").format(self.mark)
+
+
+def mask_folder(folder: Folder) -> str:
+    """The name that says that `folder` holds masks, with `*` for splits and numbers; or ""."""
+    if not _ANY_MASK_WORD.search("/".join(folder).lower()):  # as for most of a million folders
+        return ""
+    name = next((name for name in reversed(folder) if has_word(name, ROLE_WORDS)), "")
+    if not has_word(name, MASK_FILE_WORDS):
+        return ""
+    return re.sub(r"[\d*]+", "*", _for_any_split(name))
+
+
+def _for_any_split(name: str) -> str:
+    word = split_word(name)
+    return re.sub(word, "*", name, count=1, flags=re.IGNORECASE) if word else name
+
+
+def named(listing: Listing) -> list[Suspects]:
+    """Files in a folder such as `masks/`, and others with a name such as `07_mask.png`."""
+    marks = [mask_folder(folder) for folder in listing.inner_folders]
+    found = [
+        Suspects("folder", mark, listing.in_folders([its == mark for its in marks]))
+        for mark in sorted(set(marks) - {""})[:_MOST_MARKS]
+    ]
+    taken = np.array([bool(mark) for mark in marks])[listing.codes]
+    groups = defaultdict(list)
+    for position, word in _last_mask_words(listing).items():
+        extension = os.path.splitext(listing.paths[position])[1].lower()
+        if not taken[position]:
+            groups[word, extension].append(position)
+    return found + [Suspects("word", word, np.array(group)) for (word, _), group in groups.items()]
+
+
+def _last_mask_words(listing: Listing) -> dict[int, str]:
+    """For each file whose own name holds one. It searches all paths at once, for speed."""
+    text = listing.paths.text
+    lower = text.lower()
+    starts = []
+    for word in sorted(MASK_FILE_WORDS):
+        # Short words also turn up in random names, so a separator must go before them.
+        before = rb"[^a-z]" if len(word) > 3 else rb"[\0/ ._-]"
+        spelled = word.encode()
+        pattern = rb"%b(?=[^/\0]*\0)(?:(?<=%b%b)|(?<=^%b))" % (spelled, before, spelled, spelled)
+        if spelled in lower:
+            spans = (match.span() for match in re.finditer(pattern, lower))
+            starts += [(a, text[a:b].decode()) for a, b in spans if not text[b : b + 1].islower()]
+    starts.sort()
+    positions = np.searchsorted(listing.paths.ends, [start for start, _ in starts]).tolist()
+    return {position: word for position, (_, word) in zip(positions, starts, strict=True)}
+
+
+def by_ending(listing: Listing, free: np.ndarray) -> list[Suspects]:
+    """Those of the `free` files that lie beside a namesake, as `07.png` does beside `07.jpg`."""
+    counts = Counter[str]()
+    for row in spread(np.arange(len(free) - 1), _NEIGHBOURS_TRIED):
+        ours, theirs = free[row : row + 2].tolist()
+        if listing.codes[ours] == listing.codes[theirs]:
+            counts.update(_endings(listing.file_name(ours), listing.file_name(theirs)))
+    endings = [ending for ending, _ in counts.most_common(_MOST_ENDINGS)]
+    endings = sorted((e for e in endings if e.lower().endswith(LOSSLESS)), key=len, reverse=True)
+    if not endings:
+        return []
+    either = "|".join(f"({re.escape(e).replace(re.escape('*'), '[0-9]+')})" for e in endings)
+    search = re.compile(f"(?:{either})$").search
+    matches = (search(path) for path in listing.paths)
+    numbers = np.fromiter(((match and match.lastindex) or 0 for match in matches), int)[free]
+    return [Suspects("ending", end, free[numbers == n]) for n, end in enumerate(endings, 1)]
+
+
+def _endings(ours: str, theirs: str) -> list[str]:
+    """What two names add to their shared start, if each adds only words or an extension."""
+    tokens = [re.split(r"(?=[ ._-])", name) for name in (ours, theirs)]
+    shared = shared_depth(tokens)
+    endings = ["".join(each[shared:]) for each in tokens]
+    if not shared or not all(ending[1:2].isalpha() for ending in endings):
+        return []
+    return [re.sub(r"\d+(?=\.\w+$)", "*", ending) for ending in endings]
+
+
+def siblings(listing: Listing, free: np.ndarray) -> list[Suspects]:
+    """The `free` files in folders beside one such as `images/`, or in either of only two."""
+    folders = {
+        code: listing.inner_folders[code] for code in np.unique(listing.codes[free]).tolist()
+    }
+    for depth in range(max(map(len, folders.values()), default=0)):
+        names = {folder[depth] for folder in folders.values() if len(folder) > depth}
+        if len(names) > _MOST_SIBLINGS:
+            continue
+        marks = {name: _for_any_split(name) for name in names if name.lower() != split_word(name)}
+        every = set(marks.values())
+        others = sorted(mark for mark in every if not has_word(mark, IMAGE_WORDS))
+        if len(every) != 2 and len(others) in (0, len(every)):
+            continue
+        found = []
+        for mark in others:
+            codes = [
+                c for c, f in folders.items() if len(f) > depth and marks.get(f[depth]) == mark
+            ]
+            group = free[np.isin(listing.codes[free], codes)]
+            if listing.paths[group[0]].lower().endswith(LOSSLESS):
+                found.append(Suspects("sibling", mark, group))
+        return found
+    return []

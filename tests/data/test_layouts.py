@@ -1,0 +1,224 @@
+"""Which files are images, which are their masks, and what the folders mean."""
+
+import os
+import shutil
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from solo import ConfigError
+from solo.data.infer.description import Description
+from solo.data.infer.summary import summary
+from tests.data.scenes import SPLITS, encoded, lay_out, opened, save, scene, splits_of
+from tests.data.test_tables import archive
+
+IN_SPLITS = ["train"] * 6 + ["val"] * 4
+CITY = "{s}/{s}town/{s}town_{n}_000019"
+LAYOUTS = {
+    "plain": ("{s}/images/{n}.jpg", "{s}/masks/{n}.png"),
+    "cityscapes": (
+        f"leftImg8bit/{CITY}_leftImg8bit.png",
+        *(f"gtFine/{CITY}_gtFine_{kind}.png" for kind in ("labelIds", "color", "instanceIds")),
+        f"gtCoarse/{CITY}_gtCoarse_labelIds.png",
+    ),
+    "train_ids": (
+        f"leftImg8bit/{CITY}_leftImg8bit.png",
+        *(f"gtFine/{CITY}_gtFine_{kind}.png" for kind in ("labelTrainIds", "labelIds")),
+    ),
+    "ade": (
+        "images/{s}/ADE_{s}_{n}.jpg",
+        "annotations/{s}/ADE_{s}_{n}.png",
+        "annotations_instance/{s}/ADE_{s}_{n}.png",
+    ),
+    "whole_ade": (
+        "{s}/ADE_{n}.jpg",
+        "{s}/ADE_{n}_seg.png",
+        "{s}/ADE_{n}_parts_1.png",
+        "{s}/ADE_{n}/instance_000_ADE_{n}.png",
+    ),
+    "beside": ("{s}/{n}.png", "{s}_masks/{n}_mask.png"),
+    "bare_folder": ("{s}/{n}.png", "{s}annot/../{s}_labels/{n}.png"),
+    "both_suffixed": ("{s}/{n}_sat.png", "{s}/{n}_mask.png"),
+    "same_stem": ("{s}/{n}.jpg", "{s}/{n}.png"),
+    "any_suffix": ("{s}/a{n}.png", "{s}/a{n}_L.png"),
+    "prefixes": ("{s}/image_{n}.png", "{s}/mask_{n}.png"),
+    "word_inside": ("{s}/case-img-{n}.tif", "{s}/case-GT-{n}.tif"),
+    "word_in_all": ("{s}/seg_{n}.png", "{s}/seg_{n}_mask.png"),
+    "isic": ("{s}_Input/ISIC_{n}.jpg", "{s}_GroundTruth/ISIC_{n}_segmentation.png"),
+    "nnunet": ("{s}/imagesTr/case_{n}_0000.png", "{s}/labelsTr/case_{n}.png"),
+    "videos": ("{s}/JPEGImages/v{n}/0.jpg", "{s}/Annotations/v{n}/0.png"),
+    "one_mask_folder": ("{s}/{n}.jpg", "masks/{n}.png"),
+}
+
+
+def assert_paired(source, numbers=range(10)):
+    assert len(source) == len(numbers)
+    for index, number in enumerate(numbers):
+        pixels, classes = scene(number)
+        assert np.abs(source.read(index).astype(int) - pixels).mean() < 25
+        assert np.array_equal(source.targets.read(index), classes)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_published_layout_is_read_unaided_and_its_description_states_it(name):
+    source = opened(lay_out(*LAYOUTS[name]))
+    assert_paired(source)
+    assert [split.partition("_")[0] for split in splits_of(source)] == IN_SPLITS
+    assert not source.labelled
+    stated = opened("set", **source.description.keys())
+    assert source.description.keys()["masks"] and stated.fingerprint() == source.fingerprint()
+    assert_paired(stated)
+    assert Description.from_json(source.description.as_json()) == source.description
+
+
+@pytest.mark.parametrize("kind", ["tar", "zip"])
+def test_voc_takes_its_splits_from_the_lists_about_its_masks(kind):
+    lay_out("JPEGImages/{n}.jpg", "SegmentationClass/{n}.png", "SegmentationObject/{n}.png")
+    save("set/JPEGImages/010.jpg", scene(10)[0])
+    for folder, lists in (("Segmentation", SPLITS), ("Main", {"train": [9, 10], "val": range(9)})):
+        os.makedirs(f"set/ImageSets/{folder}")
+        for split, numbers in {**lists, "trainval": range(10)}.items():
+            ids = "".join(f"{number:03}\r\n" for number in numbers)
+            Path(f"set/ImageSets/{folder}/{split}.txt").write_text(ids)
+    for path in ("set", shutil.make_archive("voc", kind, ".", "set")):
+        source = opened(path)
+        assert splits_of(source) == [*IN_SPLITS, "other"]
+        assert source.targets.known.tolist() == [True] * 10 + [False]
+        assert "SegmentationClass" in source.targets.name(0)
+    assert_paired(opened("set/ImageSets/Segmentation/val.txt", root="set"), SPLITS["val"])
+
+
+def test_mvtec_has_classes_and_masks_of_the_defects():
+    for place, folder in enumerate(["test/bent", "test/cut", "test/good", "train/good"]):
+        for n in range(3):
+            pixels, classes = scene(3 * place + n)
+            save(f"nut/{folder}/{n:03}.png", pixels)
+            if "good" not in folder:
+                save(f"nut/ground_truth/{folder[5:]}/{n:03}_mask.png", classes)
+    source = opened("nut")
+    assert source.classes == ["bent", "cut", "good"]
+    assert splits_of(source) == ["test"] * 9 + ["train"] * 3
+    assert source.targets.known.tolist() == [True] * 6 + [False] * 6
+    assert all(np.array_equal(source.targets.read(n), scene(n)[1]) for n in range(6))
+
+
+def test_a_mask_whose_image_is_missing_goes_to_no_other():
+    lay_out("images/{s}/v{n}/0.png", "masks/{s}/v{n}/0.png")
+    save("set/masks/train/v000/1.png", scene(0)[1])
+    save("set/images/train/v001/1.png", scene(1)[0])
+    source = opened("set")
+    assert source.targets.known.tolist() == [True, True, False, *[True] * 8]
+    assert "1 more files look like masks" in summary(source, "IMAGES")[-1]
+
+
+def test_further_objects_join_the_mask_and_class_folders_stay():
+    for n in range(6):
+        pixels, classes = scene(n)
+        save(f"set/{'ab'[n // 3]}/scan ({n}).png", pixels)
+        save(f"set/{'ab'[n // 3]}/scan ({n})_mask.png", classes == 1)
+    save("set/a/scan (0)_mask_1.png", scene(0)[1] == 2)
+    source = opened("set")
+    assert source.labels.tolist() == [0, 0, 0, 1, 1, 1]
+    assert np.array_equal(source.targets.read(0) > 0, scene(0)[1] > 0)
+
+
+@pytest.mark.parametrize(
+    ("masks", "patterns"),
+    [
+        (("{s}/masks_red/{n}.png", "{s}/masks_green/{n}.png"), ("masks_red/", "masks_green/")),
+        (("{s}/masks/red/{n}.png", "{s}/masks/green/{n}.png"), ("masks/red/", "masks/green/")),
+        (("{s}/1st/{n}_hand1.png", "{s}/mask/{n}_mask.png"), ("1st/**/*_hand*.png", "mask/**")),
+        (("{s}/gt/{n}_liver.png", "{s}/gt/{n}_lung.png"), ("gt/**/*_liver.png", "_lung.png")),
+        (("{s}/outlines/{n}.png",), ("outlines/", "none")),
+    ],
+)
+def test_where_two_readings_fit_the_key_decides(masks, patterns):
+    lay_out("{s}/images/{n}.png", *masks)
+    with pytest.raises(ConfigError, match=r"data\.masks \(--masks\)") as refusal:
+        opened("set")
+    assert all(pattern in str(refusal.value) for pattern in patterns)
+    assert_paired(opened("set", masks=patterns[0]))
+    assert len(opened("set", masks="none")) == 10 * (1 + len(masks))
+
+
+def test_masks_without_images_of_their_names_are_refused_unless_a_table_pairs_them():
+    lay_out("pictures/{s}{n}.png", "truth/{n}{s}.png")
+    with pytest.raises(ConfigError, match=r"truth/000train.png look like masks"):
+        opened("set")
+    rows = [f"pictures/{s}{n:03}.png,truth/{n:03}{s}.png" for s in SPLITS for n in SPLITS[s]]
+    Path("set/metadata.csv").write_text("\n".join(["file_name,mask", *rows]))
+    assert_paired(opened("set"))
+
+
+@pytest.mark.parametrize("extension", ["jpg", "png"])
+@pytest.mark.parametrize(
+    "classes", [("with_mask", "without_mask"), ("face", "mask"), ("label", "photo_of", "target")]
+)
+def test_photographs_in_folders_with_such_names_are_classes(classes, extension):
+    for place, name in enumerate(classes):
+        for n in range(3):
+            save(f"set/{name}/{n}{'abc'[place] * (len(classes) > 2)}.{extension}", scene(n)[0])
+    source = opened("set")
+    assert (source.classes, source.targets) == (list(classes), None)
+    assert "data.no_labels" in summary(source, "IMAGES")[-1]
+
+
+@pytest.mark.parametrize("pattern", ["gt", "../../gt/**/{name}_m.png", "{root}/gt/*/*.png"])
+def test_stated_masks_may_lie_outside_the_folder_or_beside_a_table(pattern):
+    lay_out("pictures/{s}/{n}.png", "gt/{s}/{n}_m.png")
+    pattern = pattern.replace("{root}", os.path.abspath("set"))
+    assert_paired(opened("set/pictures/val", masks=pattern), SPLITS["val"])
+    Path("t.csv").write_text("\n".join(f"set/pictures/val/{n:03}.png" for n in SPLITS["val"]))
+    assert_paired(opened("t.csv", masks=pattern), SPLITS["val"])
+    with pytest.raises(ConfigError, match="fits no image file"):
+        opened("set/pictures", masks="nowhere/*.png")
+
+
+def test_masks_in_another_archive_or_among_a_patterns_files_are_no_images():
+    lay_out("images/{n}.png", "masks/{n}.png")
+    for name in ("images", "masks"):
+        shutil.make_archive(f"zips/{name}", "zip", "set", name)
+    for paths in ("zips", ["set/images", "set/masks"], "set/*/*.png"):
+        assert_paired(opened(paths))
+        assert not opened(paths).labelled
+
+
+def test_a_webdataset_key_is_one_sample():
+    members = {}
+    for n in range(4):
+        pixels, classes = scene(n)
+        members |= {f"{n}.png": encoded(pixels), f"{n}.seg.png": encoded(classes)}
+        members |= {f"{n}.cls": b"%d" % (n % 2), f"{n}.depth.png": encoded(scene(n + 9)[0])}
+    archive("a.tar", members)
+    source = opened("a.tar")
+    assert_paired(source, range(4))
+    assert source.labels.tolist() == [0, 1, 0, 1]
+    archive("b.tar", {name.replace("depth.png", "jpg"): c for name, c in members.items()})
+    with pytest.raises(ConfigError, match="path_column"):
+        opened("b.tar")
+    assert np.array_equal(opened("b.tar", path_column="jpg").read(1), scene(10)[0])
+
+
+def test_a_tar_with_links_is_read_as_its_folder():
+    for n in range(3):
+        save(f"set/a/{n}.png", scene(n)[0])
+    os.mkdir("set/b")
+    os.link("set/a/0.png", "set/b/hard.png")
+    links = {"b/soft.png": "../a/1.png", "b/twice.png": "soft.png", "c": "b", "a/up": ".."}
+    for name, target in (links | {"b/loop.png": "loop.png", "b/far.png": "/nowhere.png"}).items():
+        os.symlink(target, f"set/{name}")
+    with tarfile.open("set.tar", "w") as file:
+        file.add("set")
+    folder, tar = opened("set"), opened("set.tar")
+    readable = [index for index in range(len(folder)) if os.path.exists(folder.name(index))]
+    names = [tar.name(index).replace("set.tar/", "") for index in range(len(tar))]
+    assert len(readable) == 9
+    for index in readable:
+        position = names.index(folder.name(index))
+        assert (tar.stored(position), tar.label(position)) == (
+            folder.stored(index),
+            folder.label(index),
+        )
+    assert sum(bool(tar.stored(index)) for index in range(len(tar))) == 9
