@@ -84,33 +84,40 @@ def _cpu_quota() -> int | None:
 def usable_gpus(required_by: str = "") -> int:
     """The number of GPUs that torch can compute on.
 
-    torch counts GPUs through the driver's management library, which also answers when the driver
-    is too old to run torch's kernels. Such GPUs are hidden from this process and its children, or
-    else Lightning and the optimizers would try them even in a run on the CPU.
-
     Args:
         required_by: the setting that asks for a GPU, if one does. GPUs that cannot be used are
             then an error, and otherwise a warning.
     """
     import torch
 
-    count = torch.cuda.device_count()
-    if not count:
-        return 0
+    cause = hide_unusable_gpus()
+    if cause is None:
+        return torch.cuda.device_count()
+    problem = (
+        f"torch {torch.__version__} cannot use this machine's GPUs: {cause}. Update the driver, "
+        "or install the build of torch for the CUDA version that nvidia-smi shows."
+    )
+    if required_by:
+        raise ConfigError(f"{required_by}, but {problem}")
+    log.warning("Running on the CPU, since %s", problem)
+    return 0
+
+
+def hide_unusable_gpus() -> str | None:
+    """If CUDA does not start, hide the GPUs from this process and its children, and say why.
+
+    torch counts GPUs through the driver's management library, which also answers when the driver
+    is too old for torch's kernels. Lightning would then try them, even in a run on the CPU.
+    """
+    import torch
+
     try:
-        torch.cuda.init()
+        if torch.cuda.device_count():
+            torch.cuda.init()
     except RuntimeError as error:
-        cause = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
-        problem = (
-            f"torch {torch.__version__} cannot use this machine's GPUs: {cause}. Update the "
-            "driver, or install the build of torch for the CUDA version that nvidia-smi shows."
-        )
-        if required_by:
-            raise ConfigError(f"{required_by}, but {problem}") from None
-        log.warning("Running on the CPU, since %s", problem)
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        return 0
-    return count
+        return str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
+    return None
 
 
 def has_bf16(device: str) -> bool:

@@ -94,8 +94,6 @@ def config_for(task: str, source: ConfigSource, overrides: Iterable[str] | None)
 
 def launch(cfg: Config, quiet: bool = False, objects: UserObjects = NO_OBJECTS) -> Path:
     check_before_launch(cfg)
-    layout = find_layout(cfg)
-    global_batch_size(cfg, layout.world_size)
     if objects.backbone is not None:
         from solo.backbones.own import checked
 
@@ -104,6 +102,12 @@ def launch(cfg: Config, quiet: bool = False, objects: UserObjects = NO_OBJECTS) 
         from solo.train.loop.user_callbacks import trainer_arguments
 
         trainer_arguments(objects)  # raises for what is not Lightning's
+    layout = find_layout(cfg)
+    if len(layout.gpus) > 1:
+        from solo.train.gpu_count import with_useful_gpus
+
+        layout = with_useful_gpus(cfg, layout, objects)
+    global_batch_size(cfg, layout.world_size)
     if layout.started:
         return _train(cfg, quiet, objects, layout)
     folder, states = run_ranks(functools.partial(_train_copies, cfg, quiet, objects), layout, cfg)
@@ -127,10 +131,15 @@ def check_before_launch(cfg: Config) -> None:
 
 def _train(cfg: Config, quiet: bool, objects: UserObjects, layout: Layout) -> Path:
     with machine.importing():
+        from solo.train.estimates.refusal import refuse_what_cannot_fit
         from solo.train.run import train
 
     output = contextlib.redirect_stdout(io.StringIO()) if quiet else contextlib.nullcontext()
     with output, explaining_out_of_memory():
+        if layout.gpus:
+            refuse_what_cannot_fit(cfg, layout, objects)
+        else:
+            machine.hide_unusable_gpus()
         return train(cfg, layout, objects)
 
 

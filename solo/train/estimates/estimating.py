@@ -17,7 +17,7 @@ from solo.train.estimates.memory import memory_of
 from solo.train.estimates.result import Estimate, in_time_units
 from solo.train.estimates.timing import Timing, time_rank, time_steps
 from solo.train.failures import MEMORY_REMEDIES, explaining_out_of_memory
-from solo.train.launch.layout import Layout, find_layout
+from solo.train.launch.layout import Layout
 from solo.train.launch.processes import run_ranks
 from solo.train.objects import NO_OBJECTS, UserObjects
 from solo.train.overview import describe, preview
@@ -51,10 +51,11 @@ def estimate_run(cfg: Config, objects: UserObjects = NO_OBJECTS, timed: bool = T
         return _with_note(estimate, f"No step was timed, because {obstacle}")
     assert dataset is not None
     steps = run.length.total_steps
+    layout = run.layout
     del run  # each process builds its own model
     gc.collect()
     try:
-        timing = _time(cfg, objects, dataset)
+        timing = _time(cfg, layout, objects, dataset)
     except TrainingError as error:
         if "out of memory" not in str(error):
             raise
@@ -69,14 +70,14 @@ def estimate_run(cfg: Config, objects: UserObjects = NO_OBJECTS, timed: bool = T
 
 def _free_on_gpus(layout: Layout) -> int | None:
     """On the fullest of the run's GPUs that this machine has."""
-    present = [gpu for gpu in layout.gpus if gpu < torch.cuda.device_count()]
+    present = [gpu for gpu in layout.gpus if gpu < machine.usable_gpus()]
     return min((torch.cuda.mem_get_info(gpu)[0] for gpu in present), default=None)
 
 
 def _obstacle_to_timing(run: Run, dataset: Dataset | None, estimate: Estimate) -> str | None:
     layout = run.layout
     remedies = MEMORY_REMEDIES.partition(" Add --estimate")[0]
-    if layout.gpus and max(layout.gpus) >= torch.cuda.device_count():
+    if layout.gpus and max(layout.gpus) >= machine.usable_gpus():
         return "this machine lacks the run's GPUs."
     if estimate.device_capacity is not None and estimate.device_bytes > estimate.device_capacity:
         return f"the run does not fit in the free memory of a GPU. {remedies}"
@@ -91,8 +92,7 @@ def _obstacle_to_timing(run: Run, dataset: Dataset | None, estimate: Estimate) -
     return None
 
 
-def _time(cfg: Config, objects: UserObjects, dataset: Dataset) -> Timing:
-    layout = find_layout(cfg)
+def _time(cfg: Config, layout: Layout, objects: UserObjects, dataset: Dataset) -> Timing:
     if layout.world_size == 1:
         machine.limit_threads(1)
         with explaining_out_of_memory():

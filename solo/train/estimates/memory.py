@@ -69,6 +69,12 @@ def memory_of(run: Run, dataset: Dataset | None, process: Resident) -> Memory:
     return Memory(_without_zeros(device), _without_zeros(host))
 
 
+def tensors_on_gpu(run: Run) -> int:
+    """What a training step takes on one GPU, without allowances and whatever the images are."""
+    parts = _device(run, tracing.trace(run), _Images(train=0, val=0, listing=0, resident=0))
+    return sum(size for name, size in parts.items() if "allowance" not in name)
+
+
 def _device(run: Run, sizes: tracing.TensorSizes, images: _Images) -> Parts:
     cfg = run.cfg
     ranks = run.layout.world_size
