@@ -3,6 +3,9 @@
 import copy
 import gc
 import math
+import os
+import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -32,6 +35,8 @@ from tests.support import (
     checkpoint,
     make_folders,
     moved,
+    on_ranks,
+    pretrain_all,
     random_batch,
     rows,
     saved_backbone,
@@ -44,6 +49,7 @@ cases = pytest.mark.parametrize("case", CASES, ids="-".join)
 compiles = pytest.mark.compiles
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 GPU = {"accelerator": "gpu", "devices": 1}
+FIRST_GPU = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
 
 
 @pytest.fixture(autouse=True)
@@ -78,6 +84,25 @@ def test_two_gpus_give_one_gpus_result(images, case, strategy):
     config = tiny(images, *case, knn_eval={"enabled": True}, **GPU)
     two = solo.pretrain(config, ["devices=2", f"strategy={strategy}", "run_dir=two"])
     assert_same_run(two, solo.pretrain(config))
+
+
+def pretrain_all_strictly(configs):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*AccumulateGrad")
+        return pretrain_all(configs)
+
+
+def test_two_ranks_on_one_gpu_give_one_ranks_result(images, tmp_path):
+    """Over gloo, which lets ranks share a GPU. So one is enough for DDP and sync BatchNorm."""
+    configs = {
+        "-".join(case): tiny(images, *case, accelerator="gpu", knn_eval={"enabled": True})
+        for case in CASES
+    }
+    of_two = {name: config | {"run_dir": str(tmp_path / name)} for name, config in configs.items()}
+    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=FIRST_GPU):
+        runs = on_ranks(2, pretrain_all_strictly, of_two)
+    for name, config in configs.items():
+        assert_same_run(runs[name], solo.pretrain(config | GPU))
 
 
 @cases

@@ -8,6 +8,8 @@ import pytest
 import torch
 from timm.layers import BatchNormAct2d
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 
 from scripts.benchmarks.counting import Counts, fake_ranks
 from solo import distributed
@@ -104,6 +106,24 @@ def test_a_cumulative_average_does_not_read_its_counter_in_one_process():
     layer = nn.BatchNorm1d(3, momentum=None, device="meta")
     sync_batchnorm(layer)
     assert layer(torch.empty(4, 3, device="meta")).shape == (4, 3)
+
+
+def test_the_compiled_layer_keeps_to_its_inputs_dimensions():
+    """With a dimension for the views, Inductor stores a float32 copy of each gradient."""
+    x = torch.randn(8, 3, 5, 5, requires_grad=True)
+    dimensions = set()
+
+    def note(graph, _):
+        values = [node.meta.get("val") for node in graph.graph.nodes]
+        dimensions.update(v.dim() for v in values if torch.is_tensor(v) and v.numel() == x.numel())
+        return make_boxed_func(graph)
+
+    layer = nn.BatchNorm2d(3)
+    sync_batchnorm(layer)
+    backend = aot_autograd(fw_compiler=lambda graph, _: make_boxed_func(graph), bw_compiler=note)
+    with fake_ranks(2), joined_views([layer], 2):
+        torch.compile(layer, backend=backend, fullgraph=True)(x).sum().backward()
+    assert dimensions == {4}
 
 
 class Centre(nn.Module):
