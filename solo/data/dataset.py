@@ -1,5 +1,7 @@
 """From the `data` block to sources, and to the facts that settle `auto`."""
 
+import contextlib
+import copy
 import functools
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,13 +20,15 @@ from solo.data.sources import builtin, holdout, identity
 from solo.data.sources.base import Source, Subset, share_of_each_class
 from solo.data.sources.folders import Files
 from solo.data.sources.labels import explain_targets
-from solo.data.sources.locate import holds_splits, open_collection, open_images
+from solo.data.sources.locate import open_collection, open_images
 from solo.data.sources.options import ReadOptions
-from solo.data.sources.splits import ALL, TEST, TRAIN, VAL, choose_split, find_split, split_names
+from solo.data.sources.splits import ALL, TEST, TRAIN, UNLABELED, VAL, choose_split, find_split, role, split_names, take_split
+from solo.data.sources.unused import refuse_unused
+from solo.data.infer.cells import DoubtfulLabels
 from solo.data.sources.torch_datasets import TorchImages
 from solo.data.statistics import measure_images
 from solo.errors import ConfigError, DataError, log
-from solo.files import may_match
+from solo.files import Places, may_match
 
 Given = tuple[Any, Any]  # a caller's own training and validation Datasets, or None for each
 
@@ -87,9 +91,7 @@ def _sources(cfg: Config, given: Given, labelled_only: bool) -> tuple[Source, So
     if given[0] is not None:
         train = TorchImages(given[0])
     elif data.train_path:
-        train, val = _splits(
-            open_collection(data.train_path, "data.train_path", False, options), cfg
-        )
+        train, val = _splits(_open_training_images(data.train_path, options, cfg), cfg)
     else:
         raise ConfigError(
             "data.train_path is not set. Give a folder of images, or try data.dataset=sample."
@@ -98,31 +100,47 @@ def _sources(cfg: Config, given: Given, labelled_only: bool) -> tuple[Source, So
         val = TorchImages(given[1])
     elif data.val_path:
         val = open_images(data.val_path, "data.val_path", False, options.validating(), (VAL, TEST))
+    refuse_unused(options, train, val)
     return train, val
+
+
+def _open_training_images(paths: Places, options: ReadOptions, cfg: Config) -> Source:
+    """Under `data.no_labels`, only a validation split needs its labels, and can do without."""
+    key = "data.train_path"
+    if not cfg.data.no_labels:
+        return open_collection(paths, key, False, options)
+    if not cfg.data.val_path:
+        with contextlib.suppress(DoubtfulLabels):
+            return open_collection(paths, key, False, options)
+    return open_collection(paths, key, False, replace(options, label_type="none"))
 
 
 def _splits(collection: Source, cfg: Config) -> tuple[Source, Source | None]:
     """The split to train on and, if no other is given, the one to validate on."""
     data = cfg.data
     key = "data.train_path"
-    # For a folder, data.no_labels has always meant all of its images.
-    usual = ALL if data.no_labels and isinstance(collection, Files) else TRAIN
-    train = choose_split(collection, data.split, [usual], key)
-    if train is collection or not holds_splits(collection):
-        return train, None
-    if not data.split:
+    names = split_names(collection)
+    train = choose_split(collection, data.split, [TRAIN], key)
+    trained = [find_split(collection, data.split or TRAIN) or ALL]
+    if train is not collection and not data.split:
+        if data.no_labels and (pool := [name for name in names if role(name) == UNLABELED]):
+            trained += pool
+            train = take_split(collection, *trained)
         log.warning(
-            f"{key} holds the splits {', '.join(split_names(collection))}, and only "
-            f"{find_split(collection, TRAIN)} is trained on. data.split picks another, or `all`."
+            f"{key} holds the splits {', '.join(names)}, and only {' and '.join(trained)} "
+            f"{'are' if trained[1:] else 'is'} trained on. data.split picks another, or `all`."
         )
-    wanted = data.val_split or VAL
-    is_other = find_split(collection, wanted) not in (
-        None,
-        find_split(collection, data.split or ""),
-    )
-    if data.val_path or data.val_fraction or not (data.val_split or is_other):
+    if data.val_path:
         return train, None
-    return train, choose_split(collection, wanted, [], key, "val_split")
+    if data.val_split and (data.val_fraction or train is collection):
+        cause = "data.val_fraction is set too" if data.val_fraction else f"all {key} is trained on"
+        raise ConfigError(f"data.val_split is {data.val_split}, but {cause}. Leave it out.")
+    others = [name for name in names if role(name) == VAL and name not in trained]
+    if data.val_fraction or train is collection or not (data.val_split or others):
+        return train, None
+    if not data.val_split and role(trained[0]) == VAL:
+        return train, None
+    return train, choose_split(collection, data.val_split, [VAL], key, "val_split")
 
 
 def _open(cfg: Config, given: Given = (None, None), labelled_only: bool = False) -> Dataset:
@@ -178,6 +196,22 @@ def earlier_splits(cfg: Config, dataset: Dataset) -> list[tuple[Source, Source |
     splits = _earlier_held_out(whole, share) if share else [(whole, dataset.val)]
     labelled_only = TASKS[task_name(cfg.method)].trains_classifier
     return [(_used(train, cfg, labelled_only), val) for train, val in splits]
+
+
+def with_all_splits(cfg: Config, dataset: Dataset) -> Dataset | None:
+    """As earlier releases read a folder of splits under `data.no_labels`; None if it is none."""
+    whole = dataset.train
+    while isinstance(whole, Subset):
+        whole = whole.whole
+    if not cfg.data.no_labels or cfg.data.split or not isinstance(whole, Files) or not whole.splits:
+        return None
+    whole = copy.copy(whole)
+    whole.drop_labels()
+    train = _used(whole, cfg, labelled_only=False)
+    earlier = replace(dataset, train=train, facts=replace(dataset.facts, num_images=len(train)))
+    if cfg.data.val_path:
+        return earlier
+    return replace(earlier, val=None, bank=None, facts=replace(earlier.facts, only_knn=False))
 
 
 def _used(train: Source, cfg: Config, labelled_only: bool) -> Source:

@@ -9,6 +9,7 @@ from solo.data.sources.base import Source, Subset, in_order
 from solo.data.sources.options import ReadOptions
 from solo.data.sources.targets import Masks, MultiLabels, Numbers
 from solo.data.sources.text import Coded
+from solo.data.sources.unused import refuse_unused
 from solo.errors import ConfigError, DataError, log
 from solo.evaluation.tasks import TASKS, Task
 from solo.evaluation.tasks.base import listing
@@ -31,6 +32,7 @@ def open_task(
     if kind != "masks":  # a few rows may not show what the whole column is
         reading = reading.with_label_type(kind)
     validation = validation_images(val, reading)
+    refuse_unused(reading, training, validation)
     if kind == "classes":
         _drop_masks(validation)
     task = TASKS[name] if name else next(each for each in TASKS.values() if each.targets == kind)

@@ -21,6 +21,10 @@ _WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}")
 _QUOTED = re.compile(r"'([^']*)'|\"([^\"]*)\"")
 
 
+class DoubtfulLabels(DataError):
+    """A table's labels can be read in two ways, or in none. Its images can be read."""
+
+
 def _number_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
     grouped = rf"[1-9]\d{{0,2}}(?P<gap>[{thousands}'’ ])(\d{{2,3}}(?P=gap))*\d{{3}}"
     digits = rf"(({grouped}|\d+)([{decimal}]\d*)?|[{decimal}]\d+)"
@@ -72,7 +76,7 @@ def decimal_mark(numbers: Collection[str], column: str, semicolons: bool) -> Dec
     not_point = next((cell for cell in marked if math.isnan(number(cell, "point"))), "")
     not_comma = next((cell for cell in marked if math.isnan(number(cell, "comma"))), "")
     if not_point and not_comma:
-        raise DataError(
+        raise DoubtfulLabels(
             f"{column} has both {not_point!r} and {not_comma!r}. Write all its numbers with the "
             "same decimal mark."
         )
@@ -80,7 +84,7 @@ def decimal_mark(numbers: Collection[str], column: str, semicolons: bool) -> Dec
         return "comma" if not_point else "point"
     doubtful = next((cell for cell in marked if "," in cell or (semicolons and "." in cell)), "")
     if doubtful:
-        raise DataError(
+        raise DoubtfulLabels(
             f"{column} has {doubtful!r}, which is {number(doubtful, 'point'):g} with a decimal "
             f"point and {number(doubtful, 'comma'):g} with a decimal comma. Set "
             f"{option('decimal_mark')} to point or comma."

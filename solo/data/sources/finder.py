@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 
 from solo.data.decode.decoder import EXTENSIONS
@@ -45,6 +45,20 @@ class Finder:
         if "\0" in cell:
             return None
         return native(self.root, cell) if is_image(cell) else self.existing(cell)
+
+
+class MemberFinder(Finder):
+    """The cells are the names of a collection's images, which may lie in archives or arrays."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        super().__init__("")
+        self.positions = {name: position for position, name in enumerate(names)}
+
+    def existing(self, cell: str) -> str | None:
+        return cell if cell in self.positions else None
+
+    def path(self, cell: str) -> str | None:
+        return self.existing(cell)
 
 
 class IdFinder(Finder):

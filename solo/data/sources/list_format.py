@@ -6,6 +6,7 @@ would misread the list, its last column is empty, and has a header that states t
 filtering and renaming, as neither a comment nor a second file does.
 """
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,7 @@ from solo.data.sources.options import DEFAULTS, ReadOptions
 
 _PREFIX = "solo:"
 _LABEL_KEYS = ("label_type", "missing_labels", "empty_labels", "label_separator")
+_IMAGE_KEYS = ("root", "path_column", "masks")
 _FORMULA_STARTS = tuple("=+-@")
 # A spreadsheet drops the zeros of 007, and the last digits of a long number.
 _FRAGILE_NUMBER = re.compile(r"0\d+|\d{16,}")
@@ -42,6 +44,22 @@ def unescaped(cell: str) -> str:
 
 
 @dataclass(frozen=True)
+class Opened:
+    """What a collection was opened from: its paths, and the options that chose its images."""
+
+    paths: tuple[str, ...]
+    keys: Mapping[str, str]
+
+    @classmethod
+    def of(cls, paths: Sequence[str], options: ReadOptions) -> Self:
+        """From absolute `paths`."""
+        keys = {key: os.fspath(value) for key in _IMAGE_KEYS if (value := getattr(options, key))}
+        if "root" in keys:
+            keys["root"] = os.path.abspath(keys["root"])
+        return cls(tuple(paths), keys)
+
+
+@dataclass(frozen=True)
 class Hints:
     """What the last header of a list says.
 
@@ -50,18 +68,22 @@ class Hints:
         masks: the column with the paths of masks.
         label_copy: a column that repeats the labels, under the header that the user gave them.
         ignored: columns that hold neither labels nor splits, whatever they look like.
+        whole: the collection that holds the images and masks, if they are no files of their own.
     """
 
     keys: Mapping[str, Any] = field(default_factory=dict)
     masks: str | None = None
     label_copy: str | None = None
     ignored: tuple[str, ...] = ()
+    whole: Opened | None = None
 
     def header(self) -> str:
         """The header that `of` reads."""
         entries = {**self.keys, "masks": self.masks, "copy": self.label_copy, "skip": self.ignored}
+        if self.whole:
+            entries |= {"in": self.whole.paths} | {f"in_{k}": v for k, v in self.whole.keys.items()}
         stated = {key: value for key, value in entries.items() if value}
-        return _PREFIX + urlencode(stated, doseq=True, safe="|", errors="surrogateescape")
+        return _PREFIX + urlencode(stated, doseq=True, safe="|/", errors="surrogateescape")
 
     @classmethod
     def of(cls, headers: Sequence[str]) -> Self:
@@ -82,7 +104,9 @@ class Hints:
         keys |= {"label_column": columns("label_column") or columns("copy")}
         keys |= {"mask_values": entries.get("mask_values", [""])[0]}
         stated = {key: value for key, value in keys.items() if value}
-        return cls(stated, column("masks"), column("copy"), tuple(columns("skip")))
+        its_keys = {key: entries[f"in_{key}"][0] for key in _IMAGE_KEYS if f"in_{key}" in entries}
+        whole = Opened(tuple(entries["in"]), its_keys) if "in" in entries else None
+        return cls(stated, column("masks"), column("copy"), tuple(columns("skip")), whole)
 
     def completing(self, options: ReadOptions) -> ReadOptions:
         """`options`, with the list's own value for each key that they leave open."""

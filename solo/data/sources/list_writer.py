@@ -15,10 +15,11 @@ from solo import files
 from solo.data.infer import cells
 from solo.data.infer.columns import are_paths, guess_roles
 from solo.data.infer.labels import ONLY_EMPTY, UNKNOWN, Labels
-from solo.data.sources.base import Source, Subset
+from solo.data.sources.base import Chain, Source, Subset
+from solo.data.sources.folders import Files
 from solo.data.sources.columns import Table, TableRows, table_rows
 from solo.data.sources.labels import group_ids, group_name
-from solo.data.sources.list_format import Hints, escaped, is_hint
+from solo.data.sources.list_format import Hints, Opened, escaped, is_hint
 from solo.data.sources.options import DEFAULTS
 from solo.data.sources.splits import ALL
 from solo.data.sources.targets import Masks, MultiLabels, Numbers
@@ -76,8 +77,12 @@ def list_rows(
     for header in label_columns:  # only one stands before `extra`
         sheet.columns[header] = sheet.columns.pop(header)
     carried = _carried_columns(origin, len(chosen), with_labels=labels is not None)
+    if not _are_files(source):
+        sheet.whole = _opened(source)
     if isinstance(images.targets, Masks):
-        _add_masks(sheet, images, images.targets, origin.tables)
+        sheet.keys["mask_values"] = images.description.keys().get("mask_values")
+        if not sheet.whole:
+            _add_masks(sheet, images.targets, origin.tables)
     _add_splits(sheet, images, origin.tables)
     if images.groups is not None:
         _add_groups(sheet, images.groups, carried, origin.tables)
@@ -95,6 +100,7 @@ class _Sheet:
     masks: str | None = None
     label_copy: str | None = None
     ignored: list[str] = field(default_factory=list)
+    whole: Opened | None = None
 
     def add(self, header: str, column: list[Any]) -> str:
         """Returns the header that the column got."""
@@ -133,11 +139,13 @@ class _Sheet:
         if ignored and "label_column" in keys:  # nothing is left to guess
             keys.setdefault("split_column", "none")
             ignored = []
-        return Hints(keys, self.masks, self.label_copy, tuple(ignored))
+        return Hints(keys, self.masks, self.label_copy, tuple(ignored), self.whole)
 
     def _explains_itself(self) -> bool:
         """Whether guessing gives the right reading, as it does for plain classes."""
-        if not self.keys and not self.masks and not self.ignored:
+        if self.whole or self.masks or self.label_copy:
+            return False
+        if not self.keys and not self.ignored:
             return True
         is_plain = self.keys.keys() <= {"label_column", "label_type", "split_column"}
         if (
@@ -255,11 +263,27 @@ def _carried_columns(origin: TableRows, count: int, with_labels: bool) -> dict[s
     return carried
 
 
-def _add_masks(sheet: _Sheet, images: Source, masks: Masks, tables: Sequence[Table]) -> None:
+def _are_files(source: Source) -> bool:
+    """Whether each image, and each mask, is a file of its own."""
+    if isinstance(source.targets, Masks) and not all(map(_are_files, source.targets.sources)):
+        return False
+    if isinstance(source, Subset):
+        return _are_files(source.whole)
+    if isinstance(source, Chain):
+        return all(map(_are_files, source.parts))
+    return isinstance(source, Files)
+
+
+def _opened(source: Source) -> Opened | None:
+    while not source.opened and isinstance(source, Subset):
+        source = source.whole
+    return source.opened
+
+
+def _add_masks(sheet: _Sheet, masks: Masks, tables: Sequence[Table]) -> None:
     header = next((table.roles.masks for table in tables if table.roles.masks), "mask")
     names = [masks.name(n) if known else "" for n, known in enumerate(masks.known.tolist())]
     sheet.masks = sheet.add(header, names)
-    sheet.keys["mask_values"] = images.description.keys().get("mask_values")
 
 
 def _add_splits(sheet: _Sheet, images: Source, tables: Sequence[Table]) -> None:

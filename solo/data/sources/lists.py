@@ -2,17 +2,21 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, zip_longest
+from typing import Any
+
+import numpy as np
 
 from solo.data.infer.columns import Columns, named_column
-from solo.data.infer.description import Part
-from solo.data.sources.base import Source
-from solo.data.sources.columns import annotate
-from solo.data.sources.finder import Finder, IdFinder, nearby_folders
+from solo.data.infer.description import Part, some
+from solo.data.sources.base import Source, Subset
+from solo.data.sources.targets import Masks
+from solo.data.sources.columns import annotate, table_rows
+from solo.data.sources.finder import Finder, IdFinder, MemberFinder, nearby_folders
 from solo.data.sources.folders import Files, is_image
-from solo.data.sources.list_format import Hints, is_hint
+from solo.data.sources.list_format import NO_HINTS, Hints, is_hint
 from solo.data.sources.naming import MASK_WORDS
 from solo.data.sources.options import DEFAULTS, ReadOptions, option
 from solo.data.sources.repeats import without_conflicts
@@ -27,6 +31,7 @@ _SEARCHED_ROWS = 12  # for ids, each of which takes many tries
 _PATH_WORDS = {"path", "file", "filename", "filepath", "image", "img", "id", "name"}
 
 Rows = list[Row]
+Opener = Callable[[Sequence[str], str, ReadOptions], Source]  # from paths and their name
 
 
 class NotAboutImages(DataError):
@@ -44,12 +49,49 @@ class Layout:
     first_line: int  # of the first row that names an image
 
 
-def read_list(path: str, options: ReadOptions = DEFAULTS) -> Source:
-    """Relative paths start in `options.root`, or else in the table's folder or the current one."""
-    layout = find_layout(_samples(path), path, options)
+def read_list(path: str, options: ReadOptions = DEFAULTS, opener: Opener | None = None) -> Source:
+    """The images that a table lists, with what its other columns say.
+
+    Args:
+        path: the file. Relative paths in it start in `options.root`, or else in its folder or the
+            current one.
+        options: what the user has stated.
+        opener: opens the collection of which a list that solo wrote is a part.
+    """
+    samples = _samples(path)
+    opened = _hints(samples).whole
+    if not (opened and opener):
+        return _read(path, find_layout(samples, path, options), options)
+    if path in opened.paths:
+        raise DataError(f"{path} says that its images are in itself. Write the list again.")
+    keys: dict[str, Any] = {**opened.keys, "label_type": "none", "split_column": "none"}
+    whole = opener(opened.paths, f"The images of {path}", ReadOptions(**keys))
+    finder = MemberFinder(map(whole.name, range(len(whole))))
+    wanted = _wanted_columns(samples, path, _with_hinted_paths(samples, options))
+    layout = _best_layout([finder], samples, wanted)
+    if not layout:
+        raise DataError(f"{path} names no image that is in {some(opened.paths)}.")
+    listed = _read(path, layout, options)
+    positions = [finder.positions[listed.name(row)] for row in range(len(listed))]
+    part = Subset(whole, np.array(positions))
+    part.labels, part.classes = listed.labels, listed.classes
+    part.groups, part.splits = listed.groups, listed.splits
+    part.targets = listed.targets or (part.targets if isinstance(part.targets, Masks) else None)
+    part.table = table_rows(listed, np.arange(len(listed)))
+    part.description = replace(listed.description, masks=whole.description.masks)
+    part.opened = opened
+    return part
+
+
+def _read(path: str, layout: Layout, options: ReadOptions) -> Source:
     with activity(f"Reading {path}"):
-        reload = functools.partial(_reloaded, path, layout)
+        reload = functools.partial(_reloaded, path, replace(layout, finder=Finder("")))
         return from_rows(rows_of(path, layout.separator), layout, path, options, reload)
+
+
+def _hints(samples: dict[str, Rows]) -> Hints:
+    found = (Hints.of(cells) for rows in samples.values() for _, cells in rows[:1])
+    return next((hints for hints in found if "path_column" in hints.keys), NO_HINTS)
 
 
 def _samples(path: str) -> dict[str, Rows]:
@@ -78,7 +120,7 @@ def from_rows(
     options: ReadOptions,
     reload: Callable[[], Columns] | None = None,
 ) -> Source:
-    """The images that a table lists, with what its other columns say.
+    """As `read_list`, for a table in any format.
 
     Args:
         rows: all its rows.
@@ -208,11 +250,8 @@ def find_layout(samples: dict[str, Rows], path: str, options: ReadOptions) -> La
 
 def _with_hinted_paths(samples: dict[str, Rows], options: ReadOptions) -> ReadOptions:
     """A list that solo wrote has whole paths, whichever column named its images before."""
-    for rows in samples.values():
-        for _, cells in rows[:1]:
-            if column := Hints.of(cells).keys.get("path_column"):
-                return replace(options, path_column=column)
-    return options
+    column = _hints(samples).keys.get("path_column", options.path_column)
+    return replace(options, path_column=column)
 
 
 def _wanted_columns(

@@ -12,12 +12,13 @@ from solo.errors import ConfigError, did_you_mean
 TRAIN = "train"
 VAL = "val"
 TEST = "test"
+UNLABELED = "unlabeled"
 ALL = "all"
 _SPELLINGS = {
     TRAIN: ("train", "training", "trn", "trainset", "trainval"),
     VAL: ("val", "valid", "validation", "dev", "eval", "valset"),
     TEST: ("test", "testing", "testset", "holdout"),
-    "unlabeled": ("unlabeled", "unlabelled"),
+    UNLABELED: ("unlabeled", "unlabelled"),
 }
 _ROLES = {word: role for role, spellings in _SPELLINGS.items() for word in spellings}
 # `dev`, `eval`, `holdout` and `trainval` may each stand beside another split of their role.
@@ -97,10 +98,10 @@ def find_split(source: Source, wanted: str) -> str | None:
     return found[0] if len(found) == 1 else None
 
 
-def take_split(source: Source, name: str) -> Source:
-    """The images of one split, with only the classes that occur in it."""
+def take_split(source: Source, *names: str) -> Source:
+    """The images of some splits, with only the classes that occur in them."""
     assert source.splits
-    wanted = np.array([value in (name, "") for value in source.splits.values])
+    wanted = np.array([value in (*names, "") for value in source.splits.values])
     chosen = Subset(source, np.flatnonzero(wanted[source.splits.codes]))
     chosen.label_by(chosen.class_names())
     chosen.splits = None

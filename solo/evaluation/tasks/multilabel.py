@@ -37,6 +37,9 @@ class MultiLabel(Task):
                 raise DataError(f"{key} needs a label that some images have and others lack.")
             if absent := [self.names[label] for label in np.flatnonzero((values != 1).all(0))]:
                 self.warnings.append(f"{key} has no image with {listing(absent)}, so {effect}.")
+            is_everywhere = (values == 1).any(0) & (values != 0).all(0)
+            if always := [self.names[label] for label in np.flatnonzero(is_everywhere)]:
+                self.warnings.append(f"{key} has no image without {listing(always)}, so {effect}.")
 
     def fit(self, features: Features, rows: np.ndarray) -> Head:
         targets = torch.from_numpy(self.train_values[rows]).float()

@@ -1,0 +1,44 @@
+"""Stated options that no reader has followed."""
+
+import numpy as np
+
+from solo.data.sources.base import Source
+from solo.data.sources.columns import table_rows
+from solo.data.sources.options import DEFAULTS, ReadOptions, option
+from solo.errors import ConfigError
+
+_FOR_TABLES = (
+    "root",
+    "path_column",
+    "label_column",
+    "group_column",
+    "split_column",
+    "missing_labels",
+    "empty_labels",
+    "label_separator",
+    "decimal_mark",
+)
+
+
+def unused_options(options: ReadOptions, source: Source) -> list[str]:
+    """The stated options that are about a table's columns, where `source` has no such thing."""
+    stated = [name for name in _FOR_TABLES if getattr(options, name) != getattr(DEFAULTS, name)]
+    if options.masks and options.root:  # where the pattern of the masks starts
+        stated.remove("root")
+    if options.split_column == "none":
+        stated.remove("split_column")
+    origins = {part.origin for _, part in source.description.parts()}
+    if origins & {"column", "array", "pack"} or table_rows(source, np.arange(0)).tables:
+        return [name for name in stated if name == "group_column" and source.groups is None]
+    return stated
+
+
+def refuse_unused(options: ReadOptions, *sources: Source | None) -> None:
+    """An option may be for the training images alone or the validation images, but not for none."""
+    each = [unused_options(options, source) for source in sources if source is not None]
+    for name in each[0]:
+        if all(name in unused for unused in each):
+            raise ConfigError(
+                f"{option(name)} is set, but the images come from no table. Give the table in "
+                "place of the folder, name it metadata.csv, or leave the key out."
+            )
