@@ -16,16 +16,27 @@ from solo.config.fields import AUTO
 from solo.config.tasks import TASKS, task_name
 from solo.data.decode.decoder import Decoder
 from solo.data.guard import Guard
+from solo.data.infer.cells import DoubtfulLabels
 from solo.data.sources import builtin, holdout, identity
 from solo.data.sources.base import Source, Subset, share_of_each_class
 from solo.data.sources.folders import Files
 from solo.data.sources.labels import explain_targets
 from solo.data.sources.locate import open_collection, open_images
 from solo.data.sources.options import ReadOptions
-from solo.data.sources.splits import ALL, TEST, TRAIN, UNLABELED, VAL, choose_split, find_split, role, split_names, take_split
-from solo.data.sources.unused import refuse_unused
-from solo.data.infer.cells import DoubtfulLabels
+from solo.data.sources.splits import (
+    ALL,
+    TEST,
+    TRAIN,
+    UNLABELED,
+    VAL,
+    choose_split,
+    find_split,
+    role,
+    split_names,
+    take_split,
+)
 from solo.data.sources.torch_datasets import TorchImages
+from solo.data.sources.unused import refuse_unused
 from solo.data.statistics import measure_images
 from solo.errors import ConfigError, DataError, log
 from solo.files import Places, may_match

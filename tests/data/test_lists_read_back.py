@@ -17,7 +17,7 @@ from solo.data.sources.locate import open_collection
 from solo.data.sources.options import ReadOptions
 from solo.data.sources.targets import Masks, MultiLabels, Numbers
 from solo.data.sources.text import Coded, composed
-from tests.data.test_tables import EXPECTED, labels, pictures, table
+from tests.data.test_tables import EXPECTED, STACK, archive, labels, pictures, png, table
 
 AWKWARD = ["+ve", "-1", "0", "1", "1.0", "1.5", "007", "none", "NA", "?", "-", "red", "apple"]
 AWKWARD += ["red apple", "a|b", "a;b", "a,b", "[]", '["a"]', "=1+1", "'=1", "'", " a", "a ", "a\nb"]
@@ -168,3 +168,18 @@ def test_a_correction_in_one_of_two_label_columns_is_not_lost():
     with pytest.raises(solo.DataError, match="label_column"):
         read(edited("keep.csv", "tree", ["ash"]))
     assert labels(read("edited.csv", label_column="tree")) == ["ash", *EXPECTED[1:]]
+
+
+@pytest.mark.parametrize("kind", ["tar", "zip", "npz", "pack"])
+def test_images_that_are_no_files_read_back(kind):
+    members = {f"{kind}/{n}.png": png(n) for n, kind in enumerate(EXPECTED[:6])}
+    archive("all.tar", members)
+    archive("all.zip", members)
+    np.savez("all.npz", images=STACK[:6], labels=np.arange(6) % 2)
+    source = read(solo.pack("all.tar", "pack", workers=1) if kind == "pack" else f"all.{kind}")
+    write_list(Path("list.csv"), source, [4, 0, 1])
+    write_list(Path("second.csv"), read("list.csv"), [0, 2])
+    os.remove("list.csv")
+    again = read("second.csv")
+    assert meaning(again) == [meaning(source)[n] for n in (4, 1)]
+    assert np.array_equal(again.read(0), source.read(4))

@@ -331,7 +331,9 @@ def _flags(columns: Mapping[str, Coded], options: ReadOptions, where: str) -> La
     reading = Labels("classes", tuple(columns), flags=flags)
     if options.label_type == "classes":
         if most > 1:
-            raise DoubtfulLabels(f"{where} gives some images several labels, so they are not classes.")
+            raise DoubtfulLabels(
+                f"{where} gives some images several labels, so they are not classes."
+            )
         return reading
     if options.label_type == "auto" and most <= 1:
         if without := int(((table == 0).any(1) & ~(table == 1).any(1)).sum()):

@@ -19,6 +19,7 @@ from solo.errors import DataError
 
 if TYPE_CHECKING:
     from solo.data.sources.columns import TableRows
+    from solo.data.sources.list_format import Opened
 
 __all__ = ["ArraySource", "Chain", "Names", "Source", "Subset", "composed", "share_of_each_class"]
 
@@ -36,6 +37,7 @@ class Source(ABC):
     made_from: np.ndarray | None = None
     shuffles = True  # whether it is quick to read in any order
     table: "TableRows | None" = None  # the rows that describe these images, if a table does
+    opened: "Opened | None" = None  # what the user named, if this is a whole collection
     description = Description()  # where each of these came from
 
     def __len__(self) -> int:

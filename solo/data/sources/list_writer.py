@@ -16,8 +16,8 @@ from solo.data.infer import cells
 from solo.data.infer.columns import are_paths, guess_roles
 from solo.data.infer.labels import ONLY_EMPTY, UNKNOWN, Labels
 from solo.data.sources.base import Chain, Source, Subset
-from solo.data.sources.folders import Files
 from solo.data.sources.columns import Table, TableRows, table_rows
+from solo.data.sources.folders import Files
 from solo.data.sources.labels import group_ids, group_name
 from solo.data.sources.list_format import Hints, Opened, escaped, is_hint
 from solo.data.sources.options import DEFAULTS
@@ -148,12 +148,7 @@ class _Sheet:
         if not self.keys and not self.ignored:
             return True
         is_plain = self.keys.keys() <= {"label_column", "label_type", "split_column"}
-        if (
-            not is_plain
-            or self.masks
-            or self.label_copy
-            or self.keys.get("label_type") != "classes"
-        ):
+        if not is_plain or self.keys.get("label_type") != "classes":
             return False
         texts = {h: [str(value) for value in c] for h, c in self.columns.items() if h != _PATH}
         names = set(texts.get(_LABEL, ()))

@@ -12,7 +12,6 @@ import numpy as np
 from solo.data.infer.columns import Columns, named_column
 from solo.data.infer.description import Part, some
 from solo.data.sources.base import Source, Subset
-from solo.data.sources.targets import Masks
 from solo.data.sources.columns import annotate, table_rows
 from solo.data.sources.finder import Finder, IdFinder, MemberFinder, nearby_folders
 from solo.data.sources.folders import Files, is_image
@@ -21,6 +20,7 @@ from solo.data.sources.naming import MASK_WORDS
 from solo.data.sources.options import DEFAULTS, ReadOptions, option
 from solo.data.sources.repeats import without_conflicts
 from solo.data.sources.table_files import SPACES, Row, rows_of, separators_of
+from solo.data.sources.targets import Masks
 from solo.data.sources.text import Names, in_chunks, packed, words
 from solo.errors import ConfigError, DataError
 from solo.progress import activity
