@@ -6,13 +6,26 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
+from typing import Any
 
 from solo import files, runs
 from solo.config import Config
 from solo.config.blocks.data import Data
 from solo.config.fields import AUTO
 
-_COLUMN_KEYS = ("root", "path_column", "label_column", "group_column", "split", "val_split")
+_READING_KEYS = (
+    "root",
+    "path_column",
+    "label_column",
+    "label_type",
+    "missing_labels",
+    "empty_labels",
+    "label_separator",
+    "decimal_mark",
+    "group_column",
+    "split_column",
+    "split",
+)
 
 
 def next_steps(cfg: Config, folder: Path) -> str:
@@ -50,16 +63,13 @@ def _evaluation(cfg: Config, folder: Path, own: dict[str, str]) -> dict[str, lis
             "Try another method": ["pretrain", "--config", "quickstart", "method=byol"],
         }
     summary = runs.read_summary(folder)
-    keys = {
-        key: getattr(data, key)
-        for key in ("dataset", "train_path", "val_path", "val_fraction", *_COLUMN_KEYS)
-    }
+    places = ("dataset", "train_path", "val_path", "val_fraction", "val_split")
+    keys = {key: getattr(data, key) for key in places} | _stated(data)
     if "val_acc1" not in summary:  # so there are no labels on both sides
         if "val_knn_acc1" not in summary or not data.val_path:
             return {}
-        keys |= {"train_path": data.val_path, "val_path": None, "val_fraction": 0.5, "split": None}
-    if data.label_type != "auto":
-        keys["label_type"] = data.label_type
+        keys |= {"train_path": data.val_path, "val_path": None, "val_fraction": 0.5}
+        keys |= {"split": data.val_split, "val_split": None}
     if data.fit != AUTO:
         keys["fit"] = data.fit
     linear += [f"data.{key}={_text(value)}" for key, value in keys.items() if value]
@@ -69,16 +79,18 @@ def _evaluation(cfg: Config, folder: Path, own: dict[str, str]) -> dict[str, lis
     return {"Evaluate it": linear}
 
 
+def _stated(data: Data) -> dict[str, Any]:
+    values = {key: getattr(data, key) for key in _READING_KEYS}
+    return {key: value for key, value in values.items() if value and value != AUTO}
+
+
 def _text(value: object) -> str:
     return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else str(value)
 
 
 def _flags(data: Data) -> list[str]:
     flags = [] if data.fit == AUTO else [f"--fit={data.fit}"]
-    if data.label_type != "auto":
-        flags.append(f"--label-type={data.label_type}")
-    for key in _COLUMN_KEYS[:-1]:
-        value = getattr(data, key) or []
+    for key, value in _stated(data).items():
         for item in value if isinstance(value, list) else [value]:
             flags.append(f"--{key.replace('_', '-')}={item}")
     return flags

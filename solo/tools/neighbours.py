@@ -11,6 +11,7 @@ from solo.data.dataset import match_classes
 from solo.data.sources.identity import warn_of_overlap
 from solo.data.sources.labels import explain_targets
 from solo.data.sources.options import ReadOptions
+from solo.data.sources.unused import refuse_unused
 from solo.errors import ConfigError, DataError
 from solo.eval.knn import knn_accuracy
 from solo.files import Places
@@ -38,6 +39,7 @@ def knn(
                 explain_targets(source, key)
                 or f"{key} must hold one folder for each class, or be a table with labels."
             )
+    refuse_unused(reading, *sources.values())
     match_classes(sources["--val"], sources["--train"], "--val", "--train")
     warn_of_overlap(sources["--train"], sources["--val"], "--train", "--val")
     extractor = Extractor(model, **options)

@@ -256,7 +256,7 @@ def test_a_stated_column_must_be_in_the_validation_table(key):
     "keys",
     [
         {"label_column": "x"},
-        {"root": "."},
+        {"missing_labels": -1},
         {"val_split": "test"},
         {"val_split": "test", "val_path": "all"},
     ],

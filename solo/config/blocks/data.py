@@ -21,7 +21,9 @@ from solo.config.freezing import Block
 
 MAX_PIXELS = 150_000_000
 Dataset = Literal["custom", "sample", "cifar10", "cifar100", "stl10", "imagenet100", "imagenet"]
-LabelType = Literal["auto", "classes", "multilabel", "numbers"]
+LabelType = Literal["auto", "classes", "multilabel", "numbers", "none"]
+EmptyLabels = Literal["auto", "absent", "unknown"]
+DecimalMark = Literal["auto", "point", "comma"]
 
 
 @dataclass(slots=True)
@@ -42,8 +44,18 @@ class Data(Block, Generic[A]):
     label_column: str | list[str] | None = None
     # [What the labels are](data.md#targets-that-are-not-classes). `auto` tells from their values.
     label_type: LabelType = "auto"
+    # The cells that [mark a missing label](data.md#missing-labels), such as `NA,-1`; or `empty`.
+    missing_labels: str | list[str] | None = None
+    # What an empty cell means among [several labels](data.md#targets-that-are-not-classes).
+    empty_labels: EmptyLabels = "auto"
+    # What stands between the labels in a cell such as `cat;dog`.
+    label_separator: str | None = None
+    # The decimal mark of a table's numbers: with `comma`, 12,500 is twelve and a half.
+    decimal_mark: DecimalMark = "auto"
     # Images with the same value in this column (a patient, a video) stay on one side of a split.
     group_column: str | None = None
+    # The column of a table that names each image's [split](data.md#splits), or `none`.
+    split_column: str | None = None
     # [Where an image's mask is](data.md#masks), such as `masks/{name}.png`; or `none`.
     masks: str | None = None
     # [Which values or colours of the masks are which class](data.md#what-a-masks-values-mean), such

@@ -9,7 +9,7 @@ import numpy as np
 
 from solo.data.infer import cells
 from solo.data.infer.description import some
-from solo.data.infer.labels import Labels, are_flags, guess_labels
+from solo.data.infer.labels import Labels, are_flags, guess_labels, names_a_measurement
 from solo.data.sources.folders import is_image
 from solo.data.sources.list_format import NO_HINTS, Hints
 from solo.data.sources.naming import MASK_WORDS
@@ -191,6 +191,7 @@ def _found_label_columns(
     if named:
         return named[:1], []
     usable = [header for header, column in columns.items() if _may_hold_labels(column)]
+    usable = usable or [h for h in columns if names_a_measurement(h) and any(columns[h])]
     if len(usable) == 1:
         is_other = _NOT_LABELS.intersection(words(usable[0])) and not are_paths(columns[usable[0]])
         return ([], usable) if is_other else (usable, [])

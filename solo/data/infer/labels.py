@@ -190,9 +190,14 @@ def _are_measurements(header: str, coded: Coded, options: ReadOptions, column: s
     return True
 
 
+def names_a_measurement(header: str) -> bool:
+    """Whether `header` has a word such as `age` or `price`."""
+    return not _MEASURE_WORDS.isdisjoint(words(header))
+
+
 def _verdict(header: str, distinct: np.ndarray, rows: int) -> str | None:
     """`classes` or `numbers`. How often values repeat only ever decides between one and None."""
-    measures = not _MEASURE_WORDS.isdisjoint(words(header))
+    measures = names_a_measurement(header)
     names_classes = not header or not _CLASS_WORDS.isdisjoint(words(header))
     is_small = np.abs(distinct).max() <= _MOST_GRADES
     if (distinct % 1).any():

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from solo.data.infer import cells
-from solo.data.infer.cells import is_missing
 from solo.data.infer.description import Origin, Part, some
 from solo.data.infer.labels import UNKNOWN, Labels, flag_table, guess_labels, is_empty_set
 from solo.data.sources.base import NO_GROUP, Source, in_order
@@ -27,7 +26,7 @@ def group_ids(names: Iterable[str]) -> np.ndarray:
 
 
 def _group_id(name: str) -> int:
-    if is_missing(name):
+    if cells.is_missing(name):
         return NO_GROUP
     if match := _GROUP_ID.fullmatch(name):
         return int(match[1], 16)
@@ -157,9 +156,8 @@ def label_from_array(
     source.describe(labels=Part("array", f"the array {name}", {"label_column": name}))
 
 
-def convert(source: Source, label_type: Any, where: str) -> None:
-    """Read a source's classes as numbers or as label sets, or drop them, as `label_type` says."""
-    options = ReadOptions(label_type=label_type)
+def convert(source: Source, options: ReadOptions, where: str) -> None:
+    """Read a source's classes as numbers or as label sets, or drop them, as `options` say."""
     if options.label_type == "none":
         if isinstance(source.targets, Numbers | MultiLabels):
             source.targets = None

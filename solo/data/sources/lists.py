@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, zip_longest
@@ -285,7 +286,7 @@ def _best_layout(
     best_score = (False, 0)
     for finder in finders:
         for separator, rows in samples.items():
-            if separator == SPACES and len({len(cells) for _, cells in rows[2:]}) > 1:
+            if separator == SPACES and not _are_aligned(rows):
                 continue
             for column in sorted(column for other, column in wanted if other == separator):
                 cells = [_cell(row, column) for _, row in rows]
@@ -297,6 +298,13 @@ def _best_layout(
                     best_score = score
                     best = _layout(finder, separator, column, rows, existing)
     return best
+
+
+def _are_aligned(rows: Rows) -> bool:
+    """Whether nearly all rows have as many cells, as labels with spaces in them do not give."""
+    of_images = [cells for _, cells in rows if any(map(is_image, cells))]
+    widths = Counter(map(len, of_images or [cells for _, cells in rows[2:]]))
+    return max(widths.values(), default=0) >= 0.9 * widths.total()
 
 
 def _layout(finder: Finder, separator: str, column: int, rows: Rows, existing: set[str]) -> Layout:

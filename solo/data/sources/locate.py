@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from solo.data.decode.decoder import EXTENSIONS
-from solo.data.infer.description import Part
+from solo.data.infer.description import Part, some
 from solo.data.infer.id_lists import is_split_list
 from solo.data.infer.legend import Legend
 from solo.data.infer.listing import Listing
@@ -24,11 +24,13 @@ from solo.data.infer.summary import announce
 from solo.data.sources import archives, arrays, distant_masks, labels, lists, packs, tables
 from solo.data.sources.base import Chain, Source
 from solo.data.sources.folders import Files, files_below, images_among, is_image, one_image
+from solo.data.sources.list_format import Opened
 from solo.data.sources.metadata import with_metadata
 from solo.data.sources.naming import organise, split_by_lists
 from solo.data.sources.options import DEFAULTS, ReadOptions, option
-from solo.data.sources.splits import ALL, choose_split, split_by_file_name, split_names
+from solo.data.sources.splits import ALL, choose_split, split_by_file_name, split_names, unified
 from solo.data.sources.targets import Masks
+from solo.data.sources.unused import unused_options
 from solo.errors import ConfigError, DataError, log
 from solo.files import Places, listed
 from solo.machine import usable_cores
@@ -91,9 +93,17 @@ def open_collection(
         )
     if options.group_column and source.groups is None and not options.for_validation:
         raise ConfigError(f"{option('group_column')} is set, but {key} has no table of columns.")
-    labels.convert(source, options.label_type, key)
+    if unused := unused_options(options, source):
+        log.warning(f"{key} is no table, so it is read without {some(map(option, unused))}.")
+    labels.convert(source, options, key)
+    source.splits = source.splits and unified(source.splits)
+    source.opened = source.opened or Opened.of(given, options)
     announce(source, key)
     return source
+
+
+def _open_whole(paths: Sequence[str], key: str, options: ReadOptions) -> Source:
+    return open_collection(list(paths), key, True, options)
 
 
 def _apply_mask_options(source: Source, given: list[str], key: str, options: ReadOptions) -> None:
@@ -188,7 +198,7 @@ def _open(path: str, key: str, options: ReadOptions) -> list[Source]:
     if suffix in READERS:
         source = READERS[suffix](path, options)
     elif suffix in lists.SUFFIXES:
-        source = lists.read_list(path, options)
+        source = lists.read_list(path, options, _open_whole)
         if source and not (source.labelled or source.targets or options.masks):
             distant_masks.attach_nearby(source, path)
     elif suffix == ".npy" and len(arrays.npy_shape(path)) == 4:

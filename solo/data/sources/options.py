@@ -3,18 +3,14 @@
 import functools
 import os
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
-from solo.config.blocks.data import Data, LabelType
+from solo.config.blocks.data import Data, DecimalMark, EmptyLabels, LabelType
 from solo.errors import ConfigError
 
 __all__ = ["ReadOptions"]
 
-_CHOICES = {
-    "label_type": (*get_args(LabelType), "none"),
-    "empty_labels": ("auto", "absent", "unknown"),
-    "decimal_mark": ("auto", "point", "comma"),
-}
+_CHOICES = {"label_type": LabelType, "empty_labels": EmptyLabels, "decimal_mark": DecimalMark}
 
 
 @dataclass(frozen=True)
@@ -26,27 +22,28 @@ class ReadOptions:
     label_column: str | list[str] | None = None
     group_column: str | None = None
     split_column: str | None = None
-    label_type: LabelType | Literal["none"] = "auto"
+    label_type: LabelType = "auto"
     missing_labels: str | list[str] | None = None
-    empty_labels: Literal["auto", "absent", "unknown"] = "auto"
+    empty_labels: EmptyLabels = "auto"
     label_separator: str | None = None
-    decimal_mark: Literal["auto", "point", "comma"] = "auto"
+    decimal_mark: DecimalMark = "auto"
     masks: str | None = None
     mask_values: str | None = None
     split: str | None = None
     val_split: str | None = None
-    # Validation images may be stored in another way than the training images, so an option that
-    # does not fit them is passed over.
+    # Validation images may be stored in another way than the training images: their paths may
+    # start elsewhere, or be in another column.
     for_validation: bool = False
 
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
+        for name, kind in _CHOICES.items():
+            choices = get_args(kind)
             if (value := getattr(self, name)) not in choices:
                 raise ConfigError(f"{option(name)} is one of {', '.join(choices)}, not {value}.")
 
     @classmethod
     def of(cls, data: Data[Any]) -> "ReadOptions":
-        return cls(**{name: getattr(data, name) for name in NAMES if hasattr(data, name)})
+        return cls(**{name: getattr(data, name) for name in NAMES})
 
     @classmethod
     def take_from(cls, arguments: dict[str, Any]) -> "ReadOptions":
@@ -82,8 +79,8 @@ class ReadOptions:
     def missing_marks(self) -> frozenset[str]:
         """The cells that `missing_labels` lists."""
         given = self.missing_labels
-        marks = given if isinstance(given, list) else str(given or "").split(",")
-        return frozenset(str(mark).strip() for mark in marks) - {""}
+        listed = given if isinstance(given, list) else [] if given is None else [given]
+        return frozenset(mark.strip() for each in listed for mark in str(each).split(",")) - {""}
 
 
 NAMES = tuple(field.name for field in fields(ReadOptions) if field.name != "for_validation")

@@ -7,9 +7,9 @@ from solo.data.sources.columns import table_rows
 from solo.data.sources.options import DEFAULTS, ReadOptions, option
 from solo.errors import ConfigError
 
+_FOR_PATHS = ("root", "path_column")  # which can do no harm where the images are found without them
 _FOR_TABLES = (
-    "root",
-    "path_column",
+    *_FOR_PATHS,
     "label_column",
     "group_column",
     "split_column",
@@ -37,7 +37,7 @@ def refuse_unused(options: ReadOptions, *sources: Source | None) -> None:
     """An option may be for the training images alone or the validation images, but not for none."""
     each = [unused_options(options, source) for source in sources if source is not None]
     for name in each[0]:
-        if all(name in unused for unused in each):
+        if name not in _FOR_PATHS and all(name in unused for unused in each):
             raise ConfigError(
                 f"{option(name)} is set, but the images come from no table. Give the table in "
                 "place of the folder, name it metadata.csv, or leave the key out."
