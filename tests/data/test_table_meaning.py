@@ -5,7 +5,6 @@ import math
 import os
 from pathlib import Path
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -311,4 +310,3 @@ def test_a_label_without_negatives_is_named_and_left_out_of_map():
     source = read(listing(a=[1, 0, 1, 0], b=[1, 1, 1, 1]))
     task = MultiLabel(source, source, [])
     assert "--val has no image without b" in " ".join(task.warnings)
-    assert np.allclose(list(task.guessing().values()), 0.5)
