@@ -38,7 +38,7 @@ from solo.methods.own_trainer import OwnTrainerCallback
 from solo.methods.per_step import compute_step_values, per_step
 from solo.methods.stepping import Stepping
 from solo.nn import sync_batchnorm
-from solo.nn.dropout import key_dropout
+from solo.nn.dropout import find_sample_axes, key_dropout
 from solo.nn.masks import random_patches
 from solo.nn.precision import no_cast_cache
 from solo.nn.tokens import Grid, Tokens
@@ -171,8 +171,15 @@ class BaseMethod(Stepping):
         key_dropout(self.backbone)
         sizes = {view.crop_size for view in self.cfg.augmentations}
         self.features_dim = feature_width(self.backbone, self.spec, sizes)
+        if isinstance(self.spec, OwnSpec):  # the libraries' networks put the samples first
+            find_sample_axes(self.backbone, self._probe_backbone)
         freeze_unused(self.backbone, self.spec)
         self.view_stages = view_stages(self.cfg, self.backbone, self.spec)
+
+    def _probe_backbone(self, count: int) -> None:
+        images = torch.zeros(count, len(self.spec.mean), *self.spec.input_shape)
+        with probing(self.backbone):
+            adapter_for(self.backbone).features(images)
 
     def _probe(self, classes: int) -> nn.Module:
         return Probe(self.features_dim, classes)

@@ -1,7 +1,8 @@
 """Drop-path and dropout whose masks follow the sample, whatever its batch or rank."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,8 +12,11 @@ from torch.nn.modules.dropout import _DropoutNd
 from torchvision.ops import StochasticDepth
 
 from solo import rng
+from solo.nn.attention import AttentionWithDropLayer
 from solo.nn.precision import widened_dtype
 from solo.nn.transfer import to_device
+
+_CHANNEL_AXES: dict[type, int] = {nn.Dropout: 0, nn.Dropout1d: 1, nn.Dropout2d: 2, nn.Dropout3d: 3}
 
 
 class KeyedDrop(nn.Module):
@@ -24,6 +28,8 @@ class KeyedDrop(nn.Module):
         self.whole_samples = whole_samples
         self.rescale = rescale
         self.key = rng.key("drop", name)
+        self.sample_axis = 0  # of dropout's input; see `find_sample_axes`
+        self.channel_axes = 0  # if above 0, this many last axes share one draw, as in Dropout2d
         # This layer's (B,) row of a DropTable, during a forward that has keys.
         self.row: Tensor | None = None
 
@@ -36,7 +42,7 @@ class KeyedDrop(nn.Module):
         if row is None:
             if not self.p:
                 return x
-            keys = torch.randint(2**62, (len(x),), device=x.device)
+            keys = torch.randint(2**62, (x.shape[self.sample_axis],), device=x.device)
             [row] = DropTable([self]).draw(keys, x.dtype)
         if not self.whole_samples:
             return self._drop_values(x, row)
@@ -46,9 +52,11 @@ class KeyedDrop(nn.Module):
         return (x.reshape(row.shape[0], -1) * row.to(x.dtype)[:, None]).view(x.shape)
 
     def _drop_values(self, x: Tensor, keys: Tensor) -> Tensor:
-        values = x.reshape(keys.shape[0], -1)
-        keep = (rng.uniform(keys, values.shape[1]) >= self.p).to(x.dtype)
-        return (values * (keep / self.divisor)).view(x.shape)
+        moved = x.transpose(0, self.sample_axis) if self.sample_axis else x
+        shape = moved.shape[: max(moved.dim() - self.channel_axes, 2)]
+        keep = (rng.uniform(keys, math.prod(shape) // keys.shape[0]) >= self.p).to(x.dtype)
+        factors = (keep / self.divisor).view(*shape, *[1] * (moved.dim() - len(shape)))
+        return x * (factors.transpose(0, self.sample_axis) if self.sample_axis else factors)
 
     @property
     def divisor(self) -> float:
@@ -145,6 +153,9 @@ def key_dropout(net: nn.Module) -> None:
         if _drop_path_rate(layer)
     }
     for path, parent in modules:
+        if type(parent) is nn.MultiheadAttention and parent.dropout:
+            drop = KeyedDrop(parent.dropout, f"{path}.attn_drop", whole_samples=False)
+            AttentionWithDropLayer.convert(parent, drop.train(parent.training))
         for name, layer in list(parent.named_children()):
             place = f"{path}.{name}"
             rate = _drop_path_rate(layer)
@@ -156,13 +167,39 @@ def key_dropout(net: nn.Module) -> None:
             ):
                 # The first block drops nothing, but must look like the rest to share their graph.
                 new = KeyedDrop(0.0, place, whole_samples=True)
-            elif type(layer) is nn.Dropout and layer.p:
+            elif isinstance(layer, _DropoutNd) and type(layer) in _CHANNEL_AXES and layer.p:
                 new = KeyedDrop(layer.p, place, whole_samples=False)
+                new.channel_axes = _CHANNEL_AXES[type(layer)]
                 if name == "attn_drop" and hasattr(parent, "fused_attn"):
                     vars(parent)["fused_attn"] = False  # that kernel draws its own numbers
             else:
                 continue
             setattr(parent, name, new)
+
+
+def find_sample_axes(net: nn.Module, forward: Callable[[int], object]) -> None:
+    """Tell each keyed dropout of `net` which axis of its input counts the samples.
+
+    It is not always the first: torch's transformer layers take (tokens, samples, features) by
+    default. `forward(count)` must run `net` on that many samples.
+    """
+    layers = [layer for layer in drop_layers(net) if not layer.whole_samples]
+    if not layers:
+        return
+    shapes: dict[tuple[nn.Module, int], torch.Size] = {}
+    for count in (2, 3):
+
+        def note(layer: nn.Module, inputs: tuple[Tensor, ...], count: int = count) -> None:
+            if inputs:
+                shapes[layer, count] = inputs[0].shape
+
+        with contextlib.ExitStack() as stack:
+            for layer in layers:
+                stack.enter_context(layer.register_forward_pre_hook(note))
+            forward(count)
+    for layer in layers:
+        sizes = zip(shapes.get((layer, 2), ()), shapes.get((layer, 3), ()), strict=False)
+        layer.sample_axis = next((axis for axis, (a, b) in enumerate(sizes) if a != b), 0)
 
 
 def drop_layers(net: nn.Module) -> list[KeyedDrop]:
