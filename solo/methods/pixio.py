@@ -18,8 +18,9 @@ class Pixio(MAE):
     class Config(MAE.Config):
         decoder_depth: Repeats = 16  # The number of blocks in the decoder.
         decoder_norm_eps: Positive = 1e-6  # The epsilon of the decoder's last LayerNorm.
-        # The side of a masked square, in patches. `auto` is a quarter of the view's.
-        mask_block: Repeats | Auto = "auto"
+        # The side of a masked square, in patches. The paper's is 4, with which a short run learns
+        # little. `auto` is a quarter of the view's side.
+        mask_block: Repeats | Auto = 1
 
     defaults = MAE.defaults | {
         "backbone": {
