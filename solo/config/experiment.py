@@ -178,10 +178,18 @@ def _with_newer_keys(saved: dict[str, Any], cfg: Config) -> dict[str, Any]:
     for view in stored_tree.get("augmentations") or []:
         _fill(view, plain(View()), now["augmentations"][0])
     filled = dict(leaves(stored_tree))
+    if "scheduler.warmup" not in saved and _ignored_its_warmup(saved):
+        filled["scheduler.warmup"] = False
     for key in filled.keys() - saved.keys():
         if has_a_new_default(key):
             filled[key] = _BEFORE_THE_KEY[key.rpartition(".")[2]]
     return filled
+
+
+def _ignored_its_warmup(saved: dict[str, Any]) -> bool:
+    """Before `scheduler.warmup`, only the `warmup_` schedules read `scheduler.warmup_epochs`."""
+    has_length = saved.get("scheduler.warmup_epochs", 0) not in ("auto", 0)
+    return has_length and not saved["scheduler.name"].startswith("warmup")
 
 
 def has_a_new_default(key: str) -> bool:

@@ -2,13 +2,13 @@
 
 import importlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
-from solo.config import command, dialect, files, merge, trainer_keys
+from solo.config import command, dialect, files, idle, merge, trainer_keys
 from solo.config.checks import check
 from solo.config.convert import convert, leaves, plain
 from solo.config.fields import AUTO, Options
@@ -105,6 +105,9 @@ def _load(
     cfg.imports = imports
     cfg.method_kwargs = _options(cfg.method_kwargs, method.Config, "method_kwargs")
     cfg.optimizer.kwargs = _optimizer_options(cfg.optimizer.name, cfg.optimizer.kwargs)
+    stated = command.record(source, layers, origins, parsed, cfg).keys
+    _choose_warmup(cfg, stated, from_solo_learn)
+    unused = _idle_keys(source, cfg, stated, parsed)
     _complete(cfg, method.needs.teacher)
     if from_solo_learn:
         dialect.complete(cfg)
@@ -112,7 +115,31 @@ def _load(
     cfg._templates |= _templates(tree, cfg)
     cfg._command = command.record(source, layers, origins, parsed, cfg)
     check(cfg, method.needs)
+    idle.warn_of(unused)
     return cfg
+
+
+def _choose_warmup(cfg: Config, stated: Collection[str], from_solo_learn: bool) -> None:
+    """A schedule that has no warmup of its own takes none from a recipe or a default."""
+    scheduler = cfg.scheduler
+    if scheduler.name.startswith("warmup") or scheduler.warmup != AUTO or not scheduler.warms_up:
+        return
+    if "scheduler.warmup_epochs" not in stated:
+        scheduler.warmup_epochs = AUTO
+    elif from_solo_learn:  # which ignores the key under these schedules
+        scheduler.warmup = False
+
+
+def _idle_keys(
+    source: ConfigSource, cfg: Config, stated: Tree, overrides: list[Override]
+) -> dict[str, str]:
+    """Without those that were reported when `source` itself was loaded."""
+    keys = {key for key, value in stated.items() if value != command.REMOVED}
+    typed = {key for key in keys for o in overrides if f"{key}.".startswith(f"{o.key}.")}
+    found = idle.idle_keys(cfg, keys, typed)
+    if isinstance(source, Config) and source._command and not overrides:
+        return found if command.command_of(source).keys != source._command.keys else {}
+    return found
 
 
 def _check_early(tree: Tree, overrides: list[Override]) -> None:

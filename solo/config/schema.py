@@ -123,7 +123,10 @@ class Checkpoint(Block):
     dir: PathText = "trained_models"
     frequency: PositiveInt = 1  # Save a checkpoint every this many epochs.
     every_n_steps: PositiveInt | None = None  # Also save one every this many optimizer steps.
-    keep_prev: bool = False  # Keep every checkpoint as `step-N.ckpt`, and not only the last.
+    # Also save one when this many minutes have passed since the last. Null turns that off.
+    every_minutes: Positive | None = 10.0
+    # Keep each checkpoint that `frequency` and `every_n_steps` ask for, as `step-N.ckpt`.
+    keep_prev: bool = False
 
 
 @dataclass(slots=True)

@@ -55,13 +55,13 @@ def peak_rate(cfg: ResolvedConfig, length: Length, probe: bool = False) -> float
 
 def warmup_is_too_long(cfg: ResolvedConfig, length: Length) -> bool:
     epochs = cfg.scheduler.warmup_epochs
-    if not cfg.scheduler.name.startswith("warmup") or epochs == AUTO:
+    if not cfg.scheduler.warms_up or epochs == AUTO:
         return False
     return float(epochs) * length.steps_per_epoch >= length.total_steps
 
 
 def warmup_steps(cfg: ResolvedConfig, length: Length) -> int:
-    if not cfg.scheduler.name.startswith("warmup"):
+    if not cfg.scheduler.warms_up:
         return 0
     if cfg.scheduler.warmup_epochs == AUTO or warmup_is_too_long(cfg, length):
         return round(WARMUP_SHARE * length.total_steps)
@@ -75,21 +75,30 @@ def frozen_steps(cfg: ResolvedConfig, length: Length) -> int:
 
 def rate_at(step: int, peak: float, cfg: ResolvedConfig, length: Length) -> float:
     scheduler = cfg.scheduler
-    if scheduler.name in ("none", "reduce"):
-        return peak
+    if scheduler.interval == "epoch":
+        step -= step % length.steps_per_epoch
+    warmup = warmup_steps(cfg, length)
+    if step >= warmup:
+        return _rate_after_warmup(step, warmup, peak, cfg, length)
+    decays_by_epoch = scheduler.name in ("step", "exponential")  # so also during the warmup
+    top = _rate_after_warmup(warmup, warmup, peak, cfg, length) if decays_by_epoch else peak
+    top_step = max(warmup - 1, 1) if scheduler.warmup_includes_peak else warmup
+    return schedules.linear(min(scheduler.warmup_start_lr, top), top, step, top_step)
+
+
+def _rate_after_warmup(
+    step: int, warmup: int, peak: float, cfg: ResolvedConfig, length: Length
+) -> float:
+    scheduler = cfg.scheduler
     if scheduler.name == "exponential":
         gamma = 0.01 ** (1 / length.epochs) if scheduler.gamma == AUTO else float(scheduler.gamma)
         return peak * gamma ** (step // length.steps_per_epoch)
-    if scheduler.interval == "epoch":
-        step -= step % length.steps_per_epoch
     if scheduler.name == "step":
         epoch = step / length.steps_per_epoch
         gamma = 0.1 if scheduler.gamma == AUTO else float(scheduler.gamma)
         return schedules.staircase(peak, gamma, epoch, scheduler.lr_decay_steps or [])
-    warmup = warmup_steps(cfg, length)
-    if step < warmup:
-        peak_step = max(warmup - 1, 1) if scheduler.warmup_includes_peak else warmup
-        return schedules.linear(min(scheduler.warmup_start_lr, peak), peak, step, peak_step)
+    if scheduler.name in ("none", "reduce"):
+        return peak
     floor = min(scheduler.min_lr, peak)
     if scheduler.name == "warmup_stable_decay":
         decay = scheduler.decay_share * (length.total_steps - warmup)

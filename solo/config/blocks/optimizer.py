@@ -6,6 +6,8 @@ from typing import Annotated, Generic, Literal
 
 from solo.config.blocks.auto import AUTO_DEFAULT, A
 from solo.config.fields import (
+    AUTO,
+    Auto,
     Count,
     NonNegative,
     Options,
@@ -135,6 +137,9 @@ class Scheduler(Block, Generic[A]):
     name: Literal[
         "warmup_cosine", "warmup_stable_decay", "step", "exponential", "reduce", "none"
     ] = "warmup_cosine"
+    # Whether the learning rate warms up. With `auto` it does under the two `warmup_` schedules, and
+    # under any other if you give `warmup_epochs`.
+    warmup: bool | Auto = AUTO
     # The length of the learning rate warmup, in epochs. If that would be the whole run, `auto` is
     # used instead, with a warning.
     warmup_epochs: NonNegative | A = AUTO_DEFAULT
@@ -158,3 +163,9 @@ class Scheduler(Block, Generic[A]):
     interval: Literal["step", "epoch"] = "step"
     # With `warmup_stable_decay`: the fraction of the steps after the warmup in which it decays.
     decay_share: Share = 0.2
+
+    @property
+    def warms_up(self) -> bool:
+        if isinstance(self.warmup, bool):
+            return self.warmup
+        return self.name.startswith("warmup") or self.warmup_epochs not in (AUTO, 0)
