@@ -18,7 +18,7 @@ from importlib import metadata
 from pathlib import Path
 
 import solo
-from solo import files, machine
+from solo import files, machine, outputs
 from solo.errors import SoloError
 
 ROOT = Path(__file__).parents[1]
@@ -188,12 +188,10 @@ def main(argv: list[str] | None = None) -> int:
     chosen = [part for part in PARTS if part.name in (args.parts or names)]
     try:
         hardware = describe_hardware()
-        with files.output_folder(
-            args.out,
-            "--out",
-            kind="an earlier check",
-            is_kind=lambda folder: any((folder / f"{name}.err").exists() for name in names),
-        ) as folder:
+        with outputs.held_folder(args.out) as folder:
+            began = any((folder / f"{name}.err").exists() for name in names)
+            if any(folder.glob("[!.]*")) and not began:
+                raise SoloError(f"--out: {folder} is not empty, and is not an earlier check.")
             passed = check(chosen, folder, hardware)
     except SoloError as error:
         print(f"Error: {error}", file=sys.stderr)

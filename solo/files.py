@@ -27,7 +27,8 @@ _LONGEST_NAME = 255  # bytes, on all usual file systems
 _PARTIAL = re.compile(r"\.(.*)\.[0-9a-f]{12}\.partial", re.DOTALL)
 _PARTIAL_STEM = 50  # characters of a file's name that the name of its partial file repeats
 ABANDONED_AFTER = 24 * 3600  # seconds
-_FOLDER_LOCK = ".writing.lock"
+
+_guards: dict[Path, Callable[[], None]] = {}
 
 
 def listed(places: Places) -> list[Place]:
@@ -40,9 +41,26 @@ def may_match(path: str) -> bool:
 
 
 @contextlib.contextmanager
+def guarded(folder: Path, check: Callable[[], None]) -> Iterator[None]:
+    """In here, `check` may forbid each write to `folder` or below it, by raising."""
+    _guards[folder.absolute()] = check
+    try:
+        yield
+    finally:
+        del _guards[folder.absolute()]
+
+
+def _ask_guards(path: Path) -> None:
+    for folder, check in list(_guards.items()):
+        if path.absolute().is_relative_to(folder):
+            check()
+
+
+@contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turn the system's refusal to write `path` into a message."""
     try:
+        _ask_guards(path)
         yield
     except (OSError, RuntimeError) as error:
         # torch.save reports a failed write as a RuntimeError raised while handling the OSError.
@@ -72,6 +90,7 @@ def atomic_write(path: Path, keep_old_as: Path | None = None) -> Iterator[IO[byt
                 os.fsync(file.fileno())
                 if sys.platform == "win32":  # which cannot rename an open file
                     file.close()
+                _ask_guards(path)  # again, since the writing may have taken long
                 if keep_old_as and path.exists():
                     _keep(path, keep_old_as)
                 partial.replace(path)
@@ -188,80 +207,6 @@ def make_writable_folder(folder: Path, key: str) -> None:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise ConfigError(f"{key}: cannot write in {folder}: {error.strerror}.") from error
-
-
-@contextlib.contextmanager
-def output_folder(
-    out: Place,
-    key: str,
-    *,
-    kind: str,
-    is_kind: Callable[[Path], bool],
-    inputs: Iterable[Place] = (),
-) -> Iterator[Path]:
-    """Check and make the folder that a command will write, and refuse other writers meanwhile.
-
-    The arguments are those of `output_file`. An existing folder must neither be nor hold one of
-    `inputs`, and must be an earlier output or hold only hidden files. If the block fails, a new
-    folder that is still empty is removed.
-    """
-    folder = local_path(out, key)
-    if os.path.lexists(folder) and not os.path.isdir(folder):
-        raise ConfigError(f"{key}: {folder} exists and is not a folder. Choose another {key}.")
-    for given in inputs:
-        real = Path(os.path.realpath(os.path.expanduser(given)))
-        if os.path.exists(real) and any(_same_file(folder, p) for p in (real, *real.parents)):
-            raise ConfigError(
-                f"{key}: {folder} is or holds {given}, which this command reads. "
-                f"Choose another {key}."
-            )
-    created = [path for path in (folder, *folder.parents) if not os.path.exists(path)]
-    try:
-        make_writable_folder(folder, key)
-        with _only_writer(folder, key):
-            if any(folder.glob("[!.]*")) and not _recognised(folder, is_kind):
-                raise ConfigError(
-                    f"{key}: {folder} is not empty, and is not {kind}. Choose another {key}."
-                )
-            yield folder
-    except BaseException:
-        for path in created:
-            with contextlib.suppress(OSError):
-                path.rmdir()
-        raise
-
-
-@contextlib.contextmanager
-def _only_writer(folder: Path, key: str) -> Iterator[None]:
-    path = folder / _FOLDER_LOCK
-    with writing(path):
-        try:
-            held = open_locked(path, wait=False)
-        except BlockingIOError:
-            raise ConfigError(
-                f"{key}: another command is writing {folder}. Wait for it to end, or choose "
-                f"another {key}."
-            ) from None
-    with held:
-        try:
-            yield
-        finally:
-            with contextlib.suppress(OSError):
-                path.unlink()
-
-
-def _same_file(path: Path, other: Place) -> bool:
-    try:
-        return os.path.samefile(path, os.path.expanduser(other))
-    except (OSError, ValueError):
-        return False
-
-
-def _recognised(path: Path, is_kind: Callable[[Path], bool]) -> bool:
-    try:
-        return is_kind(path)
-    except Exception:  # a reader may raise anything at a file of another format
-        return False
 
 
 def printable(text: str) -> str:

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 
+from solo.errors import Interrupted
+
 # SIGUSR1 is the warning that SLURM sends before a job's time is up.
 STOPPING = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, n)]
 _IMPATIENT_AFTER = 2.0  # seconds; sooner than this, a second SIGINT is an echo from a launcher
@@ -31,7 +33,8 @@ def listening(forward: Callable[[int], None] | None = None) -> Iterator[None]:
     def note(signum: int, _: FrameType | None) -> None:
         now = time.monotonic()
         if any(s == signum == signal.SIGINT and now - at > _IMPATIENT_AFTER for s, at in _received):
-            raise KeyboardInterrupt
+            # Lightning would turn a KeyboardInterrupt into a silent exit with status 1.
+            raise Interrupted(signum, "Nothing more was saved. The last checkpoint is intact.")
         _received.append((signum, now))
         if forward:
             forward(signum)

@@ -5,18 +5,22 @@ import fcntl
 import os
 import threading
 import time
+from pathlib import Path
 from unittest import mock
 
 import pytest
+from lightning.pytorch.callbacks import LambdaCallback
 
 import solo
+from solo import files
 from solo.train.output import lock
-from tests.support import finish, start
+from tests.support import finish, start, tiny
 
 DIES_ON_ANOTHER_NODE = """
 import errno, fcntl, os, pathlib, socket, unittest.mock
 fcntl.flock = unittest.mock.Mock(side_effect=OSError(errno.ENOSYS, "no locks"))
 socket.gethostname = lambda: "another-node"
+from solo import files
 from solo.train.output import lock
 with lock.holding(pathlib.Path.cwd()):
     os._exit(9)
@@ -37,7 +41,8 @@ def assert_one_at_a_time(folder):
     with lock.holding(folder):
         with pytest.raises(solo.SoloError, match="in use by another run"), lock.holding(folder):
             pass
-        lock.check_still_held(folder)
+        with files.writing(folder / "metrics.csv"):
+            pass
     with lock.holding(folder):
         pass
     assert os.listdir(folder) == [".lock"]
@@ -78,11 +83,34 @@ def test_of_two_restarts_at_once_only_one_takes_over(tmp_path, monkeypatch):
 
 def test_a_run_that_lost_its_folder_finds_out(tmp_path, monkeypatch):
     monkeypatch.setattr(lock, "BEAT_EVERY", 60)
-    with without_locks(), lock.holding(tmp_path):
+    with (
+        without_locks(),
+        lock.holding(tmp_path),
+        pytest.raises(solo.TrainingError, match=r"has taken .* over"),
+        files.atomic_write(tmp_path / "last.ckpt"),
+    ):
         (tmp_path / ".heartbeat").write_text("successor 0")
-        with pytest.raises(solo.TrainingError, match=r"has taken .* over"):
-            lock.check_still_held(tmp_path)
     assert (tmp_path / ".heartbeat").read_text() == "successor 0"
+    assert sorted(os.listdir(tmp_path)) == [".heartbeat", ".lock"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hook", ["on_train_batch_start", "on_train_end"])
+def test_a_run_that_wakes_after_another_has_finished_writes_nothing(images, monkeypatch, hook):
+    monkeypatch.setattr(lock, "BEAT_EVERY", 60)
+    left = {}
+
+    def content():
+        return {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+
+    def suspend(*_):
+        Path("run/.heartbeat").unlink()  # as the other run does when it ends
+        left.update(content())
+
+    with without_locks(), pytest.raises(solo.TrainingError, match=r"has taken .* over"):
+        config = tiny(images, max_steps=1, run_dir="run")
+        solo.pretrain(config, callbacks=LambdaCallback(**{hook: suspend}))
+    assert content() == left
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

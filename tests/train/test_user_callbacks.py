@@ -1,14 +1,18 @@
 """`callbacks=` and `logger=`. An epoch of `tiny` has four steps."""
 
 import csv
+import os
+import signal
 from fractions import Fraction
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import (
     EarlyStopping,
+    LambdaCallback,
     LearningRateMonitor,
     ModelCheckpoint,
     StochasticWeightAveraging,
@@ -17,7 +21,8 @@ from lightning.pytorch.callbacks import (
 from lightning.pytorch.loggers import CSVLogger
 
 import solo
-from tests.support import checkpoint, rows, tiny
+from solo import signals
+from tests.support import assert_same_run, checkpoint, rows, tiny
 from tests.train.test_resume import signalled
 
 pytestmark = pytest.mark.slow
@@ -67,8 +72,7 @@ def test_callbacks_and_loggers_follow_a_resumed_run_and_change_nothing(images, s
         train(Diary())
     diary = Diary()
     run = train(diary)
-    # A signal puts the validation of its step off until the run resumes.
-    assert sorted(diary.events, key=str) == sorted(EVENTS, key=str)
+    assert diary.events == EVENTS
     plain = solo.pretrain(config, ["run_dir=plain"])
     weights = [checkpoint(folder)["state_dict"] for folder in (run, plain)]
     torch.testing.assert_close(*weights, atol=0, rtol=0)
@@ -102,6 +106,83 @@ def test_a_stop_in_mid_epoch_is_validated_and_saved(images, log_every):
     run = solo.pretrain(tiny(images, log_every_n_steps=log_every), callbacks=Stop())
     assert [row["step"] for row in rows(run)] == ([1, 2] if log_every == 1 else [2])
     assert "val_acc1" in rows(run)[-1] and checkpoint(run)["global_step"] == 2
+
+
+class Signal(Callback):
+    """A real SIGTERM, in one hook at one step."""
+
+    def __init__(self, hook, step):
+        def send(trainer, *_):
+            if trainer.global_step == step:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        setattr(self, hook, send)
+
+
+class StopAtSix(Callback):
+    def on_train_batch_end(self, trainer, *_):
+        trainer.should_stop |= trainer.global_step == 6
+
+
+def ended_early(images, run_dir, stopper, *more):
+    stoppers = {
+        "patience": EarlyStopping("score", mode="max", patience=1),
+        "own": StopAtSix(),
+        "never": EarlyStopping("val_acc1", mode="max", patience=99),
+    }
+    callbacks = [Diary(), Score(), stoppers[stopper], TQDMProgressBar(), *more]
+    config = tiny(images, max_steps=8 if stopper == "never" else 40, log_every_n_steps=50)
+    return solo.pretrain(config, [f"run_dir={run_dir}"], callbacks=callbacks), callbacks[0].events
+
+
+@pytest.mark.parametrize(
+    ("stopper", "stops"),
+    [
+        ("patience", [("on_validation_start", 4), ("on_validation_start", 8)]),
+        ("patience", [("on_validation_end", 8)]),
+        pytest.param("own", [("on_train_batch_start", 5)], marks=pytest.mark.matrix),
+        pytest.param("own", [("on_validation_end", 6)], marks=pytest.mark.matrix),
+        pytest.param("never", [("on_validation_start", 8)] * 2, marks=pytest.mark.matrix),
+    ],
+)
+def test_a_signal_does_not_change_where_a_callback_ends_the_run(images, stopper, stops):
+    whole, events = ended_early(images, "whole", stopper)
+    for hook, step in stops:
+        with pytest.raises(solo.Interrupted, match="is saved") as stop:
+            ended_early(images, "run", stopper, Signal(hook, step))
+        assert stop.value.code == 143
+    run, resumed_events = ended_early(images, "run", stopper)
+    assert_same_run(run, whole, 0)
+    assert resumed_events == events and (run / "summary.json").exists()
+
+
+@pytest.mark.matrix
+def test_a_run_that_a_callback_ended_can_be_made_longer(images):
+    ended_early(images, "run", "own")
+    run = solo.pretrain(tiny(images, max_steps=7, run_dir="run", log_every_n_steps=50))
+    assert checkpoint(run)["global_step"] == 7
+
+
+def test_a_model_checkpoint_goes_to_its_url(images):
+    best = ModelCheckpoint(dirpath="memory://bucket/checkpoints")
+    solo.pretrain(tiny(images, max_steps=1, run_dir="run"), callbacks=best)
+    with fsspec.open(best.best_model_path) as file:
+        assert torch.load(file, weights_only=True)["global_step"] == 1
+    assert os.listdir() == ["run"]
+
+
+def test_a_second_ctrl_c_exits_at_once_with_130(images, monkeypatch):
+    def twice(*_):
+        for _ in range(2):
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(signals, "_IMPATIENT_AFTER", -1)
+    before = signal.getsignal(signal.SIGINT)
+    with pytest.raises(solo.Interrupted, match="Nothing more was saved") as stop:
+        config = tiny(images, run_dir="run")
+        solo.pretrain(config, callbacks=LambdaCallback(on_train_batch_start=twice))
+    assert stop.value.code == 130 and not Path("run/last.ckpt").exists()
+    assert signal.getsignal(signal.SIGINT) == before
 
 
 def test_a_state_that_needs_unpickling_leaves_the_run_readable(images, caplog):

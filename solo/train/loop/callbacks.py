@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from solo import distributed, rng, signals
 from solo.data import skipping
@@ -17,7 +18,13 @@ from solo.runs import METRICS
 from solo.train.loop.collapse import CollapseWatch
 from solo.train.loop.datamodule import DataModule
 from solo.train.loop.trainer import make_trainer, restore
-from solo.train.loop.user_callbacks import CheckpointRouter, Row, UserHooks, trainer_arguments
+from solo.train.loop.user_callbacks import (
+    CheckpointRouter,
+    Row,
+    UserHooks,
+    in_epoch,
+    trainer_arguments,
+)
 from solo.train.output.console import Progress, say
 from solo.train.output.loggers import Tracker
 from solo.train.output.manifest import Manifest
@@ -34,6 +41,10 @@ class History:
 
     latest: Row = field(default_factory=dict)
     unvalidated: Row | None = None  # this step's row, if a stop cut validation short
+    # Whether that stop also came before `on_train_epoch_end`, which may need the validation.
+    before_epoch_end: bool = False
+    # The run's length, if a callback has decided to end it sooner. A longer run is not bound.
+    ended_before: int | None = None
     per_class: list[Any] = field(default_factory=list)  # the task's `validation_details`
     skipped: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
@@ -45,6 +56,7 @@ class _Due(NamedTuple):
     logging: bool
     validation: bool
     saving: bool
+    timed_saving: bool = False  # by the clock, so known only once the ranks have agreed on it
 
 
 class _Status(NamedTuple):
@@ -54,6 +66,7 @@ class _Status(NamedTuple):
     seconds_per_step: float
     newly_skipped: float
     save_failed: float
+    save_overdue: float
 
 
 class _Stopwatch:
@@ -98,6 +111,7 @@ class RunCallback(Callback):
         self.next_exchange = self.step
         self.since_row = _Stopwatch(self.step)
         self.since_exchange = _Stopwatch(self.step)
+        self.saved_at = time.monotonic()
         self.progress: Progress | None = None
         self.metrics: MetricsFile | None = None
         self.tracker: Tracker | None = None
@@ -124,14 +138,33 @@ class RunCallback(Callback):
             self.resumed.clear()  # a second copy of the weights
         elif cfg.knn_eval.enabled and self.validates:
             self._validate_untrained(trainer)
+        if self._is_last_step:  # Lightning then skips its loop, with the hooks around it
+            self.user.start_and_end(trainer)
+
+    def on_train_start(self, trainer: Trainer, _: LightningModule) -> None:
+        latest = self.history.latest
+        self.user.publish(trainer, {k: v for k, v in latest.items() if k.startswith("val_")})
+        if self.history.ended_before == self.run.length.total_steps:
+            trainer.should_stop = True
         if self.history.unvalidated:
-            due = _Due(logging=True, validation=True, saving=True)
-            signum = self._validate_and_log(trainer, self.history.unvalidated, due, signum=0)
-            self._save_and_stop(trainer, due, signum)
-        shown = distributed.rank() == 0 and cfg.enable_progress_bar
+            self._catch_up(trainer, self.history.unvalidated)
+        has_steps = not (self._is_last_step or trainer.should_stop)
+        shown = has_steps and distributed.rank() == 0 and self.run.cfg.enable_progress_bar
         self.progress = Progress(self.step, self.run.length.total_steps, shown)
         self.since_row.restart(self.step)
         self.since_exchange.restart(self.step)
+        self.saved_at = time.monotonic()
+
+    def _catch_up(self, trainer: Trainer, row: Row) -> None:
+        """Do what a stop has put off: the step's validation, and the hooks that follow it."""
+        due = _Due(logging=True, validation=True, saving=True)
+        with in_epoch(trainer, self._epoch):
+            signum = self._validate_and_log(trainer, row, due, signum=0)
+            if self.history.before_epoch_end and not self.history.unvalidated:
+                self.history.before_epoch_end = False
+                if self._ends_an_epoch or self._is_last_step or trainer.should_stop:
+                    self.user.end_epoch(trainer)
+        self._after_step(trainer, due, signum)
 
     def _open_logs(self) -> None:
         self.metrics = MetricsFile(self.folder / METRICS, self.step)
@@ -163,18 +196,21 @@ class RunCallback(Callback):
         if distributed.world_size() > 1:
             must_exchange = self.step >= self.next_exchange
         else:
-            must_exchange = bool(signals.received()) or self.io.failed
+            must_exchange = bool(signals.received()) or self.io.failed or self._save_overdue
         if not (due.logging or due.saving or must_exchange):
             return
 
-        metrics, signum = self._exchange(due)
+        metrics, status = self._exchange(due)
+        due = due._replace(timed_saving=bool(status.save_overdue))
         row = self._row(trainer, metrics) if due.logging else None
         paused = time.perf_counter()
-        signum = self._validate_and_log(trainer, row, due, signum)
-        if self._callbacks_end_an_epoch:  # the checkpoint must have their state after that
-            self.user.after_epoch = functools.partial(self._save_and_stop, trainer, due, signum)
+        signum = self._validate_and_log(trainer, row, due, int(status.signal))
+        self.history.before_epoch_end = bool(self.history.unvalidated)
+        if self._hooks_end_an_epoch and not self.history.unvalidated:
+            # The checkpoint must have the state that those hooks leave.
+            self.user.after_epoch = functools.partial(self._after_step, trainer, due, signum)
         else:
-            self._save_and_stop(trainer, due, signum)
+            self._after_step(trainer, due, signum)
         self.since_exchange.restart(self.step)
         self.since_row.started += self.since_exchange.started - paused
 
@@ -188,18 +224,31 @@ class RunCallback(Callback):
         logged = self.last_row if self.last_row.get("step") == self.step else {}
         validated = any(name.startswith("val_") for name in logged)
         complete = logged and (validated or not due.validation)
-        signum = 0
         if self.step > self.first_step and not complete:
-            metrics, signum = self._exchange(due)
+            metrics, status = self._exchange(due)
             if self.metrics:
                 self.metrics = MetricsFile(self.folder / METRICS, self.step - 1)
             row = self._row(trainer, metrics) | logged
-            signum = self._validate_and_log(trainer, row, due, signum)
-        self._save_and_stop(trainer, due, signum)
+            self._validate_and_log(trainer, row, due, int(status.signal))
+        self._save_and_stop(trainer, due, self._agreed_signal())
 
     @property
-    def _callbacks_end_an_epoch(self) -> bool:
-        return bool(self.user.callbacks) and self.step % self.run.length.steps_per_epoch == 0
+    def _ends_an_epoch(self) -> bool:
+        return self.step % self.run.length.steps_per_epoch == 0
+
+    @property
+    def _hooks_end_an_epoch(self) -> bool:
+        """Whether the caller's callbacks, or their method, act at the epoch's end that follows."""
+        own_hook = is_overridden("on_train_epoch_end", self.run.model, LightningModule)
+        return self._ends_an_epoch and (bool(self.user.callbacks) or own_hook)
+
+    @property
+    def _save_overdue(self) -> bool:
+        """By this rank's clock."""
+        settings = self.run.cfg.checkpoint
+        if not settings.enabled or settings.every_minutes is None:
+            return False
+        return time.monotonic() - self.saved_at >= 60 * settings.every_minutes
 
     @property
     def _epoch(self) -> int:
@@ -219,19 +268,21 @@ class RunCallback(Callback):
         interval = cfg.val_check_interval or cfg.check_val_every_n_epoch * per_epoch
         validation = self.validates and every(interval)
         saving = every(cfg.checkpoint.frequency * per_epoch) or every(cfg.checkpoint.every_n_steps)
+        for_callbacks = bool(self.user.callbacks) and self._ends_an_epoch
         return _Due(
-            logging=validation or every(cfg.log_every_n_steps) or self._callbacks_end_an_epoch,
+            logging=validation or every(cfg.log_every_n_steps) or for_callbacks,
             validation=validation,
             saving=self._is_last_step or (cfg.checkpoint.enabled and saving),
         )
 
-    def _exchange(self, due: _Due) -> tuple[Row, int]:
-        """The step's metrics over all ranks, and the signal that any rank has received, or 0."""
+    def _exchange(self, due: _Due) -> tuple[Row, _Status]:
+        """The step's metrics and status over all ranks."""
         own = _Status(
             signal=signals.received(),
             seconds_per_step=self.since_exchange.seconds_per_step(self.step),
             newly_skipped=len(self._newly_skipped()),
             save_failed=self.io.failed,
+            save_overdue=self._save_overdue,
         )
         with_rank = effective_rank_is_due(self.step, self.run.cfg.log_every_n_steps)
         reduced = self.run.model.step_log.reduce(
@@ -249,7 +300,7 @@ class RunCallback(Callback):
             )
         if status.newly_skipped:
             self._note_skipped()
-        return reduced.metrics, int(status.signal)
+        return reduced.metrics, status
 
     def _row(self, trainer: Trainer, metrics: Row) -> Row:
         speed = self.run.length.global_batch_size / self.since_row.seconds_per_step(self.step)
@@ -281,12 +332,19 @@ class RunCallback(Callback):
             self.user.send_to_loggers(trainer, row)
         return signum
 
+    def _after_step(self, trainer: Trainer, due: _Due, signum: int) -> None:
+        """A step at which a callback ends the run is left to `on_train_end`, which completes it."""
+        if self._is_last_step or self.history.unvalidated or not trainer.should_stop:
+            self._save_and_stop(trainer, due, signum)
+
     def _save_and_stop(self, trainer: Trainer, due: _Due, signum: int) -> None:
-        if due.saving or signum:
+        total = self.run.length.total_steps
+        if due.saving or due.timed_saving or signum:
+            self.history.ended_before = total if trainer.should_stop else None
             self._save(trainer, keep_copy=due.saving and self.run.cfg.checkpoint.keep_prev)
         if signum or self._is_last_step:
             distributed.on_first_rank(self.io.check)  # waits until the checkpoint is on disk
-        if signum and (self.history.unvalidated or not self._is_last_step):
+        if signum and (self.history.unvalidated or self.step < total):
             raise Interrupted(
                 signum,
                 f"Step {self.step} is saved in {self.folder}. The same command continues it.",
@@ -297,6 +355,7 @@ class RunCallback(Callback):
             self.metrics.flush()
         options = {"keep_copy": keep_copy}
         trainer.save_checkpoint(self.folder / LAST, weights_only=False, storage_options=options)
+        self.saved_at = time.monotonic()
 
     def _record(self, row: Row) -> None:
         self.last_row = row

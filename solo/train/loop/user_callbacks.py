@@ -95,16 +95,29 @@ class UserHooks(Callback):
             call._call_callbacks_load_state_dict(trainer, self.resumed)
 
     def on_train_epoch_start(self, trainer: Trainer, _: LightningModule) -> None:
-        self._end_epoch()
+        self._after_epoch()
 
     def on_train_end(self, trainer: Trainer, _: LightningModule) -> None:
-        self._end_epoch()
+        self._after_epoch()
 
-    def _end_epoch(self) -> None:
+    def _after_epoch(self) -> None:
         pending = self.after_epoch
         self.after_epoch = None
         if pending:
             pending()
+
+    def start_and_end(self, trainer: Trainer) -> None:
+        """The hooks around the training loop, for a resumed run that has no step left."""
+        for hook in ("on_train_start", "on_train_end"):
+            call._call_callback_hooks(trainer, hook)
+            call._call_lightning_module_hook(trainer, hook)
+
+    def end_epoch(self, trainer: Trainer) -> None:
+        """`on_train_epoch_end`, in Lightning's order, for an epoch that ended before a stop."""
+        hook = "on_train_epoch_end"
+        call._call_callback_hooks(trainer, hook, monitoring_callbacks=False)
+        call._call_lightning_module_hook(trainer, hook)
+        call._call_callback_hooks(trainer, hook, monitoring_callbacks=True)
 
     def self_logged(self, trainer: Trainer) -> Row:
         """What the method and the callbacks have passed to `self.log`."""
@@ -159,6 +172,17 @@ class UserHooks(Callback):
 
 
 @contextlib.contextmanager
+def in_epoch(trainer: Trainer, epoch: int) -> Iterator[None]:
+    """In here, `trainer.current_epoch` is `epoch`."""
+    counter = trainer.fit_loop.epoch_progress.current
+    before, counter.completed = counter.completed, epoch
+    try:
+        yield
+    finally:
+        counter.completed = before
+
+
+@contextlib.contextmanager
 def _validating(trainer: Trainer) -> Iterator[Any]:
     """Lightning's state during validation. Gives the collection that `self.log` then fills."""
     modes = {module: module.training for module in trainer.lightning_module.modules()}
@@ -187,6 +211,9 @@ class CheckpointRouter(TorchCheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
     ) -> None:
+        if storage_options is None and "://" in str(path):
+            super().save_checkpoint(checkpoint, path)  # through fsspec
+            return
         if storage_options is None:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             with files.atomic_write(Path(path)) as file:

@@ -17,10 +17,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from solo import files
 from solo.errors import SoloError, TrainingError
 from solo.progress import activity
 
-__all__ = ["check_still_held", "holding"]
+__all__ = ["holding"]
 
 LOCK_FILE = ".lock"
 HEARTBEAT_FILE = ".heartbeat"
@@ -30,7 +31,6 @@ DEAD_AFTER = 20.0
 
 _NO_LOCKS = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP}
 _locked_files: set[IO[bytes]] = set()
-_heartbeats: dict[Path, "_Heartbeat"] = {}
 
 
 @contextlib.contextmanager
@@ -43,16 +43,6 @@ def holding(folder: Path) -> Iterator[None]:
         if not _take_lock(file, folder):
             stack.enter_context(_beating(folder))
         yield
-
-
-def check_still_held(folder: Path) -> None:
-    """A run that was suspended for long may find that another has taken its folder over."""
-    heartbeat = _heartbeats.get(folder.absolute())
-    if heartbeat and heartbeat.is_taken():
-        raise TrainingError(
-            f"Another run has taken {folder} over while this one was not responding, so this one "
-            "has stopped without saving."
-        )
 
 
 def _in_use(folder: Path) -> SoloError:
@@ -110,6 +100,14 @@ class _Heartbeat:
     def is_taken(self) -> bool:
         return not (self.read() or "").startswith(self.token)
 
+    def check(self) -> None:
+        """A run that was suspended for long may find that another has taken its folder over."""
+        if self.is_taken():
+            raise TrainingError(
+                f"Another run has taken {self.path.parent} over while this one was not responding, "
+                "so this one has stopped without saving."
+            )
+
     def take(self) -> None:
         try:
             self.write("x")
@@ -142,11 +140,10 @@ def _beating(folder: Path) -> Iterator[None]:
     heartbeat.take()
     thread = threading.Thread(target=heartbeat.beat, name="heartbeat", daemon=True)
     thread.start()
-    _heartbeats[folder.absolute()] = heartbeat
     try:
-        yield
+        with files.guarded(folder, heartbeat.check):
+            yield
     finally:
-        del _heartbeats[folder.absolute()]
         heartbeat.stopped.set()
         thread.join()
         with contextlib.suppress(OSError):

@@ -15,7 +15,6 @@ from torch import Tensor
 from solo import files
 from solo.checkpoints import DamagedCheckpoint, read_checkpoint
 from solo.errors import DataError, SoloError, TrainingError, log
-from solo.train.output import lock
 
 LAST = "last.ckpt"
 PREVIOUS = "previous.ckpt"
@@ -60,7 +59,6 @@ class SafeCheckpointIO(CheckpointIO):
         try:
             step = checkpoint["global_step"]
             _check_finite(checkpoint)
-            lock.check_still_held(path.parent)
             with files.atomic_write(path, path.with_name(PREVIOUS)) as file:
                 torch.save(checkpoint, file)
             if keep:
