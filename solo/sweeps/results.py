@@ -1,15 +1,18 @@
 """A sweep's results: results.csv, the ranked table and the comparison report."""
 
+import csv
 import json
 import statistics
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from solo import files, runs
+from solo import files, outputs, runs
 from solo.config.fields import AUTO
 from solo.config.sweep import Sweep
-from solo.errors import ConfigError, did_you_mean, log
+from solo.errors import did_you_mean, log
 
+COMMAND = "solo sweep"
 FINISHED, FAILED, UNFINISHED = "finished", "failed", "unfinished"
 # Not the loss: most swept keys change its scale.
 _RANKED_BY = ("val_knn_acc1", "val_acc1", "effective_rank")
@@ -33,7 +36,8 @@ def write(plan: Sweep, folder: Path, errors: dict[str, str]) -> tuple[list[Row],
     metric = _metric(plan.rank_by, rows)
     rows.sort(key=lambda row: _order(metric, row.get(metric)))
     columns = list(dict.fromkeys(name for row in rows for name in row))
-    files.write_csv(folder / "results.csv", [columns, *([*map(r.get, columns)] for r in rows)])
+    with _results_file(folder) as output:
+        files.write_csv(output.draft, [columns, *([*map(row.get, columns)] for row in rows)])
     started = list(filter(runs.has_started, (Path(row["run_dir"]) for row in rows)))
     if started:
         from solo.reports.page import write_comparison
@@ -53,10 +57,24 @@ def stored_error(folder: Path, point: str) -> str | None:
 
 
 def check_folder(folder: Path) -> None:
-    """A sweep replaces its own results and report, and nobody else's."""
-    for name in ("results.csv", runs.REPORT):
-        if (folder / name).exists() and not (folder / "points").is_dir():
-            raise ConfigError(f"--out: {folder} is no sweep's folder, and has a {name} of its own.")
+    """Raise, before any point runs, if the results or the report could not be written."""
+    if folder.is_dir():
+        from solo.reports.page import _page as page_file
+
+        with _results_file(folder), page_file(folder / runs.REPORT):
+            pass
+
+
+def _results_file(folder: Path) -> AbstractContextManager[outputs.Output]:
+    return outputs.file(folder / "results.csv", COMMAND, unrecorded=_is_a_sweeps_own)
+
+
+def _is_a_sweeps_own(results: Path) -> bool:
+    """Whether a sweep that kept no record wrote this file, and its points are still as listed."""
+    with results.open(encoding="utf-8", newline="") as file:
+        table = csv.DictReader(file)
+        points = [results.parent / "points" / f"{Path(row['run_dir']).name}.yaml" for row in table]
+    return bool(points) and all(point.exists() for point in points)
 
 
 def _cell(value: Any) -> Any:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import solo
-from solo import files, signals
+from solo import files, outputs, signals
 from solo.config.experiment import to_yaml
 from solo.config.fields import AUTO
 from solo.config.sweep import Point, Sweep, describe, load_sweep
@@ -100,8 +100,9 @@ def slurm_array(
         lines.append(f"  {number}) checkpoint={checkpoint}; error={error}")
         lines.append(f"     {shlex.join(_command(point, folder))} & ;;")
     lines += ["esac", *_WAIT_AND_REQUEUE]
-    files.write_text(folder / "sweep.sbatch", "\n".join(lines) + "\n")
-    return folder / "sweep.sbatch"
+    with outputs.file(folder / "sweep.sbatch", results.COMMAND) as output:
+        files.write_text(output.draft, "\n".join(lines) + "\n")
+    return output.path
 
 
 def _folder(plan: Sweep, out: Place | None) -> Path:
@@ -117,9 +118,11 @@ def _prepared(plan: Sweep, folder: Path, here: bool) -> list[Point]:
 
     with warnings_once(True):
         check_points(plan.points, folder, here)
-    for point in plan.points:
-        path = files.writable(folder / "points" / f"{point.name}.yaml", "--out")
-        files.write_text(path, to_yaml(point.cfg))
+    configs = {f"{point.name}.yaml": to_yaml(point.cfg) for point in plan.points}
+    points = folder / "points"  # it is ours even without a record: `check_points` has written there
+    with outputs.folder(points, results.COMMAND, adding=configs, unrecorded=Path.is_dir) as output:
+        for name, text in configs.items():
+            (output.draft / name).write_text(text, "utf-8", "backslashreplace")
     return [point for point in plan.points if not is_finished(folder / point.name)]
 
 

@@ -16,10 +16,10 @@ from solo.data.dataset import Dataset, earlier_splits
 from solo.errors import ConfigError, DataError, log
 from solo.plan import Plan, StartingWeights
 from solo.plan.weights import BACKBONE_KEY, TEACHER_KEY
-from solo.train.output.folder import StoredRun, candidates, changed_validation
+from solo.train.output.folder import StoredRun, candidates, changed_validation, earlier_summary
 from solo.train.output.manifest import MANIFEST, TRAIN, VALIDATION, Manifest, read_manifest
 from solo.train.output.matching import listed
-from solo.train.output.saving import LAST, newest_whole
+from solo.train.output.saving import LAST, keep_copy, newest_whole
 
 Checkpoint = dict[str, Any]
 
@@ -87,13 +87,20 @@ def _names(saved: Manifest, key: str, model: str) -> bool:
 
 
 def reopen(stored: StoredRun) -> None:
-    """Make a finished run unfinished. What it ended with stays beside it, under its step."""
+    """Make a finished run unfinished. What it ended with stays beside it, under its step.
+
+    The run counts as finished until the last line, so a stop before that makes it start here again.
+    """
     folder = stored.folder
     step = stored.lengthened_from
-    with files.writing(folder):
-        shutil.copyfile(folder / LAST, folder / f"step-{step}.ckpt")
-        (folder / runs.SUMMARY).replace(folder / f"summary-step-{step}.json")
+    assert step
+    keep_copy(folder, step)
+    files.write_json(earlier_summary(folder, step), runs.read_summary(folder))
     files.write_json(folder / MANIFEST, asdict(stored.manifest))
+    with files.writing(folder):
+        if (folder / runs.REPORT).exists():
+            (folder / runs.REPORT).replace(folder / f"report-step-{step}.html")
+        (folder / runs.SUMMARY).unlink()
     log.warning(
         f"This run had finished at step {step}, and is made longer. The learning rate and the "
         "other schedules go on from where those of the longer run are at that step."
@@ -114,6 +121,11 @@ def warn_of_changes(stored: StoredRun) -> None:
             "This run keeps the settings that it stored, though the defaults, the recipe or what "
             f"was measured on the images have changed since it began:{listed(kept, 'stored')}"
         )
+    if stored.drawn_anew and (stored.folder / LAST).exists():
+        log.warning(
+            "backbone= has other random weights than this run began with, and the run goes on from "
+            "its checkpoint. To start from these weights, add auto_resume.enabled=false."
+        )
     if stored.comparison.changed_code:
         log.warning(
             f"The code in {', '.join(stored.comparison.changed_code)} has changed since this run "
@@ -122,14 +134,16 @@ def warn_of_changes(stored: StoredRun) -> None:
         )
 
 
-def continued_manifest(saved: Manifest, wanted: Manifest, plan: Plan) -> Manifest:
+def continued_manifest(stored: StoredRun, wanted: Manifest, plan: Plan) -> Manifest:
     """The manifest of a resumed run: its own identity, with its inputs and code as they are now."""
+    saved = stored.manifest
     return replace(
         wanted,
         experiment=stored_experiment(plan.cfg),
         run_id=saved.run_id,
         machine_chosen=saved.machine_chosen,
         asked=saved.asked or wanted.asked,
+        own_weights=saved.own_weights if stored.stopped else wanted.own_weights,
     )
 
 

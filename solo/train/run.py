@@ -9,6 +9,7 @@ import torch
 from solo import distributed, files, machine, progress, signals
 from solo.config import Config
 from solo.config.experiment import to_yaml, with_stored_settings
+from solo.config.idle import warn_of_missing_data
 from solo.data.dataset import Dataset
 from solo.data.worker_faults import explaining_worker_faults
 from solo.errors import DataError, Interrupted, SoloError
@@ -56,6 +57,8 @@ def train(cfg: Config, layout: Layout, objects: UserObjects = NO_OBJECTS) -> Pat
         distributed.on_first_rank(lambda: _write_settings(run, folder, manifest))
         distributed.on_first_rank(lambda: lineage.record(cfg, dataset, folder))
         warn_of_surprises(run)
+        validates, labelled = dataset.val is not None, dataset.train.labelled
+        warn_of_missing_data(cfg, validates, labelled, knn=run.cfg.knn_eval.enabled)
         if first_rank:
             say(f"{describe(run, dataset)}\n{'Run folder:':14}{folder}")
         if checkpoint:
@@ -84,7 +87,9 @@ def _begin(
     run = prepare_run(cfg, layout, dataset.facts, weights, objects)
 
     def take_folder() -> tuple[Path, StoredRun | None, Manifest, bool]:
-        wanted = Manifest.of(run.plan, dataset, fingerprints or weights.fingerprints())
+        wanted = Manifest.of(
+            run.plan, dataset, fingerprints or weights.fingerprints(), objects.backbone
+        )
         if missing and not find_stored_run(run.plan, wanted):
             raise missing
         folder, stored = stack.enter_context(claim(run.plan, wanted))
@@ -103,7 +108,7 @@ def _begin(
     if stored.comparison.kept:
         settings = with_stored_settings(run.cfg, stored.manifest.experiment)
         run = prepare_run(settings, layout, dataset.facts, weights, objects)
-    return run, folder, resuming.continued_manifest(stored.manifest, manifest, run.plan)
+    return run, folder, resuming.continued_manifest(stored, manifest, run.plan)
 
 
 def _starting_weights(
@@ -134,6 +139,8 @@ def _write_settings(run: Run, folder: Path, manifest: Manifest) -> None:
         files.write_json(folder / MANIFEST, asdict(manifest))
         files.write_text(folder / CONFIG, to_yaml(run.cfg))
     except SoloError as error:
+        if not isinstance(error.__cause__, OSError):
+            raise
         raise unwritable(run.cfg, error.__cause__) from error
 
 

@@ -7,7 +7,7 @@ import re
 import shlex
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,16 @@ from solo.config.experiment import digest
 from solo.errors import ConfigError, DataError, SoloError, log
 from solo.plan import Plan
 from solo.runs import CONFIG, METRICS, REPORT, SUMMARY, is_finished, read_summary
-from solo.train.output import lock
+from solo.train.output import lock, own_weights
 from solo.train.output.console import say
 from solo.train.output.manifest import MANIFEST, TRAIN, VALIDATION, Manifest, read_manifest
 from solo.train.output.matching import Comparison, compare, keeps_fit, listed, with_length_of
 
-_OURS = (CONFIG, METRICS, SUMMARY, REPORT, "last.ckpt", "previous.ckpt", "backbone")
+# All that a run may write in its folder, apart from the manifest and the loggers' own folders.
+_OURS = (
+    *(CONFIG, METRICS, SUMMARY, REPORT, "per_class.csv", "skipped_images.csv", "backbone"),
+    *("last.ckpt", "previous.ckpt", "step-*.ckpt", "summary-step-*.json", "report-step-*.html"),
+)
 _START_ANEW = "To start a new run beside it, add auto_resume.enabled=false."
 
 
@@ -34,6 +38,7 @@ class StoredRun:
     lengthened_from: int | None = (
         None  # the step at which it finished, if the command asks for more
     )
+    drawn_anew: bool = False  # `backbone=` differs from the run's, but only in its random draws
 
     @property
     def stopped(self) -> bool:
@@ -53,7 +58,7 @@ def claim(plan: Plan, wanted: Manifest) -> Iterator[tuple[Path, StoredRun | None
         except OSError as error:
             raise unwritable(plan.cfg, error) from error
         stored = stored_run(folder, plan, wanted)
-        taken = [name for name in _OURS if (folder / name).exists()]
+        taken = _taken_names(folder)
         if stored:
             check_same(stored, _START_ANEW)
         elif taken:
@@ -62,6 +67,15 @@ def claim(plan: Plan, wanted: Manifest) -> Iterator[tuple[Path, StoredRun | None
                 "Choose another run_dir."
             )
         yield folder, stored
+
+
+def _taken_names(folder: Path) -> list[str]:
+    return [path.name for pattern in _OURS for path in folder.glob(pattern)]
+
+
+def earlier_summary(folder: Path, step: int) -> Path:
+    """Where a run that is made longer keeps the summary with which it had finished."""
+    return folder / f"summary-step-{step}.json"
 
 
 def unwritable(cfg: Config, error: Any) -> ConfigError:
@@ -74,15 +88,37 @@ def stored_run(folder: Path, plan: Plan, wanted: Manifest) -> StoredRun | None:
     saved = read_manifest(folder)
     if saved is None:
         return None
+    return _with_own_weights(_compared(folder, saved, plan, wanted), plan, wanted)
+
+
+def _compared(folder: Path, saved: Manifest, plan: Plan, wanted: Manifest) -> StoredRun:
     last_step = int(read_summary(folder).get("step", 0)) if plan.cfg.run_dir else 0
     longer = with_length_of(saved, wanted)
     asks_for_more = last_step and plan.length.total_steps > last_step
-    if asks_for_more and longer.experiment != saved.experiment and (folder / "last.ckpt").exists():
+    # The second holds if a stop cut the reopening short, after it had stored the new length.
+    is_longer = longer.experiment != saved.experiment or earlier_summary(folder, last_step).exists()
+    if asks_for_more and is_longer and (folder / "last.ckpt").exists():
         comparison = compare(longer, wanted, plan)
         if comparison.same_run:
             return StoredRun(folder, longer, comparison, last_step)
         return StoredRun(folder, saved, comparison)  # so that the length is not blamed
     return StoredRun(folder, saved, compare(saved, wanted, plan))
+
+
+def _with_own_weights(run: StoredRun, plan: Plan, wanted: Manifest) -> StoredRun:
+    """`run`, as another experiment if it began with other weights in `backbone=`."""
+    there, now = run.manifest.own_weights, wanted.own_weights
+    if not (there and now and run.comparison.same_run) or there == now:
+        return run
+    if (run.folder / "backbone").is_dir() and own_weights.are_result_of(plan, run.folder):
+        return run
+    goes_on = run.lengthened_from or not is_finished(run.folder)
+    if goes_on and there[own_weights.LEARNED] == now[own_weights.LEARNED]:
+        return replace(run, drawn_anew=True)
+    conflicts = {
+        "backbone=": (f"weights {there[own_weights.ALL]}", f"weights {now[own_weights.ALL]}")
+    }
+    return StoredRun(run.folder, run.manifest, replace(run.comparison, conflicts=conflicts))
 
 
 def find_stored_run(plan: Plan, wanted: Manifest) -> StoredRun | None:
@@ -142,7 +178,7 @@ def _hold_folder(plan: Plan, wanted: Manifest, stack: contextlib.ExitStack) -> P
     cfg = plan.cfg
     if cfg.run_dir:
         folder = files.local_path(cfg.run_dir, "run_dir").absolute()
-        free = not any((folder / name).exists() for name in (MANIFEST, *_OURS))
+        free = not (folder / MANIFEST).exists() and not _taken_names(folder)
         return hold(folder if cfg.auto_resume.enabled or free else _new_sibling(folder))
 
     runs = _readable_runs(plan, wanted)
@@ -178,7 +214,7 @@ def _readable_runs(plan: Plan, wanted: Manifest) -> list[StoredRun]:
     for folder in candidates(plan.cfg):
         with contextlib.suppress(DataError):  # not this command's concern
             runs.append(stored_run(folder, plan, wanted))
-    return [run for run in runs if run]
+    return sorted((run for run in runs if run), key=lambda run: run.drawn_anew)
 
 
 def _has_what_is_asked(run: StoredRun, wanted: Manifest) -> bool:

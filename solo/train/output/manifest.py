@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from torch import nn
+
 from solo import files, rng
 from solo.backbones.own import module_of
 from solo.backbones.spec import names_a_function
@@ -17,15 +20,19 @@ from solo.config.fields import AUTO
 from solo.data.dataset import Dataset
 from solo.data.decode.decoder import UnreadableImage
 from solo.data.sources.base import Source
+from solo.config.registry import declaration
+from solo.data.sources.targets import Masks
+from solo.train.output import own_weights
 from solo.errors import DataError
 from solo.plan import Plan
 
 MANIFEST = "run.json"
-FORMAT_VERSION = 2  # version 1 lacks the fields from `asked` on
+FORMAT_VERSION = 3  # version 1 lacks the fields from `asked` on, and 2 those from `annotations`
 
 TRAIN = "data.train_path"
 VALIDATION = "data.val_path"
 _SAMPLED_IMAGES = 9
+_SAMPLED_MASKS = 2048
 
 
 @dataclass(frozen=True)
@@ -41,10 +48,15 @@ class Manifest:
         default_factory=dict
     )  # `inputs`, wherever a list's paths start
     code: dict[str, str] = field(default_factory=dict)  # a digest of each file in `imports`
+    annotations: dict[str, str] | None = None  # digests of the training images' groups and masks
+    own_weights: dict[str, str] | None = None  # fingerprints of a network passed as `backbone=`
+    data: dict[str, Any] = field(default_factory=dict)  # how the images were read, for people
 
     @classmethod
-    def of(cls, plan: Plan, dataset: Dataset, weights: dict[str, str]) -> "Manifest":
-        """`weights` has the fingerprints of the starting weights."""
+    def of(
+        cls, plan: Plan, dataset: Dataset, weights: dict[str, str], net: nn.Module | None = None
+    ) -> "Manifest":
+        """`weights` has the fingerprints of the starting weights. `net` is the caller's own."""
         asked = plan.asked
         command = command_of(asked)
         stated = {key: value for key, value in command.keys.items() if decides_result(key)}
@@ -54,6 +66,7 @@ class Manifest:
         stored = {TRAIN: asked.data.train_path, VALIDATION: asked.data.val_path}
         name = asked.backbone.name
         own_modules = [module_of(name)] if names_a_function(name) else []
+        own_net = None if asked.backbone.weights else net
         return cls(
             experiment=stored_experiment(plan.cfg),
             inputs={key: s.fingerprint() for key, s in sources.items() if s} | weights,
@@ -63,6 +76,9 @@ class Manifest:
             samples={key: _sample(s) for key, s in sources.items() if s and stored[key]},
             rootless={key: s.fingerprint(True) for key, s in sources.items() if s and stored[key]},
             code=_code_digests([*asked.imports, *own_modules]),
+            annotations=_annotations(dataset.train, declaration(asked.method).needs.masks),
+            own_weights=own_weights.fingerprints(own_net) if own_net is not None else None,
+            data=descriptions(dataset),
         )
 
     def values_under(self, key: str) -> list[Any]:
@@ -99,15 +115,42 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:12]
 
 
+def descriptions(dataset: Dataset) -> dict[str, Any]:
+    """Where the images, labels, masks, groups and splits of each side came from."""
+    sides = {"train": dataset.train, "val": dataset.val}
+    return {side: source.description.as_json() for side, source in sides.items() if source}
+
+
+def _some_of(source: Source, count: int) -> list[int]:
+    return rng.permutation(rng.key("manifest"), len(source))[:count].tolist()
+
+
+def _file_digest(source: Source, index: int) -> str:
+    try:
+        image = source.stored(index)
+    except UnreadableImage:
+        image = b""
+    return _digest(image if isinstance(image, bytes) else image.pixels.tobytes())
+
+
 def _sample(source: Source) -> list[str]:
-    digests = []
-    for index in rng.permutation(rng.key("manifest"), len(source))[:_SAMPLED_IMAGES].tolist():
-        try:
-            image = source.stored(index)
-        except UnreadableImage:
-            image = b""
-        digests.append(_digest(image if isinstance(image, bytes) else image.pixels.tobytes()))
-    return digests
+    return [_file_digest(source, index) for index in _some_of(source, _SAMPLED_IMAGES)]
+
+
+def _annotations(source: Source, with_masks: bool) -> dict[str, str]:
+    """By the key that names them. A group is known by its members, whatever it is called."""
+    found = {}
+    if source.groups is not None:
+        groups = source.group_numbers()
+        first_members = np.unique(groups, return_index=True)[1]
+        found["data.group_column"] = _digest(first_members[groups].astype("<i8").tobytes())
+    masks = source.targets
+    if with_masks and isinstance(masks, Masks):
+        known = masks.known
+        sampled = (index for index in _some_of(source, _SAMPLED_MASKS) if known[index])
+        contents = "".join(_file_digest(*masks.find(index)) for index in sampled)
+        found["data.masks"] = _digest(known.tobytes() + contents.encode())
+    return found
 
 
 def _code_digests(imports: list[str]) -> dict[str, str]:

@@ -56,6 +56,13 @@ def compare(saved: Manifest, wanted: Manifest, plan: Plan) -> Comparison:
             conflicts[key] = ("one data set", "another")
         else:
             conflicts[key] = (", ".join(map(str, there)), ", ".join(map(str, now)))
+    if TRAIN not in (*conflicts, *changed_inputs):
+        in_place = saved.values_under(TRAIN) == wanted.values_under(TRAIN)
+        for key in _changed_annotations(saved, wanted):
+            if in_place:
+                changed_inputs.append(key)
+            else:
+                conflicts.setdefault(key, ("those of one data set", "another's"))
     changed_code = [name for name, old in saved.code.items() if wanted.code.get(name, old) != old]
     return Comparison(conflicts, kept, changed_inputs, changed_code)
 
@@ -64,6 +71,14 @@ def keeps_fit(saved: Manifest, wanted: Manifest) -> bool:
     """Whether a run goes on with its own `data.fit`, since neither command has stated one."""
     commands = [manifest.asked for manifest in (saved, wanted) if manifest.asked]
     return all(command["keys"].get("data.fit", AUTO) == AUTO for command in commands)
+
+
+def _changed_annotations(saved: Manifest, wanted: Manifest) -> list[str]:
+    """The keys of the groups and masks that differ, if the run has a record of them."""
+    there, now = saved.annotations, wanted.annotations
+    if there is None or now is None:
+        return []
+    return sorted(key for key in there.keys() | now.keys() if there.get(key) != now.get(key))
 
 
 def with_length_of(saved: Manifest, wanted: Manifest) -> Manifest:
