@@ -49,6 +49,12 @@ DESCRIPTIVE = (
     "data.val_split",
     "data.root",
     "data.path_column",
+    "data.label_type",
+    "data.missing_labels",
+    "data.empty_labels",
+    "data.label_separator",
+    "data.decimal_mark",
+    "data.split_column",
     "limit_val_batches",
 )
 # Where its inputs lie. They are compared by what they hold, so they may move.

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from solo.checkpoints import read_checkpoint
 from solo.config import Config
 from solo.config.command import command_of
 from solo.config.experiment import decides_result, same_value, stored_experiment
-from solo.data.dataset import Dataset, earlier_splits
+from solo.data.dataset import Dataset, earlier_splits, with_all_splits
 from solo.errors import ConfigError, DataError, log
 from solo.plan import Plan, StartingWeights
 from solo.plan.weights import BACKBONE_KEY, TEACHER_KEY
@@ -45,7 +44,8 @@ def weights_from_stored_run(cfg: Config) -> tuple[StartingWeights, dict[str, str
 
 def with_stored_split(cfg: Config, dataset: Dataset) -> Dataset:
     """A run that began with validation images on its training side goes on with those it had."""
-    if dataset.unguarded is None:
+    all_splits = with_all_splits(cfg, dataset)
+    if dataset.unguarded is None and all_splits is None:
         return dataset
     stored = {}
     for folder in candidates(cfg):
@@ -55,6 +55,13 @@ def with_stored_split(cfg: Config, dataset: Dataset) -> Dataset:
                 stored[saved.inputs.get(TRAIN)] = (folder, saved)
     if not stored or dataset.train.fingerprint() in stored:
         return dataset
+    if all_splits and all_splits.train.fingerprint() in stored:
+        guard = replace(dataset.guard, warnings=[])
+        guard.warn(
+            f"The run in {stored[all_splits.train.fingerprint()][0]} began on the images of all "
+            "splits, and keeps them. So it has seen the validation and test images."
+        )
+        return replace(all_splits, guard=guard)
     for train, val in earlier_splits(cfg, dataset):
         if val is None or train.fingerprint() not in stored:
             continue

@@ -138,11 +138,11 @@ def ended_early(images, run_dir, stopper, *more):
 @pytest.mark.parametrize(
     ("stopper", "stops"),
     [
-        ("patience", [("on_validation_start", 4), ("on_validation_start", 8)]),
+        ("patience", [("on_train_batch_start", 3), ("on_train_batch_start", 7)]),
         ("patience", [("on_validation_end", 8)]),
         pytest.param("own", [("on_train_batch_start", 5)], marks=pytest.mark.matrix),
         pytest.param("own", [("on_validation_end", 6)], marks=pytest.mark.matrix),
-        pytest.param("never", [("on_validation_start", 8)] * 2, marks=pytest.mark.matrix),
+        pytest.param("never", [("on_train_batch_start", 7)], marks=pytest.mark.matrix),
     ],
 )
 def test_a_signal_does_not_change_where_a_callback_ends_the_run(images, stopper, stops):

@@ -17,14 +17,14 @@ from solo.checkpoints import read_checkpoint
 from solo.config.command import command_of
 from solo.config.experiment import decides_result, stored_experiment
 from solo.config.fields import AUTO
+from solo.config.registry import declaration
 from solo.data.dataset import Dataset
 from solo.data.decode.decoder import UnreadableImage
 from solo.data.sources.base import Source
-from solo.config.registry import declaration
 from solo.data.sources.targets import Masks
-from solo.train.output import own_weights
 from solo.errors import DataError
 from solo.plan import Plan
+from solo.train.output import own_weights
 
 MANIFEST = "run.json"
 FORMAT_VERSION = 3  # version 1 lacks the fields from `asked` on, and 2 those from `annotations`
@@ -106,8 +106,10 @@ def read_manifest(folder: Path) -> Manifest | None:
     else:
         return None
     try:
+        if asked := values.get("asked"):  # which keys decide the result may have changed since
+            asked["keys"] = {key: v for key, v in asked["keys"].items() if decides_result(key)}
         return Manifest(**values)
-    except TypeError:
+    except (TypeError, KeyError, AttributeError):
         raise DataError(f"{folder} is not a run folder of solo. Choose another run_dir.") from None
 
 
