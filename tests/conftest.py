@@ -15,10 +15,17 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.pretend_gpu import pretend_gpu
 from tests.support import ALL_METHODS, make_folders
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+HAS_GPU = torch.cuda.is_available()
+
+
+def pytest_report_header():
+    return f"CUDA tests: on {'a real' if HAS_GPU else 'the pretend'} GPU"
 
 
 def _method_of(item):
@@ -35,8 +42,30 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("matrix"):  # what `make test` leaves out is not quick either
             item.add_marker(pytest.mark.slow)
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("real_gpu") or item.get_closest_marker("compiles"):
+            item.add_marker(pytest.mark.gpu)
+            item.add_marker(pytest.mark.skipif(not HAS_GPU, reason="needs a real GPU"))
+
+
+@pytest.fixture(autouse=True)
+def pretended(request):
+    """The pretend GPU of a test that is marked `gpu`, unless there is a real one."""
+    if HAS_GPU or not request.node.get_closest_marker("gpu"):
+        yield None
+    else:
+        with pretend_gpu() as gpu:
+            yield gpu
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    result = yield
+    gpu = item.funcargs.get("pretended")
+    if gpu and gpu.faults:
+        pytest.fail(gpu.report(), pytrace=False)
+    if gpu and gpu.compilations:
+        pytest.fail("On a GPU this test compiles. Mark it `compiles`, or set compile=false.")
+    return result
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,15 @@
-"""What only a GPU can show: `make test-gpu`, or with the benchmarks `make gpu-check`."""
+"""The CUDA tests: `make test-gpu`, or with the benchmarks `make gpu-check`.
+
+Without a GPU they run on the pretend one, except those marked `real_gpu` or `compiles`.
+"""
 
 import copy
 import gc
+import itertools
 import math
 import os
 import warnings
+from fnmatch import fnmatch
 from unittest import mock
 
 import numpy as np
@@ -44,12 +49,23 @@ from tests.support import (
 )
 from tests.train.test_resume import stop_after
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 cases = pytest.mark.parametrize("case", CASES, ids="-".join)
 compiles = pytest.mark.compiles
+real_gpu = pytest.mark.real_gpu
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 GPU = {"accelerator": "gpu", "devices": 1}
 FIRST_GPU = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+
+
+def cases_with(name, values, *usual):
+    """Each case with each value. `make test` takes those whose ids match one of `usual`."""
+    params = []
+    for case, value in itertools.product(CASES, values):
+        title = "-".join((*case, value))
+        marks = () if any(fnmatch(title, pattern) for pattern in usual) else pytest.mark.matrix
+        params.append(pytest.param(case, value, id=title, marks=marks))
+    return pytest.mark.parametrize(("case", name), params)
 
 
 @pytest.fixture(autouse=True)
@@ -70,11 +86,31 @@ def assert_close_updates(ours, theirs, start, tolerance):
     assert (a - b).norm() < tolerance * (b - before).norm()
 
 
-@cases
-@pytest.mark.parametrize("executor", ["workers", "device"])
+@cases_with("executor", ["workers", "device"], "simclr-cnn-workers", "dino-vit-device")
 def test_a_gpu_gives_the_cpus_result(images, case, executor):
     config = tiny(images, *case, data={"executor": executor}, knn_eval={"enabled": True})
     assert_same_run(solo.pretrain(config | GPU, ["run_dir=gpu"]), solo.pretrain(config), 1e-7)
+
+
+OPTIONS = {
+    "fast": [
+        *("optimizer.name=muon", "optimizer.lr=0.1", "backbone.name=small_cnn"),
+        *("backbone.whitening_layer=true", "view_schedule=[{until: 0.5, size: 0.5}]"),
+    ],
+    "in parts": [
+        *("accumulate_grad_batches=2", "optimizer.micro_batch_size=8"),
+        *("backbone.grad_checkpointing=true", "gradient_clip_val=0.1"),
+    ],
+    "workers": ["data.num_workers=2", "data.executor=workers"],
+    "plateau": ["scheduler.name=reduce", "val_check_interval=2"],
+}
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_options_give_the_cpus_result_and_steps_between_logs_never_wait(images, name):
+    config = tiny(images, "byol", data={"executor": "device"}, log_every_n_steps=4, max_steps=4)
+    on_gpu = solo.pretrain(config | GPU, [*OPTIONS[name], "run_dir=gpu"])
+    assert_same_run(on_gpu, solo.pretrain(config, OPTIONS[name]), 1e-7)
 
 
 @cases
@@ -92,6 +128,7 @@ def pretrain_all_strictly(configs):
         return pretrain_all(configs)
 
 
+@real_gpu
 def test_two_ranks_on_one_gpu_give_one_ranks_result(images, tmp_path):
     """Over gloo, which lets ranks share a GPU. So one is enough for DDP and sync BatchNorm."""
     configs = {
@@ -105,8 +142,7 @@ def test_two_ranks_on_one_gpu_give_one_ranks_result(images, tmp_path):
         assert_same_run(runs[name], solo.pretrain(config | GPU))
 
 
-@cases
-@pytest.mark.parametrize("precision", ["auto", "16-mixed"])
+@cases_with("precision", ["auto", "16-mixed"], "byol-cnn-*")
 def test_mixed_precision_resumes_exactly(images, case, precision):
     config = tiny(
         images,
@@ -121,8 +157,7 @@ def test_mixed_precision_resumes_exactly(images, case, precision):
     assert all(math.isfinite(row["train_loss"]) for row in rows("whole"))
 
 
-@cases
-@pytest.mark.parametrize("optimizer_name", ["adamw", "lars"])
+@cases_with("optimizer_name", ["adamw", "lars"], "*-adamw", "byol-cnn-lars")
 def test_a_step_never_waits_for_the_gpu(case, optimizer_name):
     model = build(*case, optimizer={"name": optimizer_name}).cuda()
     batch, optimizer = moved(random_batch(model.cfg), "cuda"), model.prepare(6)
@@ -239,6 +274,7 @@ def test_compiling_block_by_block(images, monkeypatch, caplog, checkpointing):
         pytest.param("byol", "cnn", True, marks=compiles),
     ],
 )
+@real_gpu
 def test_a_cuda_graph_replays_the_step(images, monkeypatch, caplog, method, backbone, compiled):
     replays = []
     replay = cuda_graph.CudaGraph.replay
@@ -280,6 +316,7 @@ def test_compiled_dropout_draws_the_plain_masks():
     assert 0.25 < (plain == 0).float().mean() < 0.35
 
 
+@real_gpu
 def test_fsdp_gathers_blocks_in_bf16_and_keeps_float32_gradients():
     """On a group of one, so that one GPU is enough."""
     plain, sharded = (build("mae", "vit").cuda() for _ in range(2))
@@ -325,6 +362,7 @@ def test_a_save_in_a_thread_holds_its_own_step_while_the_gpu_goes_on(images):
     )
 
 
+@pytest.mark.matrix
 def test_a_multi_crop_vit_with_learned_positions_is_deterministic(images):
     config = tiny(images, "dino", "vit", precision="bf16-mixed", deterministic=True, **GPU)
     first, second = (solo.pretrain(config, [f"run_dir={name}"]) for name in "ab")
@@ -334,6 +372,7 @@ def test_a_multi_crop_vit_with_learned_positions_is_deterministic(images):
 
 
 @pytest.mark.parametrize("name", ["resnet50", "vit_small"])
+@real_gpu
 def test_the_estimate_is_within_a_quarter_of_the_gpus_peak(images, name):
     config = {
         "method": "byol",

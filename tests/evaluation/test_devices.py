@@ -25,8 +25,14 @@ def task_arguments(task):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "task", ["classes", "multilabel", "regression", "retrieval", "segmentation"]
+    "task",
+    ["classes", "regression"]
+    + [
+        pytest.param(t, marks=pytest.mark.matrix)
+        for t in ("multilabel", "retrieval", "segmentation")
+    ],
 )
 def test_probes_are_fitted_on_the_gpu_and_score_as_on_the_cpu(model, task, monkeypatch):  # noqa: F811
     images, options = task_arguments(task)

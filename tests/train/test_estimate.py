@@ -193,7 +193,7 @@ def test_against_a_real_process(images, tmp_path, monkeypatch):
     assert script["compare"]("vit", sample, tmp_path, 0, smaller)
 
 
-@pytest.mark.gpu
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("recipe", ["imagenet/byol", "imagenet/dino"])
 def test_against_a_real_gpu(recipe, images):
     keys = ["data.dataset=custom", f"data.train_path={images}/train", "data.val_path=null"]
