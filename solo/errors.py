@@ -8,9 +8,22 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
 
+from solo.terminal import escaped
+
 __all__ = ["ConfigError", "DataError", "Interrupted", "SoloError", "TrainingError"]
 
 log = logging.getLogger("solo")
+
+
+def _keep_as_text(record: logging.LogRecord) -> bool:
+    """Whichever handler prints a warning, the names in it cannot steer the terminal."""
+    message = record.getMessage()
+    if escaped(message) != message:
+        record.msg, record.args = escaped(message), ()
+    return True
+
+
+log.addFilter(_keep_as_text)
 
 # Only CUDA's caching allocator has an exception class of its own. The rest raise RuntimeError.
 _OF_A_GPU = re.compile(r"CUDA (error: )?out of memory|CU[A-Z]+_STATUS_\w*ALLOC\w*_FAILED", re.I)
@@ -21,6 +34,9 @@ class SoloError(Exception):
     """A problem that the message alone explains: it names the key or file, and the remedy."""
 
     exit_status = 2
+
+    def __str__(self) -> str:
+        return escaped(super().__str__())
 
 
 class ConfigError(SoloError):

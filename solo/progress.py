@@ -6,6 +6,8 @@ import threading
 import time
 from collections.abc import Iterator
 
+from solo.terminal import say
+
 __all__ = ["activity", "note"]
 
 SHOWN_AFTER = 2.0  # seconds
@@ -22,10 +24,8 @@ def show_on_this_rank(shown: bool) -> None:
 
 def note(text: str) -> None:
     """Print `text` to stderr, around the progress bar if there is one."""
-    from tqdm import tqdm
-
     if _first_rank:
-        tqdm.write(text, file=sys.stderr)
+        say(text, file=sys.stderr)
 
 
 class Activity:
@@ -39,8 +39,6 @@ class Activity:
 @contextlib.contextmanager
 def activity(title: str) -> Iterator[Activity]:
     """Print `title` to stderr if the block takes over two seconds, and again while it lasts."""
-    from tqdm import tqdm
-
     work = Activity(title)
     started = time.monotonic()
     finished = threading.Event()
@@ -50,7 +48,7 @@ def activity(title: str) -> Iterator[Activity]:
         while not finished.wait(wait):
             detail = f": {work.detail}" if work.detail else ""
             seconds = time.monotonic() - started
-            tqdm.write(f"{work.title}{detail} ({seconds:.0f} s so far)", file=sys.stderr)
+            say(f"{work.title}{detail} ({seconds:.0f} s so far)", file=sys.stderr)
             wait = REPEATED_EVERY
 
     reporter = threading.Thread(target=report, daemon=True)

@@ -12,6 +12,7 @@ import solo
 from solo import signals
 from solo.cli import evaluating, images, listing, models, sweeping, training
 from solo.errors import Interrupted, SoloError
+from solo.terminal import escaped, say
 from solo.train.output.console import show_warnings
 
 
@@ -37,7 +38,7 @@ def main(argv: Sequence[str] | None = None, command: str | None = None) -> int:
     args, rest = parser.parse_known_args(words or ["--help"])
     # Overrides may stand before, between and after the options, as `key=value` or `--key=value`.
     if any("overrides" not in args or (word[:1] == "-" and "=" not in word) for word in rest):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        parser.error(escaped(f"unrecognized arguments: {' '.join(rest)}"))
     if rest:
         args.overrides += [word.removeprefix("--") for word in rest]
     show_warnings()
@@ -45,10 +46,10 @@ def main(argv: Sequence[str] | None = None, command: str | None = None) -> int:
     try:
         return args.run(args) or 0
     except (SoloError, Interrupted) as error:
-        print(f"Error: {error}" if isinstance(error, SoloError) else error, file=sys.stderr)
+        say(f"Error: {error}" if isinstance(error, SoloError) else error, file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
-        print("Stopped at once, without saving. The last checkpoint is intact.", file=sys.stderr)
+        say("Stopped at once, without saving. The last checkpoint is intact.", file=sys.stderr)
         return 130
     except BrokenPipeError:  # as in `solo list backbones | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -56,7 +57,7 @@ def main(argv: Sequence[str] | None = None, command: str | None = None) -> int:
     except OSError as error:
         if error.errno != errno.ENAMETOOLONG:
             raise
-        print(f"Error: the name {str(error.filename)[:40]}... is too long.", file=sys.stderr)
+        say(f"Error: the name {str(error.filename)[:40]}... is too long.", file=sys.stderr)
         return 2
     finally:
         for signum, handler in previous.items():

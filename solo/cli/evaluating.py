@@ -7,6 +7,7 @@ from typing import Any
 import solo
 from solo.cli.images import IMAGES
 from solo.cli.models import model_command, model_options
+from solo.terminal import say
 
 _TASKS = ("classes", "multilabel", "regression", "retrieval", "segmentation")
 
@@ -56,13 +57,13 @@ def _evaluate(args: argparse.Namespace) -> None:
     names = ("shots", "task", "ignore_label", "out", "draws", "max_skipped")
     own = {name: getattr(args, name) for name in names}
     evaluation = solo.evaluate(args.model, args.train, args.val, **own, **model_options(args))
-    print(json.dumps(evaluation.as_json(), indent=2) if args.json else evaluation)
+    say(json.dumps(evaluation.as_json(), indent=2) if args.json else evaluation)
 
 
 def _predict(args: argparse.Namespace) -> None:
-    print(f"Predictions: {solo.predict(args.model, args.images, args.out, **model_options(args))}")
+    say(f"Predictions: {solo.predict(args.model, args.images, args.out, **model_options(args))}")
 
 
 def _curate(args: argparse.Namespace) -> None:
     own = {name: getattr(args, name) for name in ("pick", "val", "threshold")}
-    print(solo.curate(args.model, args.images, args.out, **own, **model_options(args)))
+    say(solo.curate(args.model, args.images, args.out, **own, **model_options(args)))

@@ -8,6 +8,7 @@ from typing import Any
 
 from solo.config import load_config
 from solo.errors import ConfigError
+from solo.terminal import say
 
 IMAGES = "a folder, a table, an archive, an array or a pattern"
 
@@ -81,9 +82,9 @@ def _check(args: argparse.Namespace) -> None:
         cfg.data.train_path = args.images
         cfg.data.val_path = None
         checking.draw_views(cfg, args.out)
-    print(json.dumps(report, indent=2) if args.json else checking.as_text(report))
+    say(json.dumps(report, indent=2) if args.json else checking.as_text(report))
     if cfg and not args.json:
-        print(f"Augmented views: {args.out}")
+        say(f"Augmented views: {args.out}")
 
 
 def _pack(args: argparse.Namespace) -> None:
@@ -92,4 +93,4 @@ def _pack(args: argparse.Namespace) -> None:
     folder = pack(
         args.images, args.out, args.size, args.shard_size, args.workers, **read_options(args)
     )
-    print(f"Packed into {folder}. Give that folder as data.train_path.")
+    say(f"Packed into {folder}. Give that folder as data.train_path.")

@@ -5,6 +5,7 @@ from typing import Any
 
 from solo.config.files import recipe_names, sweep_names
 from solo.config.registry import method_names
+from solo.terminal import say
 
 
 def add_commands(commands: Any) -> None:
@@ -21,4 +22,4 @@ def _list(args: argparse.Namespace) -> None:
     else:
         listers = {"methods": method_names, "recipes": recipe_names, "sweeps": sweep_names}
         names = listers[args.what]()
-    print("\n".join(names))
+    say("\n".join(names))

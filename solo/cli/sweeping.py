@@ -1,11 +1,12 @@
 """`solo sweep` and `solo report`."""
 
 import argparse
-import shlex
 from typing import Any
 
+from solo import terminal
 from solo.cli.models import add_imports, import_extensions
 from solo.config.sweep import describe, load_sweep
+from solo.terminal import say
 
 
 def add_commands(commands: Any) -> None:
@@ -32,15 +33,15 @@ def _sweep(args: argparse.Namespace) -> int:
     from solo import sweeps
 
     if args.dry_run:
-        print("\n".join(describe(p.values) for p in load_sweep(args.file, args.overrides).points))
+        say("\n".join(describe(p.values) for p in load_sweep(args.file, args.overrides).points))
         return 0
     if args.slurm:
         script = sweeps.slurm_array(args.file, args.out, args.overrides)
-        print(f"Submit it with your resources: sbatch --gpus=1 {shlex.quote(str(script))}")
-        print("Then repeat this command with --collect in place of --slurm.")
+        say(f"Submit it with your resources: sbatch --gpus=1 {terminal.command([str(script)])}")
+        say("Then repeat this command with --collect in place of --slurm.")
         return 0
     outcome = sweeps.sweep(args.file, args.out, args.overrides, args.jobs, run=not args.collect)
-    print(f"\n{outcome.table}\n\nResults: {outcome.folder / 'results.csv'}, and report.html")
+    say(f"\n{outcome.table}\n\nResults: {outcome.folder / 'results.csv'}, and report.html")
     return 0 if outcome or args.collect else 1
 
 
@@ -48,4 +49,4 @@ def _report(args: argparse.Namespace) -> None:
     import_extensions(args)
     from solo.reports import report
 
-    print(f"Report: {report(args.runs, args.out, backbone=args.backbone)}")
+    say(f"Report: {report(args.runs, args.out, backbone=args.backbone)}")

@@ -2,14 +2,15 @@
 
 import argparse
 import os
-import shlex
 from typing import Any
 
+from solo import terminal
 from solo.cli.next_steps import next_steps
 from solo.config import Config
 from solo.config.overrides import multirun_points
 from solo.config.tasks import PRETRAIN, TASKS
 from solo.errors import ConfigError
+from solo.terminal import say
 from solo.train import api, verify
 from solo.train.estimates.api import estimate_config
 
@@ -59,7 +60,7 @@ def _train(args: argparse.Namespace) -> None:
         )
     for number, (cfg, overrides) in enumerate(zip(configs, points, strict=True), 1):
         if args.multirun and _is_first_process():
-            print(f"Run {number} of {len(configs)}: {shlex.join(overrides)}")
+            say(f"Run {number} of {len(configs)}: {terminal.command(overrides)}")
         _train_one(cfg, args)
 
 
@@ -67,16 +68,16 @@ def _train_one(cfg: Config, args: argparse.Namespace) -> None:
     if args.estimate:
         estimate = estimate_config(cfg)
         if _is_first_process():
-            print(estimate)
+            say(estimate)
         return
     if args.dry_run:
         from solo.train.overview import dry_run
 
-        print(dry_run(cfg), end="")
+        say(dry_run(cfg), end="")
         return
     folder = api.launch(cfg)
     if args.task == PRETRAIN and _is_first_process():
-        print(next_steps(cfg, folder))
+        say(next_steps(cfg, folder))
 
 
 def _is_first_process() -> bool:
@@ -88,5 +89,5 @@ def _verify(args: argparse.Namespace) -> int:
     if args.steps < 1:
         raise ConfigError(f"--steps must be at least 1, not {args.steps}.")
     verdict = verify(_source(args), args.overrides, args.steps)
-    print(verdict)
+    say(verdict)
     return 0 if verdict else 1

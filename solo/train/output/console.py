@@ -8,22 +8,14 @@ from typing import TypeVar
 
 from solo.errors import log
 from solo.progress import activity
+from solo.terminal import say as say
 
 T = TypeVar("T")
 
 
-def say(text: str) -> None:
-    from tqdm import tqdm
-
-    tqdm.write(text, file=sys.stdout)  # around the progress bar, if there is one
-    sys.stdout.flush()
-
-
 class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm
-
-        tqdm.write(f"Warning: {record.getMessage()}", file=sys.stderr)
+        say(f"Warning: {record.getMessage()}", file=sys.stderr)
 
 
 def show_warnings() -> None:

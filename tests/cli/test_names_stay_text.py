@@ -1,0 +1,52 @@
+"""No name steers the terminal, and suggested commands run whatever a folder is called."""
+
+import logging
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import solo
+from solo import progress, terminal
+from solo.cli import main
+from solo.errors import log
+
+HOSTILE = "a\x1b]0;title\x07\x9b2J\r\u202e\udcff"
+SPELLED = r"a\x1b]0;title\x07\x9b2J\r\u202e\udcff"
+
+
+def test_results_warnings_errors_and_progress(images, capsys, caplog):
+    folder = shutil.copytree(images / "val", HOSTILE)
+    Path(folder, "ant", f"{HOSTILE}.png").write_text("damaged")
+    assert main(["pack", folder, "--out", f"{HOSTILE}-pack"]) == 0
+    assert main(["pack", f"{HOSTILE}-gone", "--out", "pack"]) == 2
+    with pytest.raises(SystemExit):
+        main(["list", "methods", HOSTILE])
+    progress.note(HOSTILE)
+    out, err = capsys.readouterr()
+    assert f"Packed into {SPELLED}-pack" in out and f"{SPELLED}-pack/skipped" in caplog.text
+    assert f"{SPELLED}-gone" in err and f"arguments: {SPELLED}" in err
+    assert (out + err).replace("\n", "").isprintable()
+
+
+def test_in_a_users_program_too(caplog):
+    log.log(logging.WARNING, "100%% of %s", HOSTILE)
+    assert caplog.messages == [f"100% of {SPELLED}"]
+    assert str(solo.DataError(HOSTILE)) == SPELLED
+
+
+def test_peoples_names_are_left_alone():
+    text = "é 画像\u3000👩\u200d🔬 12.00\u202fPM\tمرحبا\n"
+    assert terminal.escaped(text) == text
+
+
+@given(st.lists(st.binary(max_size=6).filter(lambda word: b"\0" not in word), min_size=1))
+def test_a_shell_reads_a_printed_command_as_its_words(words):
+    line = terminal.command(["printf", r"%s\0", *map(os.fsdecode, words)])
+    assert terminal.escaped(line) == line
+    printed = subprocess.run(["bash", "-c", line], capture_output=True, check=True).stdout
+    assert printed.split(b"\0")[:-1] == words
