@@ -49,6 +49,9 @@ def model_command(
     group.add_argument("--backbone", metavar="NAME", help=explanation)
     group.add_argument("--method", metavar="NAME", help="for solo-learn's, without args.json")
     add_imports(group)
+    group.add_argument("--fit", choices=("center", "whole", "tiles"), help=_FIT)
+    explanation = "a tile's height in the image's pixels (as large as fits)"
+    group.add_argument("--tile-size", type=int, help=explanation)
     if name != "export":
         _add_running(group)
         add_read_options(parser)
@@ -59,8 +62,6 @@ def model_command(
 def _add_running(group: Any) -> None:
     add = group.add_argument
     add("--size", type=_size, help="pixels, or HEIGHTxWIDTH; default: the model's own")
-    add("--fit", choices=("center", "whole", "tiles"), help=_FIT)
-    add("--tile-size", type=int, help="a tile's height in the image's pixels (as large as fits)")
     explanation = "the values that are black and white in images with over 8 bits"
     add("--value-range", type=float, nargs=2, metavar=("LOW", "HIGH"), help=explanation)
     add("--nodata", type=float, help="the value that marks missing pixels")
@@ -94,6 +95,8 @@ def add_commands(commands: Any) -> None:
 
     parser = model_command(commands, "export", _export, "hand the backbone to other tools")
     parser.add_argument("--format", choices=_FORMATS, default="timm", help="(timm)")
+    explanation = "for onnx: the graph takes an image of any size, and resizes and normalises it"
+    parser.add_argument("--preprocess", action="store_true", help=explanation)
     parser.add_argument(
         "--out", metavar="PATH", required=True, help="a file, or a folder for timm and transformers"
     )
@@ -138,4 +141,4 @@ def _search(args: argparse.Namespace) -> None:
 
 def _export(args: argparse.Namespace) -> None:
     options = model_options(args)
-    print(solo.export(args.model, args.format, args.out, **options))
+    print(solo.export(args.model, args.format, args.out, preprocess=args.preprocess, **options))

@@ -1,5 +1,6 @@
 """`solo predict`: a PREDICTOR's answers for new images."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +16,10 @@ from solo import files
 from solo import outputs as writer
 from solo.backbones.store import Model
 from solo.data.sources.base import Source
+from solo.data.sources.list_writer import NewLabels, list_rows
 from solo.data.sources.options import ReadOptions
+from solo.data.sources.targets import MultiLabels, Numbers
+from solo.data.sources.text import Coded
 from solo.errors import ConfigError, DataError
 from solo.files import Place, Places
 from solo.tools import whole_images
@@ -30,9 +34,12 @@ _SOFTWARE = "solo predict"
 def predict(predictor: Model, images: Places, out: Place, **options: Any) -> Path:
     """Apply `DIR/best` of `solo.evaluate`, or a run of `solo.linear`, to new images.
 
-    `out` becomes a CSV file with `path`, `label` and `confidence`, or for segmentation a folder
-    with a mask for each image. Unreadable images are left out, with a warning. `options` are those
-    of `solo.knn`.
+    Unreadable images are left out, with a warning.
+
+    Args:
+        out: a CSV file, which gets `path`, `label`, `confidence` and `p_CLASS` for each class, and
+            reads back as a collection. For segmentation, a folder with a mask for each image.
+        options: those of `solo.knn`.
     """
     reading = ReadOptions.take_from(options)
     best = Path(predictor).expanduser() / "best"
@@ -43,7 +50,7 @@ def predict(predictor: Model, images: Places, out: Place, **options: Any) -> Pat
             f"{predictor} has no head to predict with. Give the folder best/ that `solo evaluate` "
             "writes into its --out, or a finished run of `solo linear`."
         )
-    source = all_images(images, reading)
+    source = all_images(images, reading.with_label_type("none"))
     outputs = found.outputs
     if options.get("fit") is None:
         options |= {"fit": outputs.fit, "tile_size": options.get("tile_size") or outputs.tile_size}
@@ -58,14 +65,15 @@ def predict(predictor: Model, images: Places, out: Place, **options: Any) -> Pat
     return output.path
 
 
-def _rows(found: Predictor, extractor: Extractor, source: Source) -> list[list[Any]]:
-    outputs = found.outputs
-    rows: list[list[Any]] = [_COLUMNS + (outputs.names if outputs.task != "classes" else [])]
-    for indexes, logits in _logits(found, extractor, source):
-        for index, cells in zip(indexes.tolist(), _cells(logits, outputs), strict=True):
-            rows.append([source.name(index), *cells])
-    rows[0] = _COLUMNS + [f"{name} (output)" if name in _COLUMNS else name for name in rows[0][3:]]
-    return rows
+def _rows(found: Predictor, extractor: Extractor, source: Source) -> Iterator[list[Any]]:
+    """A list that reads back as the images with their predicted labels."""
+    indexes, logits = zip(*_logits(found, extractor, source), strict=True)
+    labels, extra = _answers(torch.cat(logits).double(), found.outputs)
+    rows = iter(list_rows(source, np.concatenate(indexes), labels=labels, extra=extra))
+    header = next(rows)
+    first = [header.index(name) for name in _COLUMNS if name in header]
+    order = first + [column for column in range(len(header)) if column not in first]
+    return ([row[column] for column in order] for row in itertools.chain([header], rows))
 
 
 @torch.no_grad()
@@ -80,20 +88,22 @@ def _logits(
         yield features.indexes, head(features.pooled) if head else features.pooled
 
 
-def _cells(logits: Tensor, outputs: Outputs) -> Iterator[list[Any]]:
-    """The label, the confidence and any further columns of each image."""
-    for row in logits:
-        if outputs.task == "classes":
-            best = row.softmax(0).max(0)
-            yield [outputs.names[int(best.indices)], round(float(best.values), 6)]
-        elif outputs.task == "multilabel":
-            chances = row.sigmoid()
-            present = [name for name, logit in zip(outputs.names, row, strict=True) if logit > 0]
-            least_sure = float(torch.maximum(chances, 1 - chances).min())
-            yield ["|".join(present), *(round(p, 6) for p in [least_sure, *chances.tolist()])]
-        else:
-            values = [float(f"{value:.7g}") for value in row.tolist()]
-            yield [values[0], "", *values]
+def _answers(logits: Tensor, outputs: Outputs) -> tuple[NewLabels, dict[str, np.ndarray]]:
+    """Each image's label, and the further columns."""
+    names = outputs.names
+    headers = [f"{name} (output)" if name in _COLUMNS else name for name in names]
+    if outputs.task == "classes":
+        chances = logits.softmax(1).numpy().round(6)
+        each = {f"p_{name}": column for name, column in zip(names, chances.T, strict=True)}
+        return Coded(logits.argmax(1).numpy(), names), {"confidence": chances.max(1), **each}
+    if outputs.task == "multilabel":
+        chances = logits.sigmoid().numpy().round(6)
+        least_sure = np.maximum(chances, 1 - chances).min(1).round(6)
+        present = MultiLabels(names, (logits > 0).numpy().astype(np.int8))
+        return present, {"confidence": least_sure, **dict(zip(headers, chances.T, strict=True))}
+    values = logits.float().numpy()
+    first = values[:, 0].astype(str).astype(np.float64)  # with the digits of its own column
+    return Numbers(headers, values), {"label": first, "confidence": np.full(len(values), "")}
 
 
 def _write_masks(

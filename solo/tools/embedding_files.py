@@ -74,13 +74,16 @@ class Embeddings:
     def pieces(self) -> Iterator[tuple[list[str], Tensor]]:
         """The images and their (n, D) float32 features, a few megabytes at a time."""
         with _opened(self.path) as archive, _array(archive, "embeddings") as array:
-            if array.is_by_column:
-                raise ValueError("its embeddings are in Fortran order")
             count = max(_PIECE_BYTES // (self.width * array.dtype.itemsize), 1)
+            if array.is_by_column:  # as pandas hands arrays on; no row is whole before the end
+                count = len(self.paths)
             for start in range(0, len(self.paths), count):
                 names = self.paths[start : start + count]
-                rows = array.read(len(names) * self.width).reshape(len(names), self.width)
-                feats = torch.from_numpy(rows.astype(np.float32))
+                rows = array.read(len(names) * self.width)
+                rows = rows.reshape(
+                    len(names), self.width, order="F" if array.is_by_column else "C"
+                )
+                feats = torch.from_numpy(rows.astype(np.float32, order="C"))
                 if not feats.isfinite().all():
                     raise DataError(f"{self.path} holds NaN or infinity. Embed the images again.")
                 yield names, feats
@@ -120,6 +123,8 @@ def open_embeddings(path: Place, model: Model | Extractor, options: dict[str, An
         extractor = model
     else:
         given = {name: value for name, value in options.items() if value is not None}
+        if given.get("fit", "tiles") != "tiles":
+            as_stored.pop("tile_size", None)
         network = given.get("network") or (stored and stored.network)
         extractor = _extractor(model, as_stored | given | {"network": network}, "network" in given)
     is_same = model_fingerprint(extractor) == fingerprint

@@ -18,8 +18,9 @@ from solo.backbones.store import Model, save_backbone
 from solo.config.convert import convert
 from solo.errors import ConfigError, DataError
 from solo.eval.classifier import Classifier, is_classifier, load_classifier
+from solo.tools.model_input import ModelInput
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 lacks an export's `input`
 DESCRIPTION = "predictor.json"
 HEAD = "head.safetensors"
 _LOGITS_AT_A_TIME = 1 << 22
@@ -76,12 +77,16 @@ def save_predictor(folder: Path, backbone: Stored, predictor: Predictor) -> None
     save_head(folder, predictor)
 
 
-def save_head(folder: Path, predictor: Predictor, prefix: str = "") -> None:
-    """`prefix` goes before the names of both files."""
+def save_head(
+    folder: Path, predictor: Predictor, prefix: str = "", seen: ModelInput | None = None
+) -> None:
+    """`prefix` goes before the names of both files. `seen` is for readers other than solo."""
     tensors = {name: tensor.contiguous() for name, tensor in vars(predictor.head).items()}
     with files.atomic_write(folder / f"{prefix}{HEAD}") as file:
         file.write(safetensors.torch.save(tensors))
     description = {"format_version": FORMAT_VERSION, **asdict(predictor.outputs)}
+    if seen:
+        description |= {"fit": seen.fit, "tile_size": seen.tile_size, "input": seen.as_json()}
     files.write_json(folder / f"{prefix}{DESCRIPTION}", description)
 
 
@@ -97,6 +102,7 @@ def read_predictor(model: Model, **hints: Any) -> Predictor | None:
         return None
     description = files.read_json(folder / DESCRIPTION, FORMAT_VERSION)
     del description["format_version"]
+    description.pop("input", None)  # the backbone's spec has it too
     try:
         outputs = convert(description, Outputs)
     except ConfigError as error:

@@ -81,7 +81,7 @@ def test_classes_from_the_command_line_to_predictions(model, small, capsys):
 
     assert main(["predict", "out/best", "val", "--out=p.csv", "--workers=0"]) == 0
     rows = read("p.csv")
-    assert list(rows[0]) == ["path", "label", "confidence"]
+    assert list(rows[0]) == ["path", "label", "confidence", "p_ant", "p_bee", "p_cat"]
     assert all(1 / 3 <= float(row["confidence"]) <= 1 for row in rows)
     hits = [Path(row["path"]).parent.name == row["label"] for row in rows]
     assert results[model, "all"]["score"] == pytest.approx(100 * np.mean(hits))

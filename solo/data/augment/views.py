@@ -12,7 +12,7 @@ from solo.data.augment import draws
 from solo.data.augment.randaugment import rand_augment
 from solo.data.order import Job
 
-_MOST_TILES = 1024  # of one image; beyond that, tiles grow
+MOST_TILES = 1024  # of one image; beyond that, tiles grow
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Tiled:
         aspect = draws.aspect_of(self.size)
         largest = min(height, width / aspect)
         extent = np.maximum(np.rint(min(self.side or largest, largest) * np.array([1, aspect])), 1)
-        while np.ceil(size / extent).prod() > _MOST_TILES:
+        while np.ceil(size / extent).prod() > MOST_TILES:
             extent = np.minimum(np.ceil(extent * 1.1), size)
         tops, lefts = (
             np.linspace(0, length - tile, math.ceil(length / tile)).round()

@@ -1,20 +1,22 @@
 """`solo export`: a backbone in another tool's format, read back and compared before it appears."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from solo import outputs
+from solo.backbones.build import at_size
 from solo.backbones.spec import BackboneSpec, Hints, Network, Stored, is_own
 from solo.backbones.store import Model, network_of, read_model
-from solo.config.blocks.views import shape_in_words
 from solo.errors import ConfigError, DataError, TrainingError, did_you_mean
 from solo.files import Place
 from solo.tools.exports import formats, heads
-from solo.tools.predictors import read_predictor
+from solo.tools.exports.comparing import Written, values_in_words
+from solo.tools.exports.for_onnx import to_onnx
+from solo.tools.model_input import ModelInput, with_fit
+from solo.tools.predictors import Predictor, read_predictor
 
 TOLERANCE = 1e-3  # of the features' largest value; other runtimes round in other places
 
@@ -33,19 +35,16 @@ class Export:
     def __str__(self) -> str:
         spec = self.spec
         whose = f"the {self.network}'s " if self.network else ""
-        values = "from 0 to 1"
-        if spec.value_range:
-            values = "with {:g} as 0 and {:g} as 1".format(*spec.value_range)
         lines = [
             f"Wrote {whose}{spec.architecture} to {self.path}. Read back, it differs by "
             f"{self.difference:.1e}.",
-            f"Input: {shape_in_words(spec.size)}, {values}, normalised with mean {spec.mean} and "
-            f"std {spec.std}.",
-            self.advice,
+            f"Input: {ModelInput.of(replace(spec, value_range=None))}, resized bicubically with "
+            f"antialiasing, {values_in_words(spec)}, normalised with mean {spec.mean} and std "
+            f"{spec.std}.",
         ]
-        if self.network == "teacher":
-            lines.append("Other commands give the same features for this run with --teacher.")
-        return "\n".join(lines)
+        if spec.fit == "tiles":
+            lines.append("An image's output is the mean over its tiles.")
+        return "\n".join([*lines, self.advice])
 
 
 def export(
@@ -56,46 +55,84 @@ def export(
     network: Network | None = None,
     backbone: str | nn.Module | None = None,
     method: str | None = None,
+    fit: str | None = None,
+    tile_size: int | None = None,
+    preprocess: bool = False,
     **kwargs: Any,
 ) -> Export:
-    """Write a backbone for `timm`, `transformers`, `onnx`, `torchvision` or `detectron2`, or as a
-    plain `state_dict`. A PREDICTOR keeps its head and the names of its classes.
+    """Write a backbone for another tool, with a description of its input.
 
-    `network` is `student` or `teacher`; by default, the one that the method's paper releases. The
-    other arguments are those of `load_backbone`.
+    A PREDICTOR keeps its head and the names of its classes.
+
+    Args:
+        format: `timm`, `transformers`, `onnx`, `torchvision`, `detectron2` or `state_dict`.
+        network: `student` or `teacher`; by default, the one that the run validated.
+        fit, tile_size: what it is to see of an image; by default, what the model sees in solo.
+        preprocess: for ONNX. The graph then takes the pixels of one image of any size.
+        backbone, method, kwargs: as for `load_backbone`.
     """
     if format not in formats.WRITERS:
         raise ConfigError(
             f"--format must be one of {', '.join(formats.WRITERS)}, not {format!r}."
             f"{did_you_mean(format, formats.WRITERS)}"
         )
+    if preprocess and format != "onnx":
+        raise ConfigError(f"--preprocess needs --format onnx, since {format} holds only weights.")
     stored = read_model(model, Hints.of(method, backbone, kwargs, network))
+    note = ""
+    # A run from before `momentum.network` exports the network that its method's paper releases.
     if not network and not stored.is_result and stored.released != stored.network:
+        note = f"\nOther commands take its {stored.network}, unless you add --{stored.released}."
         try:
             stored = read_model(model, Hints.of(method, backbone, kwargs, stored.released))
         except DataError as error:
             raise DataError(f"{error} Add --student to export those that it holds.") from None
+    predictor = read_predictor(model, backbone=backbone)
+    stored = stored._replace(spec=_as_fed(stored.spec, predictor, fit, tile_size))
+    if format in formats.FOLDERS:
+        stored = formats.with_timms_name(stored)
+    # A state dict needs none of the user's code.
+    needs_net = format != "state_dict" or not is_own(stored.spec.architecture)
     target = outputs.folder if format in formats.FOLDERS else outputs.file
     with target(out, f"solo export --format {format}", inputs=[model]) as output:
-        difference, advice = _writer(format, model, stored, backbone)(output.draft)
+        net = network_of(stored, model) if needs_net else nn.Identity()
+        difference, advice = _write(format, net, stored, predictor, output.draft, preprocess)
         if not difference <= TOLERANCE:
             raise TrainingError(
                 f"The {format} export differs from the source by {difference:.1e}, so nothing was "
                 f"written. That format may be unable to express this {stored.spec.architecture}."
             )
-    path = output.path
-    return Export(path, stored.spec, stored.network, difference, advice.replace("PATH", str(path)))
+    advice = advice.replace("PATH", str(output.path)) + note
+    return Export(output.path, stored.spec, stored.network, difference, advice)
 
 
-def _writer(
-    format: str, model: Model, stored: Stored, backbone: str | nn.Module | None
-) -> Callable[[Path], formats.Written]:
-    if format in formats.FOLDERS:
-        stored = formats.with_timms_name(stored)
-    # A state dict needs none of the user's code.
-    needs_net = format != "state_dict" or not is_own(stored.spec.architecture)
-    net = network_of(stored, model) if needs_net else nn.Identity()
-    predictor = read_predictor(model, backbone=backbone)
-    if predictor is None:
-        return lambda path: formats.WRITERS[format](net, stored, path)
-    return lambda path: heads.write_with_head(format, net, stored, predictor, path)
+def _as_fed(
+    spec: BackboneSpec, predictor: Predictor | None, fit: str | None, tile_size: int | None
+) -> BackboneSpec:
+    """The spec with the input that `solo predict` or `solo embed` gives the model."""
+    if predictor and (shape := predictor.outputs.input_shape):
+        if fit not in (None, "whole"):
+            raise ConfigError(f"A segmentation sees the whole image, so leave out --fit {fit}.")
+        spec = with_fit(at_size(spec, (shape[0], shape[1])), "whole")
+    elif predictor:
+        spec = with_fit(spec, predictor.outputs.fit, predictor.outputs.tile_size)
+    spec = with_fit(spec, fit, tile_size)
+    return replace(spec, crop_pct=ModelInput.of(spec).crop_pct)  # no reader should crop in vain
+
+
+def _write(
+    format: str,
+    net: nn.Module,
+    stored: Stored,
+    predictor: Predictor | None,
+    path: Path,
+    preprocess: bool,
+) -> Written:
+    stored = stored._replace(released=stored.network)  # the export holds no other
+    if format == "onnx" and predictor:
+        return heads.to_onnx_with_head(net, stored, predictor, path, preprocess)
+    if format == "onnx":
+        return to_onnx(net, stored, path, preprocess=preprocess)
+    if predictor:
+        return heads.write_with_head(format, net, stored, predictor, path)
+    return formats.WRITERS[format](net, stored, path)

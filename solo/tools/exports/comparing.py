@@ -26,14 +26,15 @@ def gap(
     counts: tuple[int, ...] = (1, 3),
 ) -> float:
     """The largest difference of their outputs, as a share of the source's largest value."""
-    gaps = []
-    for images in (random_images(spec, count) for count in counts):
-        ours = source(images)
-        theirs = torch.as_tensor(export(images))
-        if ours.shape != theirs.shape:
-            return torch.inf
-        gaps.append((ours - theirs).abs().max() / ours.abs().max().clamp(min=1e-12))
-    return float(torch.stack(gaps).max())
+    batches = (random_images(spec, count) for count in counts)
+    gaps = [difference(source(images), torch.as_tensor(export(images))) for images in batches]
+    return float(torch.tensor(gaps).max())
+
+
+def difference(ours: Tensor, theirs: Tensor) -> float:
+    if ours.shape != theirs.shape:
+        return torch.inf
+    return float((ours - theirs).abs().max() / ours.abs().max().clamp(min=1e-12))
 
 
 def refusal(format: str, spec: BackboneSpec, why: str = "") -> ConfigError:
@@ -44,3 +45,9 @@ def refusal(format: str, spec: BackboneSpec, why: str = "") -> ConfigError:
         f"--format {format} cannot express {what}. --format onnx and --format state_dict take any "
         "backbone."
     )
+
+
+def values_in_words(spec: BackboneSpec) -> str:
+    if spec.value_range:
+        return "with {:g} as 0 and {:g} as 1, and clipped to that".format(*spec.value_range)
+    return "from 0 to 1"

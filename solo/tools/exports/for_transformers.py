@@ -16,7 +16,10 @@ from solo.backbones.families.transformers_models import MODEL_CLASSES, library, 
 from solo.backbones.importers.transformers_names import from_timm
 from solo.backbones.spec import BackboneSpec, Stored, Weights
 from solo.backbones.store import EXPORTED, describe
-from solo.tools.exports.comparing import Written, gap, refusal
+from solo.config.blocks.views import Shape, as_shape
+from solo.tools.exports import following
+from solo.tools.exports.comparing import Written, gap, random_images, refusal
+from solo.tools.exports.positions import positions_for
 
 FORMAT = "transformers"
 _BICUBIC = 3
@@ -27,6 +30,8 @@ Config = dict[str, Any]
 def to_transformers(net: Any, stored: Stored, folder: Path) -> Written:
     transformers = library("--format transformers")
     spec = stored.spec
+    if spec.fit == "tiles":
+        raise following.input_refusal(FORMAT, spec)
     folder.mkdir(exist_ok=True)
     if model_type_of(net):
         _save_their_own(net, folder)
@@ -41,14 +46,39 @@ def to_transformers(net: Any, stored: Stored, folder: Path) -> Written:
     arguments = {"add_pooling_layer": False} if config["model_type"] == "vit" else {}
     loaded = transformers.AutoModel.from_pretrained(folder, **arguments).float().eval()
     native = config.get("image_size")
-    if native and config["model_type"] != "dinov3_vit":  # at which no positions are resized
-        spec = spec.with_size(native if isinstance(native, int) else tuple(native))
-    difference = gap(_tokens(net), _their_tokens(loaded), spec, counts=(1,))
-    features = "pooler_output" if config["model_type"] == "resnet" else "last_hidden_state"
-    return (
-        difference,
-        f'Load it: transformers.AutoModel.from_pretrained("PATH"). See its {features}.',
+    is_resized = (
+        config["model_type"] in ("vit", "vit_mae") and as_shape(_size(native)) != spec.input_shape
     )
+    call = {"interpolate_pos_encoding": True} if is_resized else {}
+    difference = gap(_tokens(net), _their_tokens(loaded, call), spec, counts=(1,))
+    if len(spec.mean) in (1, 3):  # Pillow has no other images
+        processor = transformers.AutoImageProcessor.from_pretrained(folder)
+        following.check_input(
+            FORMAT,
+            spec,
+            lambda path, _: processor(following.opened(path), return_tensors="pt").pixel_values,
+        )
+    advice = (
+        'Load it: transformers.AutoModel.from_pretrained("PATH"), and AutoImageProcessor likewise. '
+        f"The features are {_features_in_words(net, spec, config)}."
+    )
+    if is_resized:
+        advice += " Call it with interpolate_pos_encoding=True."
+    return difference, advice
+
+
+def _size(size: Any) -> int | Shape:
+    return size if isinstance(size, int) else (size[0], size[1])
+
+
+@torch.no_grad()
+def _features_in_words(net: nn.Module, spec: BackboneSpec, config: Config) -> str:
+    if config["model_type"] == "resnet":
+        return "its pooler_output"
+    tokens = adapter_for(net).tokens(random_images(spec, 1))
+    if torch.allclose(tokens.pooled, tokens.prefix[:, 0]):
+        return "its last_hidden_state[:, 0]"
+    return f"its last_hidden_state[:, {tokens.prefix.shape[1]}:].mean(1)"
 
 
 def _save_their_own(net: Any, folder: Path) -> None:
@@ -70,16 +100,16 @@ def _tokens(net: nn.Module) -> Any:
     return run
 
 
-def _their_tokens(model: Any) -> Any:
+def _their_tokens(model: Any, call: Config) -> Any:
     """By transformers' own `forward`."""
 
     def run(images: Tensor) -> Tensor:
         if model.config.model_type == "vit_mae":  # it would hide patches, and shuffle the rest
             model.config.mask_ratio = 0.0
-            count = model.embeddings.patch_embeddings.num_patches
+            count = math.prod(side // model.config.patch_size for side in images.shape[2:])
             in_order = torch.arange(count).expand(len(images), -1).float()
-            return model(images, noise=in_order).last_hidden_state
-        hidden = model(images).last_hidden_state
+            return model(images, noise=in_order, **call).last_hidden_state
+        hidden = model(images, **call).last_hidden_state
         return hidden.flatten(2).mT if hidden.dim() == 4 else hidden
 
     return run
@@ -142,6 +172,9 @@ def _transformer(net: Any) -> Config:
 def _vit(net: Any, weights: Weights, spec: BackboneSpec) -> Config:
     """It also rearranges `weights`."""
     rows, columns = net.patch_embed.grid_size
+    if hasattr(net, "position_resizing"):
+        resizing = "plain" if weights.get("reg_token") is None else "antialiased"
+        weights["pos_embed"], (rows, columns) = positions_for(net, spec, resizing, square=True)
     config = _transformer(net)
     patch = config["patch_size"]
     config["image_size"] = rows * patch if rows == columns else [rows * patch, columns * patch]
@@ -197,13 +230,16 @@ def _dinov3(net: Any, weights: Weights, spec: BackboneSpec) -> Config:
 
 def _preprocessing(spec: BackboneSpec) -> Config:
     height, width = spec.input_shape
+    shape = {"height": height, "width": width}
+    is_whole = spec.fit == "whole"
     return {
         "image_processor_type": "BitImageProcessor",
         "do_resize": True,
-        "size": {"shortest_edge": round(min(height, width) / spec.crop_pct)},
+        "do_convert_rgb": len(spec.mean) == 3,
+        "size": shape if is_whole else {"shortest_edge": round(min(height, width) / spec.crop_pct)},
         "resample": _BICUBIC,
-        "do_center_crop": True,
-        "crop_size": {"height": height, "width": width},
+        "do_center_crop": not is_whole,
+        "crop_size": shape,
         "do_rescale": True,
         "rescale_factor": 1 / 255,
         "do_normalize": True,

@@ -1,23 +1,19 @@
 """One writer for each format. Each returns (how far its read-back differs, how to use the file)."""
 
-import contextlib
 import json
-import logging
 import math
 import pickle
 import re
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import timm
 import torch
 import torchvision
-from torch import Tensor, nn
+from torch import nn
 
 import solo
 from solo import checkpoints, files, rng
@@ -27,13 +23,16 @@ from solo.backbones.families.timm_network import TimmNetwork
 from solo.backbones.families.timm_vit import AnySize
 from solo.backbones.families.torchvision_cnn import PREFIX as TORCHVISION
 from solo.backbones.spec import MASK_TOKEN, BackboneSpec, Stored, Weights, is_own
-from solo.backbones.store import EXPORTED, describe, save_backbone
-from solo.config.blocks.views import Shape, as_size
+from solo.backbones.store import EXPORTED, describe, description_in, save_backbone, save_state_dict
+from solo.config.blocks.views import as_size
 from solo.config.convert import plain
-from solo.errors import ConfigError, extra
-from solo.nn.positions import RESIZINGS, resize_positions
-from solo.tools.exports.comparing import Written, gap, random_images, refusal
+from solo.nn.positions import RESIZINGS
+from solo.tools.exports import following
+from solo.tools.exports.comparing import Written, gap, refusal, values_in_words
+from solo.tools.exports.for_onnx import to_onnx
 from solo.tools.exports.for_transformers import to_transformers
+from solo.tools.exports.positions import positions_for
+from solo.tools.model_input import ModelInput
 
 FOLDERS = ("timm", "transformers")  # the other formats are files
 _RESNETS = re.compile(r"resnet(18|34|50|101|152)|wide_resnet(50|101)_2|resnext\d+_\d+x\d+d")
@@ -53,13 +52,18 @@ def to_timm(net: nn.Module, stored: Stored, folder: Path) -> Written:
         raise refusal("timm", spec)
     if not issubclass(family_of(spec.architecture), TimmNetwork):
         raise refusal("timm", spec)
+    if spec.fit == "tiles":
+        raise following.input_refusal("timm", spec)
     if spec.kwargs.get("norm_before_pool"):
         raise refusal("timm", spec, "with its norm before the pooling")
     name, arguments = timm_arguments(spec)
     if not timm.model_entrypoint(name).__module__.startswith("timm."):
         raise refusal("timm", spec, "of your own, which timm does not know")
     if "pos_embed" in weights and isinstance(net, AnySize):
-        weights["pos_embed"], size = _positions_for_timm(net, spec)
+        vit: Any = net
+        weights["pos_embed"], grid = positions_for(vit, spec, RESIZINGS[0], square=False)
+        is_stored_size = grid == tuple(vit.patch_embed.grid_size)
+        size = as_size(vit.patch_embed.img_size) if is_stored_size else spec.size
         arguments["img_size"] = plain(size)
         kept = {key: value for key, value in spec.kwargs.items() if key != "position_resizing"}
         spec = replace(spec, kwargs=kept | {"img_size": plain(size)})
@@ -74,6 +78,7 @@ def to_timm(net: nn.Module, stored: Stored, folder: Path) -> Written:
     channels = len(spec.mean)
     inputs = {"input_size": [channels, *spec.input_shape], "mean": spec.mean}
     inputs |= {"std": spec.std, "crop_pct": spec.crop_pct, "interpolation": "bicubic"}
+    inputs["crop_mode"] = "squash" if spec.fit == "whole" else "center"
     layers = {"classifier": getattr(known, "classifier", None)}
     # Named, timm would convert it as if it had three channels.
     layers["first_conv"] = getattr(known, "first_conv", None) if channels == 3 else None
@@ -84,36 +89,23 @@ def to_timm(net: nn.Module, stored: Stored, folder: Path) -> Written:
     files.write_text(folder / "README.md", _model_card(net, stored, name))
     with rng.seeded("load"):
         loaded = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    _check_timms_transform(loaded, spec)
     return gap(net, loaded, spec), 'Load it: timm.create_model("local-dir:PATH", pretrained=True)'
 
 
-def _positions_for_timm(net: Any, spec: BackboneSpec) -> tuple[Tensor, int | Shape]:
-    """Position embeddings at their full size, and the size of the images that they are for.
-
-    timm resizes them in one way only. Where that is not this network's, they get the smallest
-    change after which timm arrives at the same embeddings for the model's input size.
-    """
-    stored = tuple(net.patch_embed.grid_size)
-    used = net.patch_embed.dynamic_feat_size(spec.input_shape)
-    positions = net.pos_embed.detach()
-    full_size = as_size(net.patch_embed.img_size)
-    if used == stored or net.position_resizing == RESIZINGS[0]:
-        return positions, full_size
-    wanted = net.resized(positions, used)
-    if used[0] > stored[0] or used[1] > stored[1]:
-        return wanted, spec.size
-    count = math.prod(stored)
-    resizing = resize_positions(torch.eye(count, dtype=torch.float64), stored, used, RESIZINGS[0])
-    error = wanted[0, -len(resizing) :] - resizing @ positions[0, -count:].double()
-    corrected = positions.clone()
-    corrected[0, -count:] += (torch.linalg.pinv(resizing) @ error).float()
-    return corrected, full_size
+def _check_timms_transform(loaded: nn.Module, spec: BackboneSpec) -> None:
+    """As the model card says to use it. Pillow has no images with other numbers of channels."""
+    if len(spec.mean) in (1, 3):
+        transform = timm.data.create_transform(**timm.data.resolve_model_data_config(loaded))
+        following.check_input("timm", spec, lambda path, _: transform(following.opened(path))[None])
 
 
 def _model_card(net: nn.Module, stored: Stored, name: str) -> str:
     spec = stored.spec
     count = sum(param.numel() for param in net.parameters())
     method = re.sub(r"[^\w.-]", "", stored.method or "") or "not stated"
+    height, width = spec.input_shape
+    mode = "L" if len(spec.mean) == 1 else "RGB"
     return f"""---
 library_name: timm
 pipeline_tag: image-feature-extraction
@@ -122,82 +114,30 @@ tags: [timm, self-supervised-learning]
 
 # {name}
 
-An image backbone without a classifier, exported by solo {solo.__version__}.
+An image backbone, exported by solo {solo.__version__}.
 
 | | |
 | --- | --- |
 | Method | {method}{f" (the {stored.network})" if stored.network else ""} |
 | Parameters | {count:,} |
-| Input | {len(spec.mean)} × {spec.input_shape[0]} × {spec.input_shape[1]}, from 0 to 1 |
+| Input | {len(spec.mean)} × {height} × {width}, {values_in_words(spec)} |
 | Mean | {spec.mean} |
 | Standard deviation | {spec.std} |
-| Central crop | {spec.crop_pct:.1%} of the shorter side |
+| It sees | {ModelInput.of(spec)} |
+| Resizing | Bicubic, with antialiasing, as Pillow does it |
 
 ```python
 import timm
+from PIL import Image, ImageOps
 
 model = timm.create_model("local-dir:FOLDER", pretrained=True).eval()  # num_classes=N to fine-tune
 transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+image = ImageOps.exif_transpose(Image.open("photo.jpg")).convert("{mode}")
 features = model(transform(image)[None])
 ```
 
 Before you share it, add the training data, the intended use and a licence.
 """
-
-
-class _Called(nn.Module):
-    """The exporter would trace the `forward` of the network's class, and not that of the object."""
-
-    def __init__(self, net: nn.Module) -> None:
-        super().__init__()
-        self.net = net
-
-    def forward(self, images: Tensor) -> Any:
-        return self.net(images)
-
-
-def to_onnx(
-    net: nn.Module, stored: Stored, path: Path, classes: list[str] | None = None
-) -> Written:
-    """With `classes`, `net` returns the features and the logits."""
-    for module in ("onnx", "onnxscript"):
-        extra(module, "onnx", "--format onnx")
-    runtime = extra("onnxruntime", "onnx", "--format onnx")
-    spec = stored.spec
-    outputs = ["features"] if classes is None else ["features", "logits"]
-    chatter = logging.getLogger("torch.onnx")
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.callback(chatter.setLevel, chatter.level)
-        chatter.setLevel(logging.ERROR)
-        try:
-            program: Any = torch.onnx.export(
-                _Called(net).eval(),
-                (random_images(spec, 2),),
-                input_names=["images"],
-                output_names=outputs,
-                dynamic_shapes=({0: "batch"},),
-                dynamo=True,
-                verbose=False,
-            )
-        except torch.onnx.OnnxExporterError as error:
-            cause = str(error.__cause__ or error).splitlines()[0]
-            raise ConfigError(
-                f"--format onnx cannot express {spec.architecture}: {cause}"
-            ) from error
-    program.model.metadata_props[EXPORTED] = json.dumps(describe(stored))
-    if classes is not None:
-        program.model.metadata_props["classes"] = json.dumps(classes)
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with the paths of this machine
-    program.save(path)  # beyond 2 GB, with the weights in a second file
-    session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    difference = gap(
-        lambda images: net(images) if classes is None else net(images)[-1],
-        lambda images: session.run(outputs[-1:], {"images": images.numpy()})[0],
-        spec,
-    )
-    return difference, "It maps `images` (batch, C, H, W) to `features` (batch, D)."
 
 
 def _trunk(net: nn.Module) -> Weights:
@@ -232,14 +172,21 @@ def with_timms_name(stored: Stored) -> Stored:
     return stored._replace(spec=replace(spec, architecture=name, kwargs={}), weights=weights)
 
 
+def _save_described(format: str, stored: Stored, tensors: Weights, path: Path) -> Weights:
+    """Returns the tensors as they are read back."""
+    save_state_dict(path, tensors, describe(stored))
+    read: Weights = checkpoints.read_tensors(path)
+    following.check_description(format, stored.spec, description_in(path, read) or {})
+    return read
+
+
 def to_torchvision(net: nn.Module, stored: Stored, path: Path) -> Written:
     name = stored.spec.architecture
     if name.startswith(TORCHVISION):  # which has kept its untrained classifier
         difference, _ = to_state_dict(net, stored, path)
         return difference, f"Load it into torchvision's {name.removeprefix(TORCHVISION)}."
     theirs = _torchvision_resnet("torchvision", net, stored.spec)
-    torch.save({name: tensor.contiguous() for name, tensor in _trunk(net).items()}, path)
-    theirs.load_state_dict(torch.load(path, weights_only=True))
+    theirs.load_state_dict(_save_described("torchvision", stored, _trunk(net), path))
     advice = f"Load it into torchvision's {stored.spec.architecture} with fc = nn.Identity()."
     return gap(net, theirs, stored.spec), advice
 
@@ -247,20 +194,14 @@ def to_torchvision(net: nn.Module, stored: Stored, path: Path) -> Written:
 def to_state_dict(net: nn.Module, stored: Stored, path: Path) -> Written:
     """The tensors as they are stored, under the network's own names."""
     state = {
-        name: tensor.clone(memory_format=torch.contiguous_format)
+        name: tensor
         for name, tensor in stored.weights.items()
         if name != MASK_TOKEN or name in net.state_dict()
     }
-    if path.suffix == ".safetensors":
-        safetensors.torch.save_file(state, path)
-        advice = 'Load it: net.load_state_dict(safetensors.torch.load_file("PATH"))'
-    else:
-        torch.save(state, path)
-        advice = 'Load it: net.load_state_dict(torch.load("PATH"))'
-    is_same = checkpoints.fingerprint(checkpoints.read_tensors(path)) == checkpoints.fingerprint(
-        state
-    )
-    return 0.0 if is_same else math.inf, advice
+    read = _save_described("state_dict", stored, state, path)
+    load = "safetensors.torch.load_file" if path.suffix == ".safetensors" else "torch.load"
+    is_same = checkpoints.fingerprint(read) == checkpoints.fingerprint(state)
+    return 0.0 if is_same else math.inf, f'Load it: net.load_state_dict({load}("PATH"))'
 
 
 def to_detectron2(net: nn.Module, stored: Stored, path: Path) -> Written:
@@ -281,6 +222,7 @@ def to_detectron2(net: nn.Module, stored: Stored, path: Path) -> Written:
     else:
         torch.save(content, path)
         read = torch.load(path, weights_only=True)
+    following.check_description("detectron2", spec, json.loads(read[EXPORTED]))
     back = {ours: torch.as_tensor(read["model"][name]) for ours, name in names.items()}
     theirs.load_state_dict(back)
     mean, std = (np.multiply(v, 255).round(3).tolist() for v in (spec.mean, spec.std))

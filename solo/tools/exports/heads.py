@@ -1,5 +1,6 @@
 """Exporting a PREDICTOR: the backbone, with its head and the names of the head's outputs."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import safetensors.torch
@@ -8,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from solo import checkpoints, files, rng
-from solo.backbones.build import at_size
 from solo.backbones.families import adapter_for
 from solo.backbones.spec import Stored, Weights
-from solo.backbones.store import EXPORTED, HEAD_TENSORS
+from solo.backbones.store import EXPORTED, HEAD_TENSORS, describe, save_state_dict
 from solo.errors import ConfigError
 from solo.tools.exports import formats
 from solo.tools.exports.comparing import Written, gap
+from solo.tools.exports.for_onnx import to_onnx
+from solo.tools.model_input import ModelInput
 from solo.tools.predictors import DESCRIPTION, HEAD, Head, Predictor, save_head
 
 
@@ -42,8 +44,7 @@ class _WithHead(nn.Module):
 def write_with_head(
     format: str, net: nn.Module, stored: Stored, predictor: Predictor, path: Path
 ) -> Written:
-    if format == "onnx":
-        return _to_onnx(net, stored, predictor, path)
+    """For any format but ONNX."""
     head = predictor.head
     if head is None:
         raise ConfigError(
@@ -53,10 +54,13 @@ def write_with_head(
     difference, advice = formats.WRITERS[format](net, stored, path)
     is_folder = format in formats.FOLDERS
     prefix = "" if is_folder else f"{path.stem}."
-    save_head(path if is_folder else path.parent, predictor, prefix)
-    beside = (
-        f"The head is in {prefix}{HEAD}, and the names of its outputs in {prefix}{DESCRIPTION}."
+    save_head(
+        path if is_folder else path.parent,
+        predictor,
+        prefix,
+        ModelInput.of(stored.spec, stored.network),
     )
+    beside = f"The head is in {prefix}{HEAD}, described by {prefix}{DESCRIPTION}."
     if predictor.outputs.task != "segmentation":
         if format == "timm" and _add_timm_classifier(head, predictor.outputs.names, path):
             with rng.seeded("load"):
@@ -64,24 +68,34 @@ def write_with_head(
             difference = gap(lambda images: head(net(images)), loaded, stored.spec)
             beside = "It returns logits, in the order of `label_names` in config.json."
         elif format == "torchvision" and "resne" in stored.spec.architecture:
-            state = checkpoints.read_tensors(path) | {
-                "fc.weight": head.weight,
-                "fc.bias": head.bias,
-            }
-            torch.save(state, path)
+            _add_torchvision_classifier(head, stored, path)
             name = stored.spec.architecture.rpartition("/")[2]
             advice = f"Load it into torchvision's {name}(num_classes={len(head.bias)})."
     return difference, f"{advice}\n{beside}"
 
 
-def _to_onnx(net: nn.Module, stored: Stored, predictor: Predictor, path: Path) -> Written:
+def to_onnx_with_head(
+    net: nn.Module, stored: Stored, predictor: Predictor, path: Path, preprocess: bool
+) -> Written:
     with rng.seeded("load"):
         whole = _WithHead(net, predictor).eval()
-    if shape := predictor.outputs.input_shape:
-        stored = stored._replace(spec=at_size(stored.spec, (shape[0], shape[1])))
-        vars(whole)["grid"] = adapter_for(net).grid(torch.zeros(1, len(stored.spec.mean), *shape))
-    difference, advice = formats.to_onnx(whole, stored, path, predictor.outputs.names)
+    if whole.is_dense:
+        blank = torch.zeros(1, len(stored.spec.mean), *stored.spec.input_shape)
+        vars(whole)["grid"] = adapter_for(net).grid(blank)
+    difference, advice = to_onnx(whole, stored, path, predictor.outputs.names, preprocess)
     return difference, f"{advice} It also gives `logits`, for the `classes` in its metadata."
+
+
+def _add_torchvision_classifier(head: Head, stored: Stored, path: Path) -> None:
+    state = checkpoints.read_tensors(path)
+    classifier = {"fc.weight": head.weight, "fc.bias": head.bias}
+    if "fc.weight" in state:  # torchvision built it, so a classifier is among its tensors
+        kwargs = stored.spec.kwargs | {"num_classes": len(head.bias)}
+        description = describe(stored._replace(spec=replace(stored.spec, kwargs=kwargs)))
+    else:
+        description = describe(stored) | {HEAD_TENSORS: list(classifier)}
+    path.unlink()  # it may still be mapped
+    save_state_dict(path, state | classifier, description)
 
 
 def _add_timm_classifier(head: Head, names: list[str], folder: Path) -> bool:

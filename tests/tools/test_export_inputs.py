@@ -1,0 +1,185 @@
+"""An export, used from image files as its own description says, answers as `solo predict` does."""
+
+import csv
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import tifffile
+import timm
+import torch
+import torchvision
+from PIL import Image
+
+import solo
+from solo.backbones.store import read_model
+from solo.cli import main
+from solo.tools.exports import formats
+from solo.tools.exports.preprocess import prepare
+from solo.tools.predictors import Head, Outputs, Predictor, save_predictor
+from tests.support import photo, saved_backbone
+
+VIT = {"img_size": 16, "patch_size": 4, "embed_dim": 16, "depth": 1, "num_heads": 2}
+NAMES = ["ant", "bee", "cat"]
+MATRIX = pytest.mark.matrix
+# Wide, tall, smaller than the input, and each of those along one side only.
+SHAPES = [(48, 130), (101, 50), (9, 11), (12, 70)]
+
+
+@pytest.fixture
+def pictures():
+    Path("pictures").mkdir()
+    paths = [f"pictures/{number}.png" for number in range(len(SHAPES))]
+    for number, (path, shape) in enumerate(zip(paths, SHAPES, strict=True)):
+        Image.fromarray(photo(*shape, number)).save(path)
+    return paths
+
+
+def predictor(name="vit_tiny", kwargs=VIT, **fed):
+    stored = read_model(saved_backbone("backbone", name, 16, **kwargs))
+    width = solo.load_backbone("backbone")(torch.zeros(1, 3, 16, 16)).shape[1]
+    weight = torch.randn(3, width, generator=torch.Generator().manual_seed(0)) / width**0.5
+    found = Predictor(Head(weight, torch.zeros(3)), Outputs("classes", NAMES))
+    save_predictor(Path("best"), stored._replace(spec=replace(stored.spec, **fed)), found)
+    return "best"
+
+
+def predicted(model, images="pictures", **options):
+    with solo.predict(model, images, "p.csv", workers=0, **options).open() as file:
+        return np.array([[float(row[f"p_{n}"]) for n in NAMES] for row in csv.DictReader(file)])
+
+
+def assert_predicts(logits, expected, tolerance=2e-3):
+    chances = torch.stack([torch.as_tensor(row).detach() for row in logits]).softmax(1)
+    np.testing.assert_allclose(chances, expected, atol=tolerance)
+
+
+def test_timms_own_transform_shows_the_whole_image(pictures):
+    model = predictor()
+    solo.export(model, "timm", "out")
+    net = timm.create_model("local-dir:out", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(net))
+    logits = [net(transform(Image.open(path))[None])[0] for path in pictures]
+    assert_predicts(logits, predicted(model))
+    assert np.abs(predicted(model, fit="center") - predicted(model)).max() > 0.02
+
+
+@pytest.mark.slow
+def test_transformers_own_processor_shows_the_whole_image_at_the_trained_size(pictures):
+    transformers = pytest.importorskip("transformers")
+    model = predictor(kwargs=VIT | {"img_size": 40})
+    advice = solo.export(model, "transformers", "out").advice
+    assert "interpolate_pos_encoding=True" in advice and "last_hidden_state[:, 0]" in advice
+    net = transformers.AutoModel.from_pretrained("out", add_pooling_layer=False)
+    inputs = transformers.AutoImageProcessor.from_pretrained("out")(
+        [Image.open(path) for path in pictures], return_tensors="pt"
+    )
+    feats = net(**inputs, interpolate_pos_encoding=True).last_hidden_state[:, 0]
+    head = safetensors.torch.load_file("out/head.safetensors")
+    assert_predicts(feats @ head["weight"].T + head["bias"], predicted(model))
+
+
+@pytest.mark.parametrize("format", ["timm", "transformers"])
+def test_a_library_that_cannot_cut_tiles_is_refused(format):
+    pytest.importorskip(format)
+    with pytest.raises(solo.ConfigError, match=r"cannot express.*tiles.*--preprocess"):
+        solo.export(predictor(fit="tiles"), format, "out")
+    assert not Path("out").exists()
+
+
+def test_an_export_whose_description_misleads_is_not_written(monkeypatch):
+    save = formats.save_backbone
+
+    def as_if_central(folder, stored, config):
+        config["pretrained_cfg"]["crop_mode"] = "center"
+        save(folder, stored, config)
+
+    monkeypatch.setattr(formats, "save_backbone", as_if_central)
+    with pytest.raises(solo.ConfigError, match="would answer differently"):
+        solo.export(predictor(), "timm", "out")
+    assert not Path("out").exists()
+
+
+FED = [
+    {"fit": "whole"},
+    {"fit": "center", "crop_pct": 0.875},
+    {"fit": "center", "input_width": 24},
+    {"fit": "tiles"},
+    {"fit": "tiles", "tile_size": 10, "input_width": 24},
+    pytest.param({"fit": "tiles", "tile_size": 2}, marks=MATRIX),  # over 1,024, so they grow
+]
+
+
+@pytest.mark.parametrize("fed", FED, ids=str)
+def test_the_description_beside_a_state_dict_is_enough(fed, pictures):
+    model = predictor("small_cnn", {}, **fed)
+    solo.export(model, "state_dict", "net.pt")
+    description = json.loads(Path("net.predictor.json").read_text())["input"]
+    assert description["antialias"] and description["interpolation"] == "bicubic"
+    net = solo.load_backbone(model)
+    net.load_state_dict(torch.load("net.pt"), strict=True)
+    ours = np.load(solo.embed(model, "pictures", "e.npz", workers=0))["embeddings"]
+    theirs = [net(torch.tensor(prepare(path, description))).mean(0).detach() for path in pictures]
+    np.testing.assert_allclose(theirs, ours, atol=1e-3 * np.abs(ours).max())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fed", [*(pytest.param(fed, marks=MATRIX) for fed in FED[:4]), *FED[4:]], ids=str
+)
+def test_onnx_can_hold_the_preprocessing(fed, pictures):
+    runtime = pytest.importorskip("onnxruntime")
+    model = predictor(**fed)
+    assert main(["export", model, "--format=onnx", "--preprocess", "--out=net.onnx"]) == 0
+    session = runtime.InferenceSession("net.onnx")
+    logits = [session.run(["logits"], {"image": np.array(Image.open(p))})[0] for p in pictures]
+    assert_predicts(np.concatenate(logits), predicted(model), 3e-4)
+
+
+@MATRIX
+def test_onnx_applies_the_value_range():
+    runtime = pytest.importorskip("onnxruntime")
+    model = predictor(value_range=[-160.0, 240.0], eight_bit=False, nodata="detect")
+    values = photo(40, 60).astype(np.float32) * 3 - 300
+    tifffile.imwrite("ct.tif", values, photometric="rgb")
+    session = runtime.InferenceSession(solo.export(model, "onnx", "n.onnx", preprocess=True).path)
+    assert_predicts(session.run(["logits"], {"image": values})[0], predicted(model, "ct.tif"), 3e-4)
+
+
+@pytest.mark.parametrize(
+    ("format", "name", "out"),
+    [
+        ("state_dict", "small_cnn", "net.safetensors"),
+        ("state_dict", "small_cnn", "net.pt"),
+        ("torchvision", "resnet18", "net.pt"),
+        pytest.param("torchvision", "torchvision/resnet18", "net.pt", marks=MATRIX),
+    ],
+)
+def test_a_file_of_tensors_loads_as_it_was_trained(format, name, out, pictures, caplog):
+    model = predictor(name, {}, fit="center", crop_pct=0.9)
+    solo.export(model, format, out)
+    ours, back = (
+        dict(np.load(solo.embed(m, "pictures", "e.npz", workers=0))) for m in (model, out)
+    )
+    assert "assumed" not in caplog.text and str(back["input"]) == str(ours["input"])
+    np.testing.assert_array_equal(back["embeddings"], ours["embeddings"])
+    if format == "torchvision":
+        torchvision.models.resnet18(num_classes=3).load_state_dict(torch.load(out))
+
+
+@pytest.mark.parametrize("out", ["my_finetuned.pt", "my_finetuned.safetensors"])
+def test_an_export_spares_the_users_own_tensors(out, capsys):
+    model = saved_backbone("model", "small_cnn")
+    save = torch.save if out.endswith(".pt") else safetensors.torch.save_file
+    words = ["export", model, "--format", "state_dict", "--out", out]
+    for exports_first in (False, True):  # and is then fine-tuned in place
+        if exports_first:
+            Path(out).unlink()
+            assert main(words) == 0 and main(words) == 0
+        save({"weight": torch.ones(3)}, out)
+        mine = Path(out).read_bytes()
+        assert main(words) == 2
+        assert "would replace" in capsys.readouterr().err and Path(out).read_bytes() == mine
