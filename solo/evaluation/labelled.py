@@ -74,6 +74,7 @@ def _match_names(train: Source, val: Source) -> None:
     ours = train.targets
     theirs = val.targets
     if isinstance(ours, MultiLabels) and isinstance(theirs, MultiLabels):
+        _refuse_other_spellings(ours.names, theirs.names)
         names = list(dict.fromkeys([*ours.names, *theirs.names]))
         train.targets = ours.with_names(names)
         val.targets = theirs.with_names(names)
@@ -87,10 +88,22 @@ def _match_names(train: Source, val: Source) -> None:
                 ours.names, theirs.values[:, [*map(theirs.names.index, ours.names)]]
             )
     elif ours is None:
+        _refuse_other_spellings(train.classes, val.classes)
         classes = in_order({*train.classes, *val.classes})
         for source in (train, val):
             source.labels = source.labels_in(classes)
             source.classes = classes
+
+
+def _refuse_other_spellings(train: list[str], val: list[str]) -> None:
+    """`Cat` among the validation labels would never be predicted by a probe that learned `cat`."""
+    known = {name.casefold(): name for name in train if len(name) > 1}
+    for name in sorted(set(val) - set(train)):
+        if name.casefold() in known:
+            raise DataError(
+                f"--val has the label {name!r}, and --train {known[name.casefold()]!r}. Labels are "
+                "matched by name, so spell them alike."
+            )
 
 
 def _with_targets(source: Source, key: str) -> Source:

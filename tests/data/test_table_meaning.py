@@ -186,7 +186,7 @@ def test_two_columns_of_different_labels_are_asked_about():
     assert not read(listing(patient=["p", "p", "q"])).labelled
 
 
-@pytest.mark.parametrize("slip", ["Val", "VAL", "validation"])
+@pytest.mark.parametrize("slip", ["Val", "VAL", "validation", "val.", "ｖａｌ"])
 def test_one_split_may_be_spelled_in_several_ways(slip):
     rows = zip(pictures("{n}.png", range(7)), "abababa", ["train"] * 4 + ["val", slip, "val"])  # noqa: B905
     dataset = opened(train_path=table("t.csv", ["path", "label", "split"], rows))

@@ -8,7 +8,9 @@ import pytest
 
 import solo
 from solo.data.infer.cells import number
+from solo.data.sources.options import DEFAULTS
 from solo.data.sources.splits import split_names
+from solo.evaluation.labelled import open_task
 from tests.data.test_tables import pictures, read, table
 
 
@@ -53,3 +55,24 @@ def test_an_empty_table_says_so(name):
     Path(name).touch()
     with pytest.raises(solo.DataError, match="is empty"):
         read(name)
+
+
+def test_a_row_of_totals_is_no_image():
+    pictures("{n}.png", range(3))
+    with pytest.raises(solo.DataError, match="line 5: 'Total'"):
+        read(table("t.csv", ["id", "price"], [(0, 1.1), (1, 2.2), (2, 3.3), ("Total", 6.6)]))
+
+
+def test_flags_as_numpy_saves_them():
+    rows = [(name, f"{n:.18e}", f"{1:.18e}") for n, name in enumerate(pictures("{n}.png", [0, 1]))]
+    assert read(table("t.csv", ["path", "a", "b"], rows)).targets.values.tolist() == [
+        [0, 1],
+        [1, 1],
+    ]
+
+
+def test_validation_labels_in_another_case_are_refused():
+    table("a.csv", ["path", "label"], zip(pictures("{n}.png", [0, 1]), ["cat", "dog"], strict=True))
+    table("b.csv", ["path", "label"], zip(pictures("{n}.png", [2, 3]), ["Cat", "dog"], strict=True))
+    with pytest.raises(solo.DataError, match="'Cat', and --train 'cat'"):
+        open_task("a.csv", "b.csv", None, DEFAULTS, [])

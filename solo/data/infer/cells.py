@@ -18,6 +18,7 @@ _MISSING |= {"\\n", "?", "-", "--", "–", "—", ".", "unlabeled", "unlabelled"
 _YES_NO = {"1": 1, "+1": 1, "true": 1, "yes": 1, "y": 1, "x": 1}
 _YES_NO |= {"0": 0, "false": 0, "no": 0, "n": 0}
 _WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}")
+_EXPONENT = re.compile(r"-?\d(\.\d+)?[eE]\+0\d")  # as numpy.savetxt writes all numbers
 _QUOTED = re.compile(r"'([^']*)'|\"([^\"]*)\"")
 
 
@@ -41,13 +42,15 @@ def is_missing(cell: str) -> bool:
 
 def whole(cell: str) -> str:
     """`1` for `1.0`, which is how a column of whole numbers with a gap in it is saved."""
+    if _EXPONENT.fullmatch(cell) and float(cell).is_integer():
+        return str(int(float(cell)))
     match = _WHOLE.fullmatch(cell)
     return match[1] if match else cell
 
 
 def yes_or_no(cell: str) -> int | None:
     """1 or 0, or None if the cell says neither."""
-    return _YES_NO.get(whole(cell).lower())
+    return _YES_NO.get(whole(unicodedata.normalize("NFKC", cell)).lower())
 
 
 def number(cell: str, mark: DecimalMark | None = None) -> float:

@@ -68,6 +68,7 @@ class IdFinder(Finder):
         super().__init__(root)
         self.folders = list(folders)
         self.endings = list(_ENDINGS)
+        self.all_have_digits = True  # the ids that were found so far
 
     def existing(self, cell: str) -> str | None:
         name = native(self.root, cell)
@@ -77,14 +78,18 @@ class IdFinder(Finder):
                 if (ending or is_image(name)) and os.path.isfile(os.path.join(self.root, path)):
                     _move_to_front(self.folders, folder)  # the next row is probably like this one
                     _move_to_front(self.endings, ending)
+                    self.all_have_digits &= _has_digit(cell)
                     return path
         return None
 
     def path(self, cell: str) -> str | None:
         if not cell or "\0" in cell:
             return None
-        ending = "" if is_image(cell) else self.endings[0]
-        return self.existing(cell) or os.path.join(self.folders[0], cell + ending)
+        if found := self.existing(cell):
+            return found
+        if self.all_have_digits and not (_has_digit(cell) or is_image(cell)):
+            return None  # such as `Total`, in the last row
+        return os.path.join(self.folders[0], cell + ("" if is_image(cell) else self.endings[0]))
 
     def leave_out_rivals(self, cells: Sequence[str], table: str) -> None:
         """Where several folders hold files of these ids, keep the one that the table is about."""
@@ -93,6 +98,10 @@ class IdFinder(Finder):
             if len(holders) > 1:
                 chosen = _chosen_folder(sorted(holders), table)
                 self.folders = [f for f in self.folders if f == chosen or f not in holders]
+
+
+def _has_digit(cell: str) -> bool:
+    return any(map(str.isdigit, cell))
 
 
 def _move_to_front(items: list[str], item: str) -> None:

@@ -242,6 +242,8 @@ def find_layout(samples: dict[str, Rows], path: str, options: ReadOptions) -> La
                     rows = few[layout.separator]
                     finder.leave_out_rivals([_cell(c, layout.column) for _, c in rows], path)
                     return layout
+    if max(map(len, samples.values())) == 1 and not _mentions_images(samples):
+        raise NotAboutImages(f"{path} has only one row, which names no image.")
     headers = {cell for rows in samples.values() for _, cells in rows[:1] for cell in cells}
     raise (DataError if _mentions_images(samples) or "file_name" in headers else NotAboutImages)(
         f"{path} names no image that exists in {home}. Set {option('root')} to the folder in "

@@ -1,5 +1,6 @@
 """Recognising the splits of a collection by their names, and choosing one."""
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -52,7 +53,8 @@ def are_splits(names: Iterable[str]) -> bool:
 def unified(splits: Coded) -> Coded:
     """With one name for `val`, `Val` and `validation`: the one that most images have."""
     counts = np.bincount(splits.codes, minlength=len(splits.values))
-    plain = [_SYNONYMS.get(name.casefold(), name.casefold()) for name in splits.values]
+    folded = (unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in splits.values)
+    plain = [_SYNONYMS.get(name, name) for name in folded]
     commonest = {plain[code]: splits.values[code] for code in np.argsort(counts, kind="stable")}
     return splits.renamed(commonest[name] for name in plain)
 
