@@ -33,6 +33,7 @@ _LABEL = "label"
 _NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?")
 _PLAIN_LABEL = re.compile(r"[^\s|;,\[\]'\"]([^|;,\[\]'\"]*[^\s|;,\[\]'\"])?")
 
+Column = Sequence[Any] | np.ndarray
 NewLabels = Coded | Numbers | MultiLabels
 
 
@@ -47,7 +48,7 @@ def list_rows(
     source: Source,
     positions: Sequence[int] | np.ndarray | None = None,
     *,
-    extra: Mapping[str, Sequence[Any] | np.ndarray] | None = None,
+    extra: Mapping[str, Column] | None = None,
     labels: NewLabels | None = None,
     to_label: bool = False,
 ) -> Iterator[Sequence[Any]]:
@@ -73,7 +74,7 @@ def list_rows(
         _add_labels(sheet, labels, [_LABEL], to_label)
     label_columns = dict(list(sheet.columns.items())[2:])
     for header, values in (extra or {}).items():
-        sheet.ignored.append(sheet.add(header, np.asarray(values, object).tolist()))
+        sheet.ignored.append(sheet.add(header, values))
     for header in label_columns:  # only one stands before `extra`
         sheet.columns[header] = sheet.columns.pop(header)
     carried = _carried_columns(origin, len(chosen), with_labels=labels is not None)
@@ -91,18 +92,28 @@ def list_rows(
     return sheet.rows()
 
 
+@dataclass(frozen=True)
+class _Texts:
+    """A column as the reader will see it, without a copy of it."""
+
+    column: Column
+
+    def __iter__(self) -> Iterator[str]:
+        return map(str, self.column)
+
+
 @dataclass
 class _Sheet:
     """The columns of a list, and what must be said of them."""
 
-    columns: dict[str, list[Any]]
+    columns: dict[str, Column]
     keys: dict[str, Any] = field(default_factory=dict)
     masks: str | None = None
     label_copy: str | None = None
     ignored: list[str] = field(default_factory=list)
     whole: Opened | None = None
 
-    def add(self, header: str, column: list[Any]) -> str:
+    def add(self, header: str, column: Column) -> str:
         """Returns the header that the column got."""
         wanted = f"({header})" if is_hint(header) else header
         header = wanted
@@ -150,7 +161,7 @@ class _Sheet:
         is_plain = self.keys.keys() <= {"label_column", "label_type", "split_column"}
         if not is_plain or self.keys.get("label_type") != "classes":
             return False
-        texts = {h: [str(value) for value in c] for h, c in self.columns.items() if h != _PATH}
+        texts = {h: _Texts(column) for h, column in self.columns.items() if h != _PATH}
         names = set(texts.get(_LABEL, ()))
         if any(cells.whole(name) != name for name in names) or any(map(are_paths, texts.values())):
             return False
