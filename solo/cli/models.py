@@ -9,6 +9,7 @@ import solo
 from solo.cli.images import IMAGES, add_read_options, read_options
 from solo.config.registry import run_imports
 from solo.files import printable
+from solo.terminal import say
 
 _MODEL = ("network", "backbone", "method")
 _RUNNING = ("device", "batch_size", "workers", "size", "precision")
@@ -111,7 +112,7 @@ def model_options(args: argparse.Namespace) -> dict[str, Any]:
 def _knn(args: argparse.Namespace) -> None:
     options = model_options(args)
     found = solo.knn(args.model, args.train, args.val, args.k, args.temperature, **options)
-    print(
+    say(
         json.dumps(found, indent=2)
         if args.json
         else f"kNN accuracy: {found['acc1']:.2f}% top-1, {found['acc5']:.2f}% top-5 (k = {args.k}, "
@@ -121,7 +122,7 @@ def _knn(args: argparse.Namespace) -> None:
 
 def _embed(args: argparse.Namespace) -> None:
     options = model_options(args)
-    print(f"Embeddings: {solo.embed(args.model, args.images, args.out, args.patches, **options)}")
+    say(f"Embeddings: {solo.embed(args.model, args.images, args.out, args.patches, **options)}")
 
 
 def _search(args: argparse.Namespace) -> None:
@@ -130,15 +131,15 @@ def _search(args: argparse.Namespace) -> None:
     found = list(zip(args.query, each, strict=True))
     if args.json:
         rows = [match._asdict() | {"query": query} for query, matches in found for match in matches]
-        print(json.dumps(rows, indent=2))
+        say(json.dumps(rows, indent=2))
         return
     for query, matches in found:
         if len(found) > 1:
-            print(f"Nearest to {printable(query)}:")
+            say(f"Nearest to {printable(query)}:")
         for match in matches:
-            print(f"{match.similarity:.4f}  {printable(match.path)}")
+            say(f"{match.similarity:.4f}  {printable(match.path)}")
 
 
 def _export(args: argparse.Namespace) -> None:
     options = model_options(args)
-    print(solo.export(args.model, args.format, args.out, preprocess=args.preprocess, **options))
+    say(solo.export(args.model, args.format, args.out, preprocess=args.preprocess, **options))
