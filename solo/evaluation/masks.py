@@ -8,7 +8,6 @@ import numpy as np
 from solo.data.decode.decoder import UnreadableImage
 from solo.data.infer.mask_values import (
     IGNORED,
-    MOST_CLASSES,
     MaskValues,
     Survey,
     read_values,
@@ -19,8 +18,6 @@ from solo.data.sources.targets import Masks
 from solo.errors import ConfigError, DataError
 from solo.evaluation.storage import DiskArrays
 from solo.progress import activity
-
-_MOST_VALUES_IN_A_MASK = 1 << 16
 
 
 class MaskSet:
@@ -38,7 +35,6 @@ class MaskSet:
                 work.detail = f"{index:,} of {len(source):,}"
                 found, positions = survey(masks.open(index), masks.name(index))
                 _check_size(source, index, positions)
-                _check_values(found, bool(self.stated))
                 self.surveys.append(found)
                 self.shapes.append(positions.shape)
                 self._positions.append(positions)
@@ -59,17 +55,6 @@ def find_classes(train: MaskSet, val: MaskSet, ignored: Sequence[int]) -> MaskVa
     train.tables = tables[: len(train.surveys)]
     val.tables = tables[len(train.surveys) :]
     return values
-
-
-def _check_values(found: Survey, is_stated: bool) -> None:
-    """Before the surveys of many photographs fill the memory."""
-    is_busy = len(found.codes) > MOST_CLASSES and 10 * found.inner.sum() < found.pixels.sum()
-    if len(found.codes) > _MOST_VALUES_IN_A_MASK or (is_busy and not is_stated):
-        raise DataError(
-            f"The mask {found.name} holds {len(found.codes):,} different values. If it is a "
-            "photograph, say where the masks are with --masks. If that comes from compression or "
-            "smoothing, list the classes' colours in --mask-values."
-        )
 
 
 def _check_size(source: Source, index: int, mask: np.ndarray) -> None:

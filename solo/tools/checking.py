@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -16,14 +16,16 @@ from solo.config import Config
 from solo.data.augment.views import Augmented, Centred
 from solo.data.dataset import open_dataset
 from solo.data.decode.decoder import Decoder, UnreadableImage
+from solo.data.infer.description import some
+from solo.data.infer.mask_values import read_values, survey
 from solo.data.loader import Pipeline
 from solo.data.order import Job
 from solo.data.sources.base import Source
-from solo.data.sources.labels import explain_targets
 from solo.data.sources.locate import holds_splits, open_collection
 from solo.data.sources.options import ReadOptions
 from solo.data.sources.splits import TRAIN, choose_split, split_names, take_split
-from solo.errors import log
+from solo.data.sources.targets import Masks
+from solo.errors import DataError, log
 from solo.files import Places
 from solo.machine import usable_cores
 from solo.plan.resolve import resolve_for_loading
@@ -38,13 +40,12 @@ def check(images: Places, val: Places | None = None, **options: Any) -> dict[str
     """Decode every image. A collection that holds splits is checked split by split.
 
     Returns `splits` (each one's counts, classes, sizes, modes and unreadable files), `duplicates`
-    (groups of images with the same pixels) and `shared` (those groups that span splits).
+    (groups of images with the same pixels), `shared` (those groups that span splits),
+    `description` (how the collection is read) and, if it has any, `masks` (their classes).
     `options` are the flags for reading images, such as `root` and `label_column`.
     """
     reading = ReadOptions(**options)
     collection = open_collection(images, "IMAGES", True, reading)
-    if explanation := explain_targets(collection, "IMAGES"):
-        log.warning(explanation)
     if holds_splits(collection) and not (reading.split or val):
         sources = {name: take_split(collection, name) for name in split_names(collection)}
     else:
@@ -56,7 +57,30 @@ def check(images: Places, val: Places | None = None, **options: Any) -> dict[str
     groups = [group for group in owners.values() if len(group) > 1]
     named = [[sources[split].name(index) for split, index in group] for group in groups]
     shared = [names for names, group in zip(named, groups, strict=True) if len(dict(group)) > 1]
-    return {"splits": splits, "duplicates": named, "shared": shared}
+    report = {"splits": splits, "duplicates": named, "shared": shared}
+    if isinstance(collection.targets, Masks):
+        report["masks"] = _check_masks(sources.values(), collection.targets.stated_values)
+    return report | {"description": collection.description.as_json()}
+
+
+def _check_masks(sources: Iterable[Source], stated_values: str) -> dict[str, Any]:
+    surveys = []
+    unreadable = {}
+    for masks in (source.targets for source in sources if isinstance(source.targets, Masks)):
+        for index in tqdm(np.flatnonzero(masks.known).tolist(), "masks", unit="mask", disable=None):
+            try:
+                surveys.append(survey(masks.open(index), masks.name(index))[0])
+            except DataError as error:
+                unreadable[masks.name(index)] = getattr(error, "reason", str(error))
+    names: list[str] = []
+    notes: list[str] = []
+    try:
+        if surveys:
+            values = read_values(surveys, stated_values)
+            names, notes = values.names, values.notes
+    except DataError as error:
+        notes = [str(error)]
+    return {"count": len(surveys), "classes": names, "notes": notes, "unreadable": unreadable}
 
 
 def _looked_at(source: Source) -> Iterator[tuple[tuple[int, ...], str, bytes] | UnreadableImage]:
@@ -132,6 +156,12 @@ def as_text(report: dict[str, Any]) -> str:
         lines.append(f"  Modes: {', '.join(f'{mode} ({n})' for mode, n in split['modes'].items())}")
         lines.append(f"  Unreadable: {len(unreadable)}")
         lines += listed([f"{image}: {why}" for image, why in unreadable.items()])
+    if masks := report.get("masks"):
+        lines.append(f"Masks: {masks['count']}")
+        lines.append(f"  Classes ({len(masks['classes'])}): {some(masks['classes'], 30)}")
+        lines += [f"  {note}" for note in masks["notes"]]
+        lines.append(f"  Unreadable: {len(masks['unreadable'])}")
+        lines += listed([f"{mask}: {why}" for mask, why in masks["unreadable"].items()])
     lines.append(f"Groups of exact duplicates: {len(report['duplicates'])}")
     lines += listed(
         [" = ".join(group) for group in report["duplicates"] if group not in report["shared"]]

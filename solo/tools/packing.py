@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import math
+import os
 import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,22 +13,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-from PIL import Image
 from tqdm import tqdm
 
 from solo import files, outputs
-from solo.data.decode.decoder import Decoder, UnreadableImage
+from solo.data.decode.decoder import UnreadableImage
 from solo.data.skipping import Skipped, too_many, write_list
 from solo.data.sources import identity, packs
 from solo.data.sources.base import Source, Subset
 from solo.data.sources.locate import open_images
 from solo.data.sources.options import ReadOptions
-from solo.data.sources.targets import Masks
+from solo.data.sources.targets import ABSENT, Masks
 from solo.errors import SoloError, log
 from solo.files import Place, Places
 from solo.machine import usable_cores
+from solo.tools.pack_files import image_file, mask_file
+
+_VERSION = {"format_version": packs.FORMAT_VERSION}
 
 
 def pack(
@@ -52,10 +53,8 @@ def pack(
         if value is not None and value < 1:
             raise SoloError(f"{name} must be at least 1, not {value}.")
     source = open_images(images, "IMAGES", True, ReadOptions(**options))
-    if isinstance(source.targets, Masks):
-        log.warning("The pack holds the images without their masks.")
     settings = {
-        "format_version": packs.FORMAT_VERSION,
+        **_VERSION,
         "shards": math.ceil(len(source) / shard_size),
         "shard_size": shard_size,
         "size": size,
@@ -110,7 +109,7 @@ def _claim(output: outputs.Output, settings: dict[str, Any]) -> None:
     if not manifest.exists():
         files.write_json(output.draft / packs.MANIFEST, settings)
         output.publish([packs.MANIFEST])
-    elif files.read_json(manifest, packs.FORMAT_VERSION) != settings:
+    elif files.read_json(manifest, packs.FORMAT_VERSION) | _VERSION != settings:
         raise SoloError(f"{folder} holds a pack of other images or settings. Choose another --out.")
 
 
@@ -120,11 +119,19 @@ def _digest(source: Source, indexes: range) -> str:
         json.dumps(packs.annotations(Subset(source, np.array(indexes)))).encode()
     )
     for position in indexes:
-        with contextlib.suppress(UnreadableImage):
-            image = source.stored(position)
-            digest.update(image if isinstance(image, bytes) else image.pixels.tobytes())
-        digest.update(b"\0")
+        for holder, place in filter(None, [(source, position), _mask_of(source, position)]):
+            with contextlib.suppress(UnreadableImage):
+                image = holder.stored(place)
+                digest.update(image if isinstance(image, bytes) else image.pixels.tobytes())
+            digest.update(b"\0")
     return digest.hexdigest()[:16]
+
+
+def _mask_of(source: Source, position: int) -> tuple[Source, int] | None:
+    masks = source.targets
+    if isinstance(masks, Masks) and masks.places[position, 1] != ABSENT:
+        return masks.find(position)
+    return None
 
 
 def _write_shard(
@@ -154,7 +161,9 @@ def _write_shard(
             if stop.is_set():
                 raise SoloError("Packing was stopped.")
             try:
-                content, extension = _encoded(source, position, size)
+                content, extension = image_file(source, position, size)
+                place = _mask_of(source, position)
+                mask = place and (place[0].name(place[1]), *mask_file(*place, size))
             except UnreadableImage as error:
                 index["skipped"][error.name] = error.reason
                 continue
@@ -166,9 +175,12 @@ def _write_shard(
             index["classes"].append(source.classes[label] if label >= 0 else "")
             if label >= 0:
                 _add(archive, f"{key}.cls", str(label).encode())
+            if isinstance(source.targets, Masks):
+                index.setdefault("masks", []).append(mask and _add_mask(archive, key, *mask))
             _add(archive, f"{key}.json", json.dumps({"source": source.name(position)}).encode())
-    index |= {"format_version": packs.FORMAT_VERSION, "bytes": shard.stat().st_size}
+    index |= {**_VERSION, "bytes": shard.stat().st_size}
     index |= {"digest": content_digest, **packs.annotations(Subset(source, np.array(packed, int)))}
+    index["keys"] = source.description.keys()
     index["made_from"] = identity.lengths_and_digests(source, np.array(packed, int)).tolist()
     files.write_text(index_path, json.dumps(index))
     output.publish(names)
@@ -184,38 +196,9 @@ def _add(archive: tarfile.TarFile, name: str, content: bytes) -> int:
     return start
 
 
-def _encoded(source: Source, position: int, size: int | None) -> tuple[bytes, str]:
-    """(content, extension). Only what was a JPEG is stored with a loss."""
-    content = source.stored(position)
-    name = source.name(position)
-    if not isinstance(content, bytes):
-        content = _as_tiff(content.pixels)
-    samples = Decoder().samples(content, name)
-    extension = {"jpeg": "jpg", "mpo": "jpg", "dicom": "dcm", "jpeg2000": "jp2"}
-    kind = samples.kind.split()[0].lower()
-    height, width, channels = samples.pixels.shape
-    if not size or min(height, width) <= size:
-        return content, extension.get(kind, kind)
-    pixels = Decoder(channels - samples.alpha, nodata="detect").fitted(samples, name)
-    shape = [round(length * size / min(height, width)) for length in (height, width)]
-    out = io.BytesIO()
-    if pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3):
-        image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-        image = image.resize((shape[1], shape[0]), Image.Resampling.BICUBIC)
-        lossy = extension.get(kind) == "jpg"
-        image.save(out, "JPEG" if lossy else "PNG", quality=95)
-        return out.getvalue(), "jpg" if lossy else "png"
-    planes = torch.from_numpy(pixels.astype(np.float32)).permute(2, 0, 1)[None]
-    small = F.interpolate(planes, shape, mode="bicubic", antialias=True)[0].permute(1, 2, 0).numpy()
-    if pixels.dtype.kind == "u":
-        small = small.round().clip(0, np.iinfo(pixels.dtype).max).astype(pixels.dtype)
-    return _as_tiff(small), "tiff"
-
-
-def _as_tiff(pixels: np.ndarray) -> bytes:
-    from tifffile import imwrite
-
-    out = io.BytesIO()
-    layout: Any = {"planarconfig": "contig"} if pixels.shape[2] > 1 else {}
-    imwrite(out, pixels if layout else pixels[..., 0], photometric="minisblack", **layout)
-    return out.getvalue()
+def _add_mask(
+    archive: tarfile.TarFile, key: str, original: str, content: bytes, extension: str
+) -> tuple[str, int, int]:
+    """Returns its entry in the index. The `original` name says which benchmark it belongs to."""
+    name = f"{key}.mask.{extension}"
+    return f"{name} (from {os.path.basename(original)})", _add(archive, name, content), len(content)

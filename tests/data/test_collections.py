@@ -195,9 +195,10 @@ def test_links_litter_and_names(tmp_path):
         "train/b/IM0001",
         "train/loose.png",
         "train/b/Thumbs.db",
-        "val/café/a.png",
         "far/a.png",
     )
+    os.makedirs("val/café")
+    Image.fromarray(photo(8, 9, 1)).save("val/café/a.png")
     for name, target in {"b/up": "../..", "b/self": "self", "c": "../far", "b/again": "."}.items():
         os.symlink(target, f"train/{name}")
     dataset = opened(train_path="train", val_path="val")
@@ -212,7 +213,7 @@ def test_a_folder_of_splits_is_not_taken_for_classes(images):
     dataset = opened(train_path=images)
     assert (len(dataset.train), len(dataset.val)) == (130, 11)
     assert dataset.train.classes == ["ant", "bee", "cat"]
-    assert len(opened(train_path=images, no_labels=True).train) == 141
+    assert len(opened(train_path=images, no_labels=True).train) == 130
 
 
 def test_val_fraction(images):
@@ -232,9 +233,9 @@ def test_a_pack_trains_as_its_folder_does_and_is_webdataset(images):
 
 
 def test_an_interrupted_pack_is_refused_and_then_finished(folder):
-    encode = packing._encoded
+    encode = packing.image_file
     failing = mock.patch.object(
-        packing, "_encoded", lambda s, i, size: encode(s, i, size) if i < 3 else 1 / 0
+        packing, "image_file", lambda s, i, size: encode(s, i, size) if i < 3 else 1 / 0
     )
     with failing, pytest.raises(ZeroDivisionError):
         solo.pack(folder, "packed", shard_size=2, workers=1)

@@ -61,6 +61,17 @@ def test_orientation(kind, orientation):
     assert gap(read_image("a"), np.asarray(ImageOps.exif_transpose(Image.open("reference")))) == 0
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32])
+def test_a_tiffs_fourth_band_is_opacity_only_if_it_cuts_out(dtype):
+    bands = np.dstack([photo(24, 32), photo(24, 32, 1)[..., 0]]).astype(dtype)
+    bands[:18, :, 3] = 0
+    tifffile.imwrite("a.tif", bands, photometric="rgb")
+    assert np.array_equal(read_image("a.tif"), bands)
+    bands[19:, :, 3] = 1 if dtype == np.float32 else np.iinfo(dtype).max
+    tifffile.imwrite("a.tif", bands, photometric="rgb")
+    assert read_image("a.tif").shape[2] == 3
+
+
 def test_what_is_fully_transparent_is_white():
     pixels = np.dstack(
         [RGB, np.where(np.arange(32) < 9, 0, 200)[None].repeat(24, 0).astype(np.uint8)]

@@ -222,3 +222,13 @@ def test_a_tar_with_links_is_read_as_its_folder():
             folder.label(index),
         )
     assert sum(bool(tar.stored(index)) for index in range(len(tar))) == 9
+
+
+@pytest.mark.parametrize(
+    ("texts", "classes"), [(("-1", "1"), ["-1", "1"]), (("-1", "cat"), ["cat"]), (("", "0"), ["0"])]
+)
+def test_the_labels_of_all_shards_are_read_together(texts, classes):
+    os.mkdir("shards")
+    for n, text in enumerate(texts):
+        archive(f"shards/{n}.tar", {f"{n}.png": encoded(scene(n)[0]), f"{n}.cls": text.encode()})
+    assert opened("shards").classes == classes

@@ -114,6 +114,9 @@ def test_the_second_view_is_another_image_of_the_group(executor):
         "path,video\n" + "".join(f"{n}.png,v{n // 4}\n" for n in range(33))
     )
     data = RAW | {"train_path": "frames.csv", "group_column": "video", "executor": executor}
+    unasked = next(pretrain_batches(tiny(None, augmentations=[PLAIN], data=data))).views
+    assert torch.equal(*map(levels, unasked))
+    data["group_views"] = 1
     first, second = map(
         levels, next(pretrain_batches(tiny(None, augmentations=[PLAIN], data=data))).views
     )

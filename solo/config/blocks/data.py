@@ -89,7 +89,7 @@ class Data(Block, Generic[A]):
     fit: Literal["center", "whole"] | A = AUTO_DEFAULT
     # With `group_column`: the probability that every second view comes from
     # [another image of the group](augmentation.md#views-from-different-images).
-    group_views: Probability = 1.0
+    group_views: Probability = 0.0
     # Images with more pixels than this are skipped.
     max_pixels: PositiveInt = MAX_PIXELS
     # The run stops if more than this fraction of the images cannot be read.

@@ -16,7 +16,7 @@ from solo.data.decode.dicom import read_dicom
 from solo.errors import extra
 
 ORIENTATION = 0x0112
-_GDAL_NODATA = 42113
+GDAL_NODATA = 42113
 _NPY = b"\x93NUMPY"
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _COLOUR_BANDS = 4  # an axis up to this long is no side of an image
@@ -156,11 +156,22 @@ def _tiff(content: bytes, check: SizeCheck, bands: int | None) -> Samples:
             pixels = ~pixels if pixels.dtype.kind == "u" else -pixels
         colours = 3 if page.photometric == 2 else 1
         alpha = pixels.shape[2] == colours + 1 and tuple(page.extrasamples) in ((1,), (2,))
+        if alpha and tuple(page.extrasamples) == (2,):
+            alpha = _is_cut_out(pixels[..., -1])
         pixels = _upright(pixels, int(page.tags.valueof(ORIENTATION, 1)))
         kind = f"TIFF {pixels.shape[2]} × {array.dtype.name}"
-        mark = page.tags.valueof(_GDAL_NODATA)
+        mark = page.tags.valueof(GDAL_NODATA)
         nodata = float(mark.replace(",", ".")) if mark and not inverted else None
         return Samples(pixels, alpha, kind, nodata, doubt)
+
+
+def _is_cut_out(band: np.ndarray) -> bool:
+    """tifffile marks any fourth band as opacity, so it counts as that only if it is mostly opaque
+    where it shows at all, or has one value throughout."""
+    shown = np.count_nonzero(band)
+    opaque = np.iinfo(band.dtype).max if band.dtype.kind == "u" else 1
+    is_even = band.min() == band.max()
+    return bool(shown and (is_even or 2 * np.count_nonzero(band == opaque) > shown))
 
 
 def _pages_are_rows(shape: tuple[int, ...], bands: int | None) -> bool:

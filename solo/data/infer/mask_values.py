@@ -13,9 +13,10 @@ from solo.data.infer.description import some
 from solo.data.infer.legend import COLOUR, IGNORE, KEY, Entry, Legend, colour_codes, name_of
 from solo.errors import ConfigError, DataError
 
-__all__ = ["MaskValues", "Survey", "read_values", "survey"]
+__all__ = ["MaskValues", "Survey", "has_soft_edges", "read_values", "survey"]
 
-MOST_CLASSES = 1000
+_MOST_CLASSES = 1000
+_MOST_VALUES_IN_A_MASK = 1 << 14
 IGNORED = -1  # as a class's number
 _GREY = 0x010101
 _VOC_VOID = COLOUR + 0xE0E0C0
@@ -35,11 +36,11 @@ class Benchmark(NamedTuple):
 _BENCHMARKS = (
     Benchmark(
         "Cityscapes",
-        r"_gt(Fine|Coarse)_labelIds\.png$",
+        r"_gt(Fine|Coarse)_labelIds\.png",
         (7, 8, 11, 12, 13, 17, *range(19, 29), 31, 32, 33),
         33,
     ),
-    Benchmark("ADE20K", r"ADE_(train|val)_\d+\.png$", range(1, 151), 150),
+    Benchmark("ADE20K", r"ADE_(train|val)_\d+\.png", range(1, 151), 150),
 )
 _ENOUGH_TO_KNOW = 10  # of a benchmark's classes
 
@@ -73,6 +74,11 @@ def survey(mask: Mask, name: str) -> tuple[Survey, np.ndarray]:
             raise DataError(f"The mask {name} must have one channel, or three of 8 bits.")
         values = colour_codes(values)
     codes, pixels = np.unique(values, return_counts=True)
+    if len(codes) > _MOST_VALUES_IN_A_MASK:  # the surveys of photographs would fill the memory
+        raise DataError(
+            f"The mask {name} holds {len(codes):,} different values. If it is a photograph, say "
+            "where the masks are with data.masks (--masks)."
+        )
     positions = np.searchsorted(codes, values).astype(np.min_scalar_type(len(codes)))
     centre = positions[1:-1, 1:-1]
     is_inner = (centre == positions[:-2, 1:-1]) & (centre == positions[2:, 1:-1])
@@ -81,6 +87,16 @@ def survey(mask: Mask, name: str) -> tuple[Survey, np.ndarray]:
     colours = None if mask.palette is None else colour_codes(mask.palette[codes])
     found = Survey(name, codes.astype(np.int64), pixels, inner, colours, mask.nodata, mask.is_jpeg)
     return found, positions
+
+
+def has_soft_edges(mask: Mask) -> bool:
+    """A quick test of one mask: it is black and white, but for a few pixels of many greys."""
+    if mask.values.ndim != 2 or mask.values.dtype != np.uint8 or mask.palette is not None:
+        return False
+    counts = np.bincount(mask.values.ravel(), minlength=256)
+    greys = counts[_NOISE:-_NOISE]
+    is_blurred = np.count_nonzero(greys) > _NOISE // 2 and greys.sum() < 0.2 * counts.sum()
+    return bool((mask.is_jpeg or is_blurred) and counts[-_NOISE:].any())
 
 
 def read_values(surveys: Sequence[Survey], stated: str, ignored: Sequence[int] = ()) -> MaskValues:
@@ -100,9 +116,9 @@ def read_values(surveys: Sequence[Survey], stated: str, ignored: Sequence[int] =
     present = np.unique(np.concatenate([each.codes for each in surveys])).tolist()
     names = {code: IGNORE if code in left_out else legend.name(code) for code in present}
     unnamed = [code for code, name in names.items() if not name]
-    if len(unnamed) > MOST_CLASSES:
+    if len(unnamed) > _MOST_CLASSES:
         raise DataError(
-            f"The masks hold over {MOST_CLASSES} different values, as {surveys[-1].name} and "
+            f"The masks hold over {_MOST_CLASSES} different values, as {surveys[-1].name} and "
             f"others do. Save them as PNG with one value for each class, or set {KEY}."
         )
     stated_classes = len(set(names.values()) - {"", IGNORE})
@@ -197,7 +213,7 @@ def _without_soft_edges(surveys: list[Survey], legend: Legend, notes: list[str])
     thin = [code for code in pixels if inner[code] < 0.1 * pixels[code]]
     is_jpeg = any(each.is_jpeg and len(each.codes) > 1 for each in surveys)
     # Small numbers that all occur are classes, however thin.
-    is_spread = max(pixels) > 127 and len(thin) >= 3 and np.median(thin) > _NOISE
+    is_spread = max(pixels) > 127 and sum(code > _NOISE for code in thin) >= 3
     is_smoothed = is_spread and 2 * len(thin) > len(pixels) and sum(inner.values()) > 0
     if not (is_jpeg or is_smoothed):
         return surveys

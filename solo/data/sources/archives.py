@@ -5,28 +5,29 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from solo.data.decode.decoder import UnreadableImage
-from solo.data.infer.cells import is_missing
-from solo.data.infer.description import Part
+from solo.data.infer.description import Description, Part
 from solo.data.infer.folders import CLASS_FOLDERS, SPLIT_FOLDERS
 from solo.data.infer.id_lists import is_split_list
 from solo.data.infer.listing import Folder, Listing, shared_depth
 from solo.data.infer.masks import find_masks
 from solo.data.infer.samples import sample_files, sample_key
-from solo.data.sources import index_cache
-from solo.data.sources.base import Source, Subset
+from solo.data.sources import index_cache, labels
+from solo.data.sources.base import Chain, Source, Subset
 from solo.data.sources.folders import is_image, is_litter
 from solo.data.sources.naming import organise, split_by_lists, with_masks
 from solo.data.sources.options import DEFAULTS, ReadOptions
 from solo.data.sources.splits import are_splits, put_in_split, role
-from solo.data.sources.text import Names, composed, words
+from solo.data.sources.text import Coded, Names, composed, words
 from solo.errors import DataError
 
 Member = tuple[Any, ...]  # its name, and then where to find it
+_CLS_FILES = Part("files", "the .cls files")
 _PART_WORDS = {"part", "shard", "batch", "chunk", "images", "data"}
 
 
@@ -87,16 +88,28 @@ def read_tar(path: str, options: ReadOptions = DEFAULTS) -> Source:
     members: list[Member] = [member for member in index["files"] if _wanted(member[0])]
     members.sort(key=lambda member: composed(member[0]))
     source = _of_members(TarImages, path, members, is_image)
-    labels = {
-        sample_key(name): "" if text == "-1" or is_missing(text) else text
-        for name, text in index["labels"].items()
-        if _wanted(name)
-    }
-    if not labels:
+    texts = {sample_key(name): text for name, text in index["labels"].items() if _wanted(name)}
+    if not texts:
         return _organised(source, _of_members(TarImages, path, members, is_split_list), options)
-    source.label_by([labels.get(sample_key(name), "") for name in source.names])
-    source.describe(labels=Part("files", "the .cls files"))
+    source.label_by([texts.get(sample_key(name), "") for name in source.names])
+    source.describe(labels=_CLS_FILES)
     return _as_samples(source, options)
+
+
+def settle_labels(parts: Sequence[Source], options: ReadOptions, where: str) -> None:
+    """Decide from the `.cls` files of all shards which texts, such as -1, mark a missing label."""
+    shards = [part for part in parts if part.description.labels == _CLS_FILES]
+    if not shards:
+        return
+    whole = Chain(shards)
+    whole.description = Description()  # to collect the notes on the labels alone
+    codes, names = whole.class_names()
+    cells = Names(names[code] for code in codes.tolist())
+    labels.label_from_text(whole, {".cls": cells}, replace(options, label_type="classes"), where)
+    codes, names = whole.class_names()
+    for shard, its_codes in zip(shards, np.split(codes, whole.starts[1:-1]), strict=True):
+        shard.label_by(Coded(its_codes, names))
+    shards[0].describe(" ".join(whole.description.notes))
 
 
 def _as_samples(shard: TarImages, options: ReadOptions) -> Source:

@@ -13,9 +13,11 @@ from solo.data.decode import formats
 from solo.data.decode.decoder import UnreadableImage
 from solo.data.decode.formats import Samples
 from solo.data.infer.columns import named_column
+from solo.data.infer.description import Part
+from solo.data.infer.patterns import NO_MASKS
+from solo.data.infer.words import IMAGE_WORDS, MASK_WORDS
 from solo.data.sources import labels
 from solo.data.sources.base import Chain, Source
-from solo.data.sources.naming import IMAGE_WORDS, MASK_WORDS
 from solo.data.sources.options import DEFAULTS, ReadOptions
 from solo.data.sources.splits import put_in_split, role, split_word
 from solo.data.sources.targets import Masks
@@ -86,7 +88,7 @@ def stacks_in(path: str, shapes: Shapes, opener: Opener, options: ReadOptions) -
     if options.path_column:
         chosen = named_column(names, options.path_column, "path_column", path, True)
         names = [name for name in names if name == chosen or options.path_column in words(name)]
-    names = [name for name in names if not _is_target(name)] or names
+    names = [name for name in names if not _is_target(name) and name != options.masks] or names
     names = [name for name in names if _IMAGE_NAMES.intersection(words(name))] or names
     if len({role(name) for name in names}) < len(names):
         raise DataError(
@@ -104,6 +106,7 @@ def stacks_in(path: str, shapes: Shapes, opener: Opener, options: ReadOptions) -
         _annotate(stack, beside, lambda array: (path, array), options)
         if len(names) > 1:
             put_in_split(stack, split_word(name) or "other")
+            stack.describe(splits=Part("array", "the arrays' names"))
         parts.append(stack)
     return Chain(parts) if parts else None
 
@@ -128,7 +131,10 @@ def _annotate(
     group = options.group_column and find(options.group_column, "group_column")
     if group:
         stack.groups = labels.group_ids(map(labels.as_text, values(group).ravel().tolist()))
-    if options.label_columns:
+        stack.describe(groups=Part("array", f"the array {group}", {"group_column": group}))
+    if options.masks and options.masks.lower() != NO_MASKS:
+        name = find(options.masks, "masks")
+    elif options.label_columns:
         name = find(options.label_columns[0], "label_column")
     else:
         others = [name for name in beside if name != group]
@@ -137,6 +143,8 @@ def _annotate(
     if name and is_stack(beside[name]):
         masks = Stack(*place(name), stack.opener, len(stack))
         stack.targets = Masks.at(masks, np.arange(len(stack)))
+        keys = {"masks": options.masks or name}
+        stack.describe(masks=Part("array", f"the array {name}", keys))
     elif name:
         labels.label_from_array(stack, name, values(name), options, stack.path)
 
@@ -161,7 +169,7 @@ def read_npy(path: str, options: ReadOptions = DEFAULTS) -> Source:
         name: shape
         for name in sorted(os.listdir(folder))
         if name.endswith(".npy") and name != file and role(name) == role(file)
-        if (_is_target(name) or options.label_column or options.group_column)
+        if (_is_target(name) or options.masks or options.label_column or options.group_column)
         and (shape := npy_shape(os.path.join(folder, name)))[:1] == (len(stack),)
     }
     _annotate(stack, beside, lambda name: (os.path.join(folder, name), ""), options)

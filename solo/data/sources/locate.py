@@ -21,7 +21,7 @@ from solo.data.infer.listing import Listing
 from solo.data.infer.masks import Undecided
 from solo.data.infer.patterns import NO_MASKS
 from solo.data.infer.summary import announce
-from solo.data.sources import archives, arrays, distant_masks, labels, lists, packs, tables
+from solo.data.sources import archives, arrays, distant_masks, labels, lists, packs, parquet, tables
 from solo.data.sources.base import Chain, Source
 from solo.data.sources.folders import Files, files_below, images_among, is_image, one_image
 from solo.data.sources.list_format import Opened
@@ -44,7 +44,7 @@ READERS: dict[str, Reader] = {
     ".zip": archives.read_zip,
     ".h5": tables.read_h5,
     ".hdf5": tables.read_h5,
-    ".parquet": tables.read_parquet,
+    ".parquet": parquet.read_parquet,
     ".npz": arrays.read_npz,
 }
 _FEW_IMAGES = 64  # so few, beside shards, may be previews
@@ -81,6 +81,7 @@ def open_collection(
     if not parts:
         where = ", ".join(given) or "it"
         raise DataError(f"{key}: {where} holds no images ({' '.join(EXTENSIONS)}).")
+    archives.settle_labels(parts, options, key)
     source = parts[0]
     if len(parts) > 1:
         source = distant_masks.among_parts(Chain(parts), key, options.masks)
@@ -114,7 +115,7 @@ def _apply_mask_options(source: Source, given: list[str], key: str, options: Rea
         if isinstance(source.targets, Masks):
             source.targets = None
             source.describe(masks=None)
-    elif pattern and not (found and found.keys.get("masks") == pattern):
+    elif pattern and not (found and (found.origin == "pack" or found.keys.get("masks") == pattern)):
         starts = [os.fspath(options.root)] if options.root else []
         starts += [os.path.dirname(path) for path in given if os.path.isfile(path)][:1]
         is_attached = distant_masks.attach_stated(source, pattern, starts, key)
@@ -215,7 +216,7 @@ def _open(path: str, key: str, options: ReadOptions) -> list[Source]:
 
 def _open_folder(root: str, options: ReadOptions) -> list[Source]:
     if os.path.exists(os.path.join(root, packs.MANIFEST)):
-        return [packs.read_pack(Path(root))]
+        return [packs.read_pack(Path(root), options)]
     paths = files_below(root)
     images = images_among(root, paths)
     shards = [path for path in paths if path.lower().endswith(tuple(READERS))]

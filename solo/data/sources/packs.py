@@ -1,19 +1,23 @@
 """The folder that `solo pack` writes: WebDataset shards, each with an index beside it."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from solo import files
+from solo.data.infer.description import Part
+from solo.data.infer.patterns import NO_MASKS
 from solo.data.sources.archives import TarImages
 from solo.data.sources.base import Chain, Source
-from solo.data.sources.targets import MultiLabels, Numbers
+from solo.data.sources.options import DEFAULTS, ReadOptions, option
+from solo.data.sources.targets import ABSENT, Masks, MultiLabels, Numbers
 from solo.data.sources.text import Coded
-from solo.errors import DataError
+from solo.errors import ConfigError, DataError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 holds no masks
 MANIFEST = "pack.json"
 
 
@@ -22,7 +26,7 @@ def shard_paths(folder: Path, number: int) -> tuple[Path, Path]:
     return folder / f"shard-{number:06}.tar", folder / f"shard-{number:06}.json"
 
 
-def read_pack(folder: Path) -> Source:
+def read_pack(folder: Path, options: ReadOptions = DEFAULTS) -> Source:
     parts = []
     for number in range(files.read_json(folder / MANIFEST, FORMAT_VERSION)["shards"]):
         shard, index_path = shard_paths(folder, number)
@@ -31,10 +35,38 @@ def read_pack(folder: Path) -> Source:
         index = files.read_json(index_path, FORMAT_VERSION)
         if os.path.getsize(shard) != index["bytes"]:
             raise DataError(f"{shard} has changed or is cut short. Run the same `solo pack` again.")
+        _refuse_other_reading(folder, index, options)
         part = TarImages(str(shard), index["names"], index["places"], index["classes"])
         _annotate(part, index)
         parts.append(part)
-    return Chain(parts)
+    pack = Chain(parts)
+    about = Part("pack", "the pack")
+    pack.describe(groups=None if pack.groups is None else about, splits=pack.splits and about)
+    if isinstance(pack.targets, Masks):
+        values = pack.targets.stated_values
+        pack.describe(masks=replace(about, keys={"mask_values": values} if values else {}))
+    if pack.classes or isinstance(pack.targets, Numbers | MultiLabels):
+        pack.describe(labels=about)
+    return pack
+
+
+def _refuse_other_reading(folder: Path, index: dict[str, Any], options: ReadOptions) -> None:
+    """A pack holds one reading. A config may go on stating the one with which it was made."""
+    if options.for_validation:
+        return
+    made_with = index.get("keys", {})
+    column = made_with.get("label_column", options.label_column)
+    packed = ",".join(column if isinstance(column, list) else [column or ""])
+    differs = {
+        "label_column": packed.casefold() != ",".join(options.label_columns).casefold(),
+        "masks": options.masks not in (NO_MASKS, made_with.get("masks")),
+    }
+    for name, is_other in differs.items():
+        if is_other and getattr(options, name):
+            raise ConfigError(
+                f"{folder} was not packed with this {option(name)}. Leave it out, or pack the "
+                "images again with it."
+            )
 
 
 def annotations(source: Source) -> dict[str, Any]:
@@ -46,10 +78,12 @@ def annotations(source: Source) -> dict[str, Any]:
         entries["groups"] = source.groups.tolist()
     if isinstance(source.targets, Numbers | MultiLabels):
         entries[source.targets.kind] = [source.targets.names, source.targets.values.tolist()]
+    if isinstance(source.targets, Masks):
+        entries["mask_values"] = source.targets.stated_values
     return entries
 
 
-def _annotate(part: Source, index: dict[str, Any]) -> None:
+def _annotate(part: TarImages, index: dict[str, Any]) -> None:
     if "made_from" in index:
         part.made_from = np.array(index["made_from"], np.int64).reshape(-1, 2)
     if "splits" in index:
@@ -60,3 +94,10 @@ def _annotate(part: Source, index: dict[str, Any]) -> None:
         if kind.kind in index:
             names, values = index[kind.kind]
             part.targets = kind(names, np.array(values, dtype).reshape(-1, len(names)))
+    if "masks" in index:  # each image's as [name, offset, size], or null
+        known = np.array([mask is not None for mask in index["masks"]], bool)
+        members = list(filter(None, index["masks"]))
+        names = [name for name, *_ in members]
+        stored = TarImages(part.path, names, [place for _, *place in members], [""] * len(names))
+        masks = Masks.at(stored, np.where(known, known.cumsum() - 1, ABSENT))
+        part.targets = replace(masks, stated_values=index["mask_values"])

@@ -1,0 +1,206 @@
+"""Parquet files: images as Hugging Face stores them, or a table of their paths."""
+
+import json
+import os
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from solo.data.decode.decoder import read_file
+from solo.data.infer.columns import named_column
+from solo.data.infer.description import Part, some
+from solo.data.infer.listing import has_word
+from solo.data.infer.looks import Looks
+from solo.data.infer.patterns import NO_MASKS
+from solo.data.infer.words import IMAGE_WORDS, LESSER_MASK_WORDS, MASK_FILE_WORDS
+from solo.data.sources import lists
+from solo.data.sources.base import Names, Source
+from solo.data.sources.columns import annotate
+from solo.data.sources.finder import Finder
+from solo.data.sources.options import DEFAULTS, ReadOptions, option
+from solo.data.sources.table_files import Row, as_text
+from solo.data.sources.targets import ABSENT, Masks
+from solo.errors import ConfigError, DataError, extra
+
+_LABEL_COLUMNS = ("label", "labels", "fine_label", "target", "class")
+_IMAGE_TYPES = ("struct<bytes", "binary", "large_binary")
+_ROWS_TRIED = 8  # at the start, which takes only one group of rows to read
+
+
+def _open_parquet(path: str) -> Any:
+    return extra("pyarrow.parquet", "parquet", f"The file {path}").ParquetFile(path)
+
+
+def read_parquet(path: str, options: ReadOptions = DEFAULTS) -> Source | None:
+    """A file that holds images, or a table of their paths. None for one of embeddings."""
+    try:
+        with _open_parquet(path) as file:
+            schema = file.schema_arrow
+        if any(str(field.type).startswith(_IMAGE_TYPES) for field in schema):
+            return _read_images(path, options)
+        if b"solo" in (schema.metadata or {}):
+            return None
+        layout = lists.find_layout({"": list(islice(_parquet_rows(path), 200))}, path, options)
+        return lists.from_rows(_parquet_rows(path), layout, path, options)
+    except (OSError, ValueError) as error:
+        raise DataError(f"Cannot read {path}: {error}") from error
+
+
+def _parquet_rows(path: str) -> Iterator[Row]:
+    with _open_parquet(path) as file:
+        yield 0, file.schema_arrow.names
+        rows = (row for batch in file.iter_batches(10_000) for row in batch.to_pylist())
+        for number, row in enumerate(rows, 1):
+            yield number, [as_text(value) for value in row.values()]
+
+
+def _read_images(path: str, options: ReadOptions) -> Source:
+    with _open_parquet(path) as file:
+        schema = file.schema_arrow
+        sizes = [file.metadata.row_group(n).num_rows for n in range(file.num_row_groups)]
+        starts = np.cumsum([0, *sizes])
+        pictures = {
+            field.name: ParquetImages(path, field.name, starts)
+            for field in schema
+            if str(field.type).startswith(_IMAGE_TYPES)
+        }
+        images = pictures.pop(_image_column(list(pictures), options, path))
+        about = Part("column", f"the column {images.column}", {"path_column": images.column})
+        images.describe(images=about)
+        mask_column = _mask_column(pictures, options, path)
+        if mask_column:
+            known = np.concatenate([[], *_are_filled(file, mask_column)])
+            positions = np.where(known, np.arange(len(images)), ABSENT)
+            images.targets = Masks.at(pictures[mask_column], positions)
+            keys = {"masks": options.masks or mask_column}
+            images.describe(masks=Part("column", f"the column {mask_column}", keys))
+        _annotate(images, file, options, mask_column)
+    return images
+
+
+def _image_column(names: list[str], options: ReadOptions, path: str) -> str:
+    if stated := options.path_column:
+        name = named_column(names, stated, "path_column", path, options.for_validation)
+        if name:
+            return name
+    return min(
+        names,
+        key=lambda n: (n != "image", has_word(n, MASK_FILE_WORDS), not has_word(n, IMAGE_WORDS)),
+    )
+
+
+def _mask_column(others: dict[str, "ParquetImages"], options: ReadOptions, path: str) -> str | None:
+    """One of the `others` that hold pictures."""
+    if options.masks:
+        if options.masks.lower() == NO_MASKS:
+            return None
+        return named_column(list(others), options.masks, "masks", path, options.for_validation)
+    if asked := [name for name in options.label_columns if name in others]:
+        return asked[0]
+    found = [
+        name
+        for name, column in others.items()
+        if has_word(name, MASK_FILE_WORDS)
+        or Looks(column).are_flat(np.arange(min(len(column), _ROWS_TRIED)))
+    ]
+    found = [name for name in found if not has_word(name, LESSER_MASK_WORDS)] or found
+    if len(found) > 1:
+        raise ConfigError(
+            f"{path} holds more than one column of masks: {some(found, 5)}. Set "
+            f"{option('masks')} to the one that is meant, or to none."
+        )
+    return next(iter(found), None)
+
+
+def _are_filled(file: Any, column: str) -> Iterator[np.ndarray]:
+    for batch in file.iter_batches(256, columns=[column]):
+        yield batch[0].is_valid().to_numpy(zero_copy_only=False)
+
+
+def _annotate(images: "ParquetImages", file: Any, options: ReadOptions, masks: str | None) -> None:
+    """From the columns that are stated or have the usual names. Others often hold captions."""
+    schema = file.schema_arrow
+    plain = [field.name for field in schema if not str(field.type).startswith(_IMAGE_TYPES)]
+    about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    features = about.get("info", {}).get("features", {})
+    classes = {name: _class_names(features.get(name)) for name in plain}
+
+    def find(wanted: str | None, setting: str) -> str | None:
+        return wanted and named_column(plain, wanted, setting, images.path)
+
+    asked = []
+    for wanted in options.label_columns:
+        asked += [] if wanted == masks else [wanted] if wanted in plain else wanted.split(",")
+    named = [name for name in plain if classes[name] and name != options.group_column]
+    chosen = [name for wanted in asked if (name := find(wanted, "label_column"))]
+    usual = [name for name in _LABEL_COLUMNS if name in plain and (name in named or not masks)]
+    chosen = chosen or usual[:1]
+    chosen = chosen or (named if len(named) == 1 and not masks else [])
+    group = find(options.group_column, "group_column")
+    split = next((n for n in plain if n.lower() == (options.split_column or "split").lower()), None)
+    columns = {}
+    for name in filter(None, [*chosen, group, split]):
+        cells = file.read([name])[0].to_pylist()
+        columns[name] = Names(as_text(_named(cell, classes[name])) for cell in cells)
+    options = replace(options, label_column=chosen)
+    if not chosen:
+        options = replace(options, label_type="none")
+    elif len(chosen) == 1 and classes[chosen[0]] and options.label_type in ("auto", "classes"):
+        are_sets = "list" in str(schema.field(chosen[0]).type) and options.label_type == "auto"
+        label_type = "multilabel" if are_sets else "classes"
+        options = replace(options, label_type=label_type, missing_labels="empty")
+        options = replace(options, empty_labels="unknown")  # an image without any has `[]`
+    annotate(images, columns, options, images.path, Finder(os.path.dirname(images.path)))
+
+
+def _class_names(feature: Any) -> dict[int, str]:
+    """Hugging Face stores a class as its position in a list of names, and so each of several."""
+    if isinstance(feature, list) and feature:
+        feature = feature[0]
+    if not isinstance(feature, dict):
+        return {}
+    return dict(enumerate(feature.get("names", ()))) or _class_names(feature.get("feature"))
+
+
+def _named(cell: Any, classes: dict[int, str]) -> Any:
+    if not classes:
+        return cell
+    if isinstance(cell, list):
+        return [classes[number] for number in cell if number in classes]
+    return classes.get(cell)
+
+
+class ParquetImages(Source):
+    """A column of (bytes, path). `starts` has the first row of each group of rows, and their end.
+
+    It is quick only when read in order, so training takes it through `solo pack`.
+    """
+
+    shuffles = False
+
+    def __init__(self, path: str, column: str, starts: np.ndarray) -> None:
+        self.path = path
+        self.column = column
+        self.starts = starts
+        self._cache = threading.local()
+        self.label_by([""] * starts[-1])
+
+    def stored(self, index: int) -> bytes:
+        group = int(np.searchsorted(self.starts, index, side="right")) - 1
+        if getattr(self._cache, "group", None) != group:
+            with _open_parquet(self.path) as file:
+                self._cache.cells = file.read_row_group(group, [self.column])[0]
+            self._cache.group = group
+        cell = self._cache.cells[int(index - self.starts[group])].as_py()
+        if index + 1 == self.starts[group + 1]:
+            vars(self._cache).clear()
+        if isinstance(cell, dict) and not cell["bytes"] and cell.get("path"):
+            return read_file(os.path.join(os.path.dirname(self.path), cell["path"]))
+        return (cell["bytes"] if isinstance(cell, dict) else cell) or b""
+
+    def name(self, index: int) -> str:
+        return f"{self.path}/{index}"
