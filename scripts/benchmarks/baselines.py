@@ -4,6 +4,7 @@
 """
 
 import importlib.util
+import inspect
 import random
 from collections.abc import Callable
 from functools import partial
@@ -125,6 +126,9 @@ def solo_learn_training(task: Task) -> None:
     optimizer = {
         k: ours["optimizer"][k] for k in ("name", "lr", "classifier_lr", "weight_decay", "kwargs")
     }
+    # Ours has options for other papers' variants of LARS, which are no more work.
+    known = inspect.signature(import_module("solo.utils.lars").LARS).parameters
+    optimizer["kwargs"] = {k: v for k, v in optimizer["kwargs"].items() if k in known}
     values = {
         "method": ours["method"],
         "method_kwargs": {
