@@ -132,11 +132,11 @@ class Pipeline:
             return
         jobs = _evaluation_jobs(source, batch_size)
         room = resident.RESIDENT_EVALUATION_BYTES - sum(k.nbytes for k in self._kept.values())
-        least = sum(len(job.indexes) for job in jobs) * math.prod(view_set.shapes[0])
-        if least * len(self.mean) > room:
+        count = sum(len(job.indexes) for job in jobs)
+        if count * math.prod(view_set.shapes[0]) * len(self.mean) > room:
             yield from self.streamed(source, view_set, jobs)
             return
-        kept = resident.KeptBatches(room)
+        kept = resident.KeptBatches(room, count)
         with contextlib.closing(self._rendered(source, view_set, jobs)) as raws:
             for raw in raws:
                 kept.add(raw)

@@ -1,7 +1,8 @@
 """Small sets of images that stay on the device, so that they are decoded only once."""
 
+import itertools
 import math
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from solo import progress
 from solo.config.blocks.views import Shape, as_shape
 from solo.data.decode.decoder import Decoder, UnreadableImage
 from solo.data.render import RawBatch
+from solo.data.skipping import Skipped
 from solo.data.sources.base import Source
 
 RESIDENT_BYTES = 1 << 30  # of training images, on each device
@@ -60,31 +62,50 @@ def load_training_images(source: Source, decoder: Decoder) -> Tensor | None:
     return torch.from_numpy(images)
 
 
-@dataclass
 class KeptBatches:
-    """One pass over an evaluation set, as long as its views fit into `room` bytes."""
+    """One pass over `count` images of an evaluation set, if their views fit into `room` bytes.
 
-    room: int
-    batches: list[RawBatch] = field(default_factory=list)
-    nbytes: int = 0
+    They are copied into a few tensors that are allocated at once. A worker's own tensors each hold
+    shared memory and an open file. A copy of each batch would land between the network's freed
+    activations, and the heap would then grow by many times its size.
+    """
 
-    @property
-    def fits(self) -> bool:
-        return self.nbytes <= self.room
+    def __init__(self, room: int, count: int) -> None:
+        self.room = room
+        self.count = count
+        self.nbytes = 0
+        self.fits = True
+        self._columns: list[Tensor] = []  # the indexes, the targets and each view
+        self._ends = [0]  # of the batches
+        self._skipped = Skipped()
 
     def add(self, batch: RawBatch) -> None:
-        self.nbytes += sum(view.nbytes for view in batch.views)
-        if self.fits:
-            self.batches.append(_copied(batch))
-        else:
-            self.batches.clear()
+        if not self.fits:
+            return
+        parts = [batch.indexes, batch.targets, *batch.views]
+        if not self._columns:
+            rows = (math.prod(view.shape[1:]) * view.element_size() for view in batch.views)
+            self.nbytes = self.count * sum(rows)
+            if self.nbytes <= self.room:
+                self._columns = [part.new_empty((self.count, *part.shape[1:])) for part in parts]
+        start = self._ends[-1]
+        self._ends.append(start + len(batch.indexes))
+        # Images of 8 bits and deeper ones, in one set, give views of two types.
+        is_alike = not len(batch.indexes) or all(
+            column.dtype == part.dtype for column, part in zip(self._columns, parts, strict=False)
+        )
+        if not (self._columns and is_alike):
+            self.fits = False
+            self._columns = []
+            return
+        for column, part in zip(self._columns, parts, strict=True):
+            column[start : self._ends[-1]] = part
+        self._skipped |= batch.skipped
 
-
-def _copied(batch: RawBatch) -> RawBatch:
-    """A worker's tensors each hold shared memory and an open file, and both are scarce."""
-    return batch._replace(
-        indexes=batch.indexes.clone(),
-        views=[view.clone() for view in batch.views],
-        targets=batch.targets.clone(),
-        rows=torch.empty(0),
-    )
+    @property
+    def batches(self) -> Iterator[RawBatch]:
+        """The first has all the images that were skipped."""
+        for number, (start, end) in enumerate(itertools.pairwise(self._ends)):
+            indexes, targets, *views = (column[start:end] for column in self._columns)
+            skipped = Skipped() if number else self._skipped
+            yield RawBatch(indexes, views, targets, torch.empty(0), skipped)
