@@ -1,111 +1,185 @@
 """Telling copies of one picture from pictures that are merely alike.
 
-A model proposes the pairs. How close its features of two copies lie differs from model to model,
-so the pixels decide: the edges of two copies correlate once one is cropped to match the other.
+How close a model's features of two copies lie differs from model to model, so the pixels decide.
+First the edges of two miniatures must correlate, once one is cropped to match the other. That also
+holds for two things with one outline, so their close-ups must then agree in every part.
 """
 
-import functools
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from solo.data.decode.decoder import Decoder, UnreadableImage
-from solo.data.sources.base import Source
+from solo.curation.alignment import (
+    CELLS,
+    CROPS,
+    WHOLE,
+    edges,
+    edges_of_crops,
+    refined,
+    resampled,
+    smoothing,
+)
+from solo.curation.miniatures import CloseUps, Miniatures
 from solo.progress import activity
 
 THRESHOLD = 0.85
-_SIDE = 32  # of the grey miniature that stands for an image
-_CELLS = 16  # on a side, at which two are compared
-_TRIM = 0.035  # of a side; up to four of these are cut from each end, and six from both
-_SEARCHES = ((5, 2.0), (2, 0.2), (1, 0.0))  # (stride of the cuts, what finer ones can add)
-_PAIRS_AT_A_TIME = 16
+MOST_TO_GAIN = 0.25  # of the edges' correlation, from the nearest of CROPS to the exact crop
+_STARTS = 4  # crops that are tried, as rows of text or of windows match in several places
+_FROM_ANOTHER_START = 0.03  # the most that the others add to the correlation of the first
+_PAIRS_AT_A_TIME = 32
+_FINE_CELLS = 64  # on a side, at which close-ups are compared
+
+# Chosen with `scripts/measure_copies.py --tuning`. Pixel values are from 0 to 255.
+_LEAST_TEXTURE = 0.3
+_LEAST_SHAPES = 0.9  # for a smooth picture, whose texture compression has replaced
+_MOST_OWN_GRAIN = 0.14
+_MOST_LOCAL_DIFFERENCE = 0.5
+_MOST_COLOUR_DIFFERENCE = 40
+_NOISE = 6  # what compression may change in a flat region
 
 
-@dataclass
-class Miniatures:
-    pixels: Tensor  # (N, side, side) uint8, stretched to the full range
-    areas: np.ndarray  # (N,) the images' pixels, or 0 for one that cannot be read
+class _Band(NamedTuple):
+    """Details between two widths, and the side of the patches that compare them, all in cells."""
+
+    finest: float
+    coarsest: float
+    patch: int
 
 
-def miniatures(source: Source, indexes: np.ndarray, decoder: Decoder) -> Miniatures:
-    found = Miniatures(
-        torch.zeros(len(indexes), _SIDE, _SIDE, dtype=torch.uint8), np.zeros(len(indexes), np.int64)
-    )
-    with activity("Reading the images that may be copies") as work:
-        for row, index in enumerate(indexes.tolist()):
-            work.detail = f"{row:,} of {len(indexes):,}"
-            try:
-                picture = source.open(index, decoder)
-                pixels, reduction = picture.decode(min(picture.height, picture.width) / _SIDE / 2)
-            except UnreadableImage:
-                continue
-            grey = torch.from_numpy(pixels.mean(2, dtype=np.float32))[None, None]
-            small = F.interpolate(grey, _SIDE, mode="bilinear", antialias=True)[0, 0]
-            span = small.max() - small.min()
-            if span > 1e-4 * small.abs().max():
-                found.pixels[row] = (255 * (small - small.min()) / span).round()
-            found.areas[row] = grey.numel() * reduction**2
+_GRAIN = _Band(0, 1, 8)
+_TEXTURE = _Band(0, 2, 8)
+_SHAPES = _Band(1.5, 6, 16)
+
+
+def agreement(small: Miniatures, pairs: np.ndarray, threshold: float) -> np.ndarray:
+    """For (P, 2) images that have edges: 0 unless they are copies, and up to 1 for equal ones."""
+    pairs = pairs.copy()
+    boxes = torch.empty(len(pairs), 2, 2)
+    alike = np.zeros(len(pairs), bool)
+    with activity("Comparing the miniatures") as work:
+        for start in range(0, len(pairs), _PAIRS_AT_A_TIME):
+            work.detail = f"{start:,} of {len(pairs):,} pairs"
+            rows = slice(start, start + _PAIRS_AT_A_TIME)
+            correlations, swapped, boxes[rows] = _aligned(small.grey[pairs[rows]], threshold)
+            pairs[rows] = np.where(swapped.numpy()[:, None], pairs[rows, ::-1], pairs[rows])
+            alike[rows] = correlations.numpy() >= threshold - 1e-4
+    candidates = np.flatnonzero(alike)
+    small.read_close_ups(pairs[candidates])
+    found = np.zeros(len(pairs), np.float32)
+    with activity("Comparing the images that may be copies") as work:
+        for start in range(0, len(candidates), _PAIRS_AT_A_TIME):
+            work.detail = f"{start:,} of {len(candidates):,} pairs"
+            chosen = candidates[start : start + _PAIRS_AT_A_TIME]
+            outer, inner = map(small.close_ups, pairs[chosen].T)
+            found[chosen] = _close_agreement(outer, inner, boxes[chosen]).numpy()
     return found
 
 
-@functools.cache
-def _windows(stride: int) -> Tensor:
-    """(windows, cells, side): each resamples a part of one axis. The first is the whole axis."""
-    cuts = range(0, 5, stride)
-    trims = torch.tensor([(a, b) for a in cuts for b in cuts if a + b <= 6]) * _TRIM * _SIDE
-    cell = (_SIDE - trims.sum(1))[:, None, None] / _CELLS
-    centres = trims[:, :1, None] + cell * (torch.arange(_CELLS)[:, None] + 0.5)
-    weights = (1 - (torch.arange(_SIDE) + 0.5 - centres).abs() / cell).clamp(min=0)
-    return weights / weights.sum(2, keepdim=True)
+def _aligned(pairs: Tensor, threshold: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Find the crop of one of (B, 2, side, side) miniatures that is most like the other.
+
+    Returns the correlation of their edges, whether it is the second that is cropped, and the box.
+    """
+    crops = edges_of_crops(pairs.flatten(0, 1)).unflatten(0, (-1, 2))
+    coarse, starts = (crops @ crops[:, :, 0, :, None].flip(1)).flatten(1).topk(_STARTS)
+    sides = starts // len(CROPS)
+    boxes = CROPS[starts % len(CROPS)]
+    correlations = torch.zeros_like(coarse)
+    fits = torch.full_like(coarse, -1)
+    for columns, most_to_gain in ((slice(1), None), (slice(1, None), _FROM_ANOTHER_START)):
+        tried = torch.zeros_like(coarse, dtype=torch.bool)
+        tried[:, columns] = coarse[:, columns] > threshold - MOST_TO_GAIN
+        if most_to_gain:
+            tried &= correlations[:, :1] > threshold - most_to_gain
+        if not len(rows := tried.nonzero()[:, 0]):
+            break
+        outer, inner = pairs[rows, sides[tried]], pairs[rows, 1 - sides[tried]]
+        rough, sharp = (resampled(inner, WHOLE, cells) for cells in (CELLS, 2 * CELLS))
+        moved = refined(outer, sharp, refined(outer, rough, boxes[tried], 3), 1)
+        boxes[tried] = moved
+        correlations[tried] = (edges(resampled(outer, moved, CELLS)) * edges(rough)).sum(1)
+        fits[tried] = (edges(resampled(outer, moved, 2 * CELLS)) * edges(sharp)).sum(1)
+    best = torch.arange(len(pairs)), fits.argmax(1)
+    return correlations[best], sides[best] == 1, boxes[best]
 
 
-def _edges(pixels: Tensor, windows: Tensor) -> Tensor:
-    """(B, side, side) -> (B, windows², D) unit vectors. Strong edges count by their root, so that
-    a shared horizon does not make two landscapes alike."""
-    slopes = windows.diff(dim=1)
-    levels = (windows[:, 1:] + windows[:, :-1]) / 2
-    parts = [
-        torch.einsum("yis,bst,xjt->byxij", down, pixels.float(), across).flatten(3).flatten(1, 2)
-        for down, across in ((slopes, levels), (levels, slopes))
-    ]
-    edges = torch.cat([part - part.mean(2, keepdim=True) for part in parts], dim=2)
-    return F.normalize(edges * (edges.abs() + 2).rsqrt(), dim=2)
+def _close_agreement(outer: CloseUps, inner: CloseUps, boxes: Tensor) -> Tensor:
+    """How well `inner` agrees with a part of `outer`, or 0 if anything differs."""
+    sizes = outer.sizes.minimum(inner.sizes)
+    blur = 0.6 / sizes[..., None]  # neither may show more than the smaller one can
+    for cells, steps in ((_FINE_CELLS // 2, 2), (_FINE_CELLS, 3)):
+        second = resampled(inner.grey, WHOLE.expand_as(boxes), cells, blur)
+        boxes = refined(outer.grey, second, boxes, steps, blur)
+    first = resampled(outer.grey, boxes, _FINE_CELLS, blur)
+    texture, shapes = (_correlation(first, second, band) for band in (_TEXTURE, _SHAPES))
+    are_copies = (
+        ((texture >= _LEAST_TEXTURE) | (shapes >= _LEAST_SHAPES))
+        & (_own_grain(first, second) <= _MOST_OWN_GRAIN)
+        & (_local_difference(first, second, sizes.amin(1)) <= _MOST_LOCAL_DIFFERENCE)
+        & (_colour_difference(outer.colours, inner.colours, boxes) <= _MOST_COLOUR_DIFFERENCE)
+    )
+    return (2 + texture + shapes) / 4 * are_copies
 
 
-def are_copies(pixels: Tensor, pairs: Tensor, threshold: float) -> Tensor:
-    """For (P, 2) rows of `pixels`. Finer crops are tried only where they may change the answer."""
-    best = torch.zeros(len(pairs))
-    undecided = torch.ones(len(pairs), dtype=torch.bool)
-    for stride, most_to_gain in _SEARCHES:
-        best[undecided] = correlations(pixels, pairs[undecided], stride)
-        undecided &= (best < threshold) & (best + most_to_gain > threshold)
-    return best >= threshold - 1e-5
+def _patch_means(grids: Tensor, side: int) -> Tensor:
+    """(B, cells, cells) -> (B, patches), of patches that overlap by half."""
+    return F.avg_pool2d(grids[:, None], side, side // 2).flatten(1)
 
 
-def correlations(pixels: Tensor, pairs: Tensor, stride: int = 1) -> Tensor:
-    """For (P, 2) rows of `pixels`, the best correlation of one with any crop of the other."""
-    windows = _windows(stride)
-    found = [torch.empty(0)]
-    with activity("Comparing the images that may be copies") as work:
-        for number, part in enumerate(pairs.split(_PAIRS_AT_A_TIME) if len(pairs) else ()):
-            work.detail = f"{number * _PAIRS_AT_A_TIME:,} of {len(pairs):,} pairs"
-            first = _edges(pixels[part[:, 0]], windows)
-            second = _edges(pixels[part[:, 1]], windows)
-            both = torch.cat([first @ second[:, :1].mT, second @ first[:, :1].mT], dim=1)
-            found.append(both.amax((1, 2)))
-    return torch.cat(found)
+def _patch_statistics(first: Tensor, second: Tensor, band: _Band) -> tuple[Tensor, Tensor, Tensor]:
+    """Each patch's correlation, and its lower and its higher variance.
+
+    Level and upright lines are filtered out: rules, stripes and borders say nothing of identity.
+    """
+    fine = smoothing(_FINE_CELLS, band.finest) if band.finest else torch.eye(_FINE_CELLS)
+    band_pass = fine - smoothing(_FINE_CELLS, band.coarsest)
+    a, b = (band_pass @ grids @ band_pass.T for grids in (first, second))
+    aa, bb, ab = (_patch_means(product, band.patch) for product in (a * a, b * b, a * b))
+    return ab / (aa * bb).sqrt().clamp(min=1e-6), aa.minimum(bb), aa.maximum(bb)
 
 
-def grouped(count: int, pairs: np.ndarray) -> np.ndarray:
-    """For each of `count` images, the first image that (P, 2) `pairs` link it with."""
-    firsts = np.arange(count)
-    while True:
-        before = firsts.copy()
-        lowest = firsts[pairs].min(1, initial=count)
-        np.minimum.at(firsts, before[pairs], lowest[:, None])
-        firsts = firsts[firsts]
-        if np.array_equal(firsts, before):
-            return firsts
+def _correlation(first: Tensor, second: Tensor, band: _Band) -> Tensor:
+    """The mean over all patches that are not flat, so that an outline counts no more than grain."""
+    correlations, variances, _ = _patch_statistics(first, second, band)
+    weights = variances / (variances + 0.1)
+    has_none = weights.sum(1) < 0.1  # as in a ramp or a bar code
+    is_equal = (first - second).abs().amax((1, 2)) < _NOISE
+    mean = (correlations * weights).sum(1) / weights.sum(1).clamp(min=1e-6)
+    return torch.where(has_none & is_equal, 1, mean)
+
+
+def _own_grain(first: Tensor, second: Tensor) -> Tensor:
+    """Beside a sharp outline that both have, the share of patches whose grain is equally strong
+    but unrelated, as in photographs of two equal things. A copy keeps its grain, or loses it."""
+    correlations, lower, higher = _patch_statistics(first, second, _GRAIN)
+    is_even = (lower > 0.6 * higher) & (lower > 0.0025)
+    share_outline = (correlations * higher).sum(1) > 0.85 * higher.sum(1)
+    return (is_even & (correlations < 0.3)).float().mean(1) * share_outline
+
+
+def _local_difference(first: Tensor, second: Tensor, sides: Tensor) -> Tensor:
+    """The largest difference in any small patch, relative to its contrast: a crack, or a word."""
+    sharp, shading = smoothing(_FINE_CELLS, 0.7), smoothing(_FINE_CELLS, 4)
+    a, b = ((sharp @ x @ sharp.T - shading @ x @ shading.T)[:, 1:-1, 1:-1] for x in (first, second))
+    a_spread, b_spread = (x.std((1, 2), keepdim=True) + 1e-3 for x in (a, b))
+    gain = (a_spread / b_spread).sqrt()
+    a, b = a / gain, b * gain
+    differences = _patch_means((a - b).square(), 4).sqrt()
+    contrasts = _patch_means((a * a + b * b) / 2, 4).sqrt()
+    # In a tiny image, compression changes whole patches, but it does so everywhere.
+    most_noise = _NOISE * (2 * _FINE_CELLS / sides).clamp(min=1)
+    noise = (_NOISE * differences.median(1).values).clamp(min=_NOISE).minimum(most_noise)
+    return (differences / (contrasts + noise[:, None])).amax(1)
+
+
+def _colour_difference(outer: Tensor, inner: Tensor, boxes: Tensor) -> Tensor:
+    """The largest in any region, apart from brightness. A grey picture matches all colours."""
+    first, second = (
+        resampled(colours - colours.mean(1, keepdim=True), box[:, None], 8).flatten(1)
+        for colours, box in ((outer, boxes), (inner, WHOLE[None]))
+    )
+    have_colour = (first.abs().amax(1) > 1) & (second.abs().amax(1) > 1)
+    return (first - second).abs().amax(1) * have_colour

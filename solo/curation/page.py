@@ -20,17 +20,15 @@ _MOST_ROWS = 20
 
 @dataclass(frozen=True)
 class Found:
-    """Positions among the images. Those from `first_val` on are validation images."""
+    """Positions among the images. Those from `count` on are of `--val`."""
 
+    count: int
+    is_held_out: np.ndarray  # for each image
     duplicates: list[np.ndarray]
-    first_val: int
+    leaks: np.ndarray  # (L, 2): a training image, and its held-out copy
     outliers: np.ndarray
     pick: np.ndarray
     keep: np.ndarray
-
-    @property
-    def leaking(self) -> list[np.ndarray]:
-        return [group for group in self.duplicates if group[-1] >= self.first_val]
 
 
 def write_report(folder: Path, source: Source, found: Found, decoder: Decoder) -> None:
@@ -40,7 +38,7 @@ def write_report(folder: Path, source: Source, found: Found, decoder: Decoder) -
     def tile(index: int, marks_kept: bool) -> Tile:
         path = source.name(index)
         style = "query" if marks_kept and is_kept[index] else ""
-        if index >= found.first_val:
+        if found.is_held_out[index]:
             style = "other"
         return Tile(thumbnail(source, index, decoder), path, PurePath(path).name, style)
 
@@ -52,18 +50,18 @@ def write_report(folder: Path, source: Source, found: Found, decoder: Decoder) -
         more = f" These are the first {_MOST_ROWS} rows." if len(rows) > _MOST_ROWS else ""
         return Gallery(name, title, text + more, tiles)
 
-    within = [group for group in found.duplicates if group[-1] < found.first_val]
+    within = [group for group in found.duplicates if not found.is_held_out[group].any()]
     galleries = [
         sheet(
             "leaks",
             "Copies among the validation images",
-            "Red captions mark validation images. The others are not kept.",
-            _in_rows(group[::-1] for group in found.leaking),
+            "Red captions mark validation and test images. The others are not kept.",
+            _in_rows(found.leaks[:, ::-1]),
         ),
         sheet(
             "duplicates",
             "Near-duplicates",
-            "The framed image of each group is kept.",
+            "The framed images are kept: the best of each group, and of each label in it.",
             _in_rows(within),
         ),
         sheet(
@@ -80,10 +78,10 @@ def write_report(folder: Path, source: Source, found: Found, decoder: Decoder) -
         ),
     ]
     figures = {
-        "Images": found.first_val,
+        "Images": found.count,
         "Groups of near-duplicates": len(found.duplicates),
-        "Groups that leak": len(found.leaking),
-        "Images to train on": len(found.keep),
+        "Images that leak": len(found.leaks),
+        "Images to train on": int((~found.is_held_out[found.keep]).sum()),
     }
     shown = [gallery for gallery in galleries if gallery.rows]
     write_page(

@@ -8,39 +8,61 @@ from torch import Tensor
 
 from solo import rng
 from solo.errors import extra
-from solo.eval.knn import neighbours
+from solo.eval.knn import BlockShape, nearest
 from solo.progress import activity
 
 EXACT_UP_TO = 20_000  # images
+EXACT_ON_A_GPU_UP_TO = 2_000_000
+_CPU = torch.device("cpu")
+_QUERIES_ON_THE_DEVICE = 65_536
 _CELLS_SEARCHED = 8
 _TRAINED_FOR_EACH_CELL = 40
 _CANDIDATES = 3  # for each neighbour
 _AT_A_TIME = 512
 
 
-def library_for(count: int) -> Any:
-    """faiss, if `count` images need it."""
-    if count <= EXACT_UP_TO:
+def library_for(count: int, device: torch.device = _CPU) -> Any:
+    """faiss, if `count` images need it on this device."""
+    most = EXACT_UP_TO if device.type == "cpu" else EXACT_ON_A_GPU_UP_TO
+    if count <= most:
         return None
-    return extra("faiss", "curate", f"Curating more than {EXACT_UP_TO:,} images")
+    return extra("faiss", "curate", f"Curating more than {most:,} images")
 
 
-def nearest_others(feats: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """(N, k) cosines and positions for (N, D) unit vectors, the nearest first."""
+def nearest_others(feats: Tensor, k: int, device: torch.device = _CPU) -> tuple[Tensor, Tensor]:
+    """(N, k) cosines and positions for (N, D) unit vectors, the nearest first.
+
+    All three are on the CPU. The exact search runs on `device`, which holds a block at a time.
+    """
     k = min(k, len(feats) - 1)
-    if library_for(len(feats)):
-        cosines, places = _approximate(feats, k + 1)
+    if faiss := library_for(len(feats), device):
+        cosines, places = _approximate(faiss, feats, k + 1)
     else:
-        cosines, places = neighbours(feats, feats, k + 1, "cosine")
+        cosines, places = _exact(feats, k + 1, device)
     is_itself = places == torch.arange(len(feats))[:, None]
     is_itself[:, -1] |= ~is_itself.any(1)  # among many copies, it may not have been found
     return cosines[~is_itself].view(len(feats), k), places[~is_itself].view(len(feats), k)
 
 
-def _approximate(feats: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def _exact(feats: Tensor, k: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    count = len(feats)
+    bank = [(feats, torch.arange(count))]
+    shape = BlockShape.of(count, count)
+    cosines = torch.empty(count, k)
+    places = torch.empty(count, k, dtype=torch.int64)
+    with activity("Searching for each image's neighbours") as work:
+        for start in range(0, count, _QUERIES_ON_THE_DEVICE):
+            work.detail = f"{start:,} of {count:,}"
+            rows = slice(start, start + _QUERIES_ON_THE_DEVICE)
+            found = nearest(feats[rows].to(device), bank, k, "cosine", shape)
+            cosines[rows] = found.scores.cpu()
+            places[rows] = found.keys.cpu()
+    return cosines, places
+
+
+def _approximate(faiss: Any, feats: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """An inverted file with about √N cells, so the time grows as N^1.5 at most. Its codes of a few
     bits for each number find the candidates, and the embeddings themselves rank those."""
-    faiss = library_for(len(feats))
     count, width = feats.shape
     cells = math.isqrt(count)
     numbers_in_a_code = math.gcd(width, 4 if width >= 256 else 1)

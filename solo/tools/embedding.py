@@ -111,8 +111,14 @@ def _write_npz(
             for start in range(0, len(indexes), _NAMES_AT_A_TIME):
                 part = indexes[start : start + _NAMES_AT_A_TIME].tolist()
                 opened.write(np.array([*map(source.name, part)], text).tobytes())
-        labels = {"labels": source.labels[indexes].astype(np.int64)} if source.labelled else {}
-        for name, value in (labels | about | {"input": json.dumps(about["input"])}).items():
+        columns: dict[str, Any] = {}
+        if source.labelled:
+            columns["labels"] = source.labels[indexes].astype(np.int64)
+        if source.splits:
+            columns |= {"splits": source.splits.codes[indexes], "split_names": source.splits.values}
+        if source.groups is not None:
+            columns["groups"] = source.groups[indexes]
+        for name, value in (columns | about | {"input": json.dumps(about["input"])}).items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as opened:
                 npy.write_array(opened, np.asarray(value), allow_pickle=False)
 

@@ -21,6 +21,10 @@ from solo import checkpoints, files
 from solo.backbones.store import Model
 from solo.config.convert import convert
 from solo.data.sources.arrays import read_npz
+from solo.data.sources.base import Source
+from solo.data.sources.folders import Files, top_folders
+from solo.data.sources.splits import are_splits
+from solo.data.sources.text import Coded
 from solo.errors import ConfigError, DataError
 from solo.files import Place
 from solo.tools.features import Extractor
@@ -102,6 +106,42 @@ class Embeddings:
             table[start : start + len(feats)] = feats
             start += len(feats)
         return table
+
+    def source(self) -> Source:
+        """The embedded images as files, with the classes, splits and groups that they had."""
+        source = Files("", self.paths)
+        with _opened(self.path) as archive:
+            names = archive.namelist()
+            if "labels.npy" in names:
+                source.label_by(self._coded(archive, "labels", "classes"))
+            if "groups.npy" in names:
+                source.groups = self._numbers(archive, "groups")
+            if "splits.npy" in names:
+                source.splits = self._coded(archive, "splits", "split_names")
+            else:
+                source.splits = _splits_in_folders(self.paths)
+        return source
+
+    def _numbers(self, archive: zipfile.ZipFile, name: str) -> np.ndarray:
+        with _array(archive, name) as array:
+            if array.shape != (len(self.paths),) or array.dtype.kind not in "iu":
+                raise ValueError(f"its {name} are not a whole number for each image")
+            return array.read(len(self.paths)).astype(np.int64)
+
+    def _coded(self, archive: zipfile.ZipFile, name: str, names: str) -> Coded:
+        """The array `name` holds positions in the array `names`, or -1 for none."""
+        values = ["", *map(str, _whole(archive, names).ravel().tolist())]
+        codes = self._numbers(archive, name) + 1
+        if not 0 <= codes.min() <= codes.max() < len(values):
+            raise ValueError(f"its {name} do not fit its {names}")
+        return Coded(codes, values).renamed(values)
+
+
+def _splits_in_folders(paths: list[str]) -> Coded | None:
+    """For a file that does not state its splits: the first folders in which its paths differ."""
+    start = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071
+    folders = Coded.of(top_folders([path[start:] for path in paths]))
+    return folders if are_splits(folders.values) else None
 
 
 def open_embeddings(path: Place, model: Model | Extractor, options: dict[str, Any]) -> Embeddings:

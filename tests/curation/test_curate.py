@@ -6,16 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
 from PIL import Image
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 import solo
 from solo.cli import main
-from solo.curation import choosing, copies, search
+from solo.curation import choosing
 from solo.data.sources.locate import open_images
+from tests.curation.test_search import clusters
 from tests.support import photo, saved_backbone
 
 GROUPS = [
@@ -51,12 +48,6 @@ def read(path):
 
 def names(paths):
     return {Path(path).name for path in paths}
-
-
-def clusters(count, size, width=16):
-    generator = torch.Generator().manual_seed(0)
-    centres = torch.randn(count, width, generator=generator).repeat_interleave(size, 0)
-    return F.normalize(centres + 0.1 * torch.randn(centres.shape, generator=generator))
 
 
 def test_the_command_finds_copies_and_changes_no_image(model, photos):
@@ -121,32 +112,6 @@ def test_more_copies_than_neighbours_are_one_group(model, photos):
 def test_mistakes_in_the_flags(model, photos, capsys, flag):
     assert main(["curate", model, photos, "--out=out", flag]) == 2
     assert flag.split("=")[0] in capsys.readouterr().err
-
-
-def test_a_crop_of_a_detailed_picture_is_a_copy_and_another_picture_is_not():
-    noise = np.random.default_rng(0).integers(0, 256, (2, 16, 16), np.uint8)
-    first, other = (Image.fromarray(each).resize((128, 128)) for each in noise)
-    pictures = [first, first.crop((12, 0, 128, 117)), other]
-    pixels = torch.tensor(np.stack([picture.resize((32, 32)) for picture in pictures]))
-    pairs = torch.tensor([[0, 1], [1, 0], [0, 2]])
-    assert copies.are_copies(pixels, pairs, copies.THRESHOLD).tolist() == [True, True, False]
-
-
-def test_groups_are_the_connected_components():
-    pairs = np.random.default_rng(0).integers(0, 300, (200, 2))
-    graph = coo_array((np.ones(200), tuple(pairs.T)), (300, 300))
-    components = connected_components(graph, directed=False)[1]
-    firsts = np.unique(components, return_index=True)[1]
-    assert copies.grouped(300, pairs).tolist() == firsts[components].tolist()
-
-
-def test_the_index_finds_the_exact_neighbours(monkeypatch):
-    feats = clusters(300, 6)
-    exact_cosines, exact = search.nearest_others(feats, 5)
-    monkeypatch.setattr(search, "EXACT_UP_TO", 100)
-    cosines, places = search.nearest_others(feats, 5)
-    assert (places.sort().values == exact.sort().values).float().mean() > 0.98
-    assert (cosines - exact_cosines).abs().mean() < 0.005
 
 
 def test_a_pick_has_an_image_of_each_cluster():
