@@ -2,6 +2,7 @@
 defaults: [../_views/plain]
 pretrained_feature_extractor: null
 data: {fit: center}
+probe: {balance_classes: false}
 optimizer:
   name: sgd
   global_batch_size: 256

@@ -6,7 +6,7 @@ from typing import Any
 
 import solo
 from solo.cli.images import IMAGES
-from solo.cli.models import model_command, model_options
+from solo.cli.models import add_max_skipped, model_command, model_options
 from solo.terminal import say
 
 _TASKS = ("classes", "multilabel", "regression", "retrieval", "segmentation")
@@ -23,8 +23,7 @@ def add_commands(commands: Any) -> None:
     add("--task", choices=_TASKS, help="default: it follows from the targets")
     explanation = "a mask value or class that is neither learned nor scored; may be repeated"
     add("--ignore-label", type=_integer, metavar="N", action="append", help=explanation)
-    explanation = "the largest share of either side's images that may be unreadable (0.1)"
-    add("--max-skipped", type=float, default=0.1, metavar="SHARE", help=explanation)
+    add_max_skipped(parser)
     add("--json", action="store_true", help="print the result as JSON")
     add("--out", metavar="DIR", help="a folder for report.html and the best model with its head")
 

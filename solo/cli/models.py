@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import solo
@@ -21,6 +22,11 @@ _FORMATS = ("timm", "transformers", "onnx", "torchvision", "detectron2", "state_
 def add_imports(parser: Any) -> None:
     explanation = "a Python file or module that registers your own backbone"
     parser.add_argument("--imports", metavar="PY", action="append", default=[], help=explanation)
+
+
+def add_max_skipped(parser: Any) -> None:
+    explanation = "the largest share of either side's images that may be unreadable (0.1)"
+    parser.add_argument("--max-skipped", type=float, default=0.1, metavar="SHARE", help=explanation)
 
 
 def import_extensions(args: argparse.Namespace) -> None:
@@ -78,6 +84,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--val", metavar="IMAGES", required=True, help="the images to classify")
     parser.add_argument("--k", type=int, default=20, help="neighbours that vote (20)")
     parser.add_argument("--temperature", type=float, default=0.07, help="of the votes (0.07)")
+    add_max_skipped(parser)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
     parser = model_command(commands, "embed", _embed, "write the features of images to a file")
@@ -111,13 +118,23 @@ def model_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def _knn(args: argparse.Namespace) -> None:
     options = model_options(args)
+    options["max_skipped"] = args.max_skipped
     found = solo.knn(args.model, args.train, args.val, args.k, args.temperature, **options)
-    say(
-        json.dumps(found, indent=2)
-        if args.json
-        else f"kNN accuracy: {found['acc1']:.2f}% top-1, {found['acc5']:.2f}% top-5 (k = {args.k}, "
+    say(json.dumps(found, indent=2) if args.json else "\n".join(_knn_lines(found)))
+
+
+def _knn_lines(found: dict[str, Any]) -> Iterator[str]:
+    if found["is_uneven"]:
+        yield (
+            f"kNN balanced accuracy: {found['balanced_acc']:.2f}%. Guessing gives "
+            f"{found['chance_balanced_acc']:.2f}%."
+        )
+    yield (
+        f"kNN accuracy: {found['acc1']:.2f}% top-1, {found['acc5']:.2f}% top-5 (k = {found['k']}, "
         f"{found['val_images']} images against {found['train_images']})."
     )
+    yield f"Guessing the largest class gives {found['majority_acc1']:.2f}%."
+    yield from (f"Note: {warning}" for warning in found["warnings"])
 
 
 def _embed(args: argparse.Namespace) -> None:

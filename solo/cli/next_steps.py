@@ -10,6 +10,7 @@ from typing import Any
 
 from solo import files, runs
 from solo.config import Config
+from solo.config import files as config_files
 from solo.config.blocks.data import Data
 from solo.config.fields import AUTO
 
@@ -35,7 +36,10 @@ def next_steps(cfg: Config, folder: Path) -> str:
     own = {"backbone": name} if ":" in name else {}
     model = [run, *(f"--backbone={name}" for name in own.values())]
     model += [f"--imports={entry}" for entry in cfg.imports]
-    tips = _evaluation(cfg, folder, own)
+    outcome = runs.read_summary(folder).get("verdict_outcome")
+    tips = _another_run(folder, outcome) | _evaluation(cfg, folder, own)
+    if outcome == "worse":
+        return "\n".join(["", "Next: do not use this backbone, since it got worse.", *_lines(tips)])
     if isinstance(data.train_path, str) and data.dataset == "custom":
         tips["Embed images"] = [
             "embed",
@@ -48,10 +52,25 @@ def next_steps(cfg: Config, folder: Path) -> str:
     has_onnx = all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript")))
     format, out = ("onnx", "backbone.onnx") if has_onnx else ("state_dict", "backbone.pt")
     tips["Export it"] = ["export", *model, "--format", format, "--out", out]
-    lines = [f"  {label}:\n    {_program()} {shlex.join(words)}" for label, words in tips.items()]
     arguments = ", ".join([repr(run), *(f"{key}={value!r}" for key, value in own.items())])
     load = f"  Use it in Python:\n    backbone = solo.load_backbone({arguments})"
-    return "\n".join(["", "Next:", *lines, load])
+    return "\n".join(["", "Next:", *_lines(tips), load])
+
+
+def _lines(tips: dict[str, list[str]]) -> list[str]:
+    return [f"  {label}:\n    {_program()} {shlex.join(words)}" for label, words in tips.items()]
+
+
+def _another_run(folder: Path, outcome: str | None) -> dict[str, list[str]]:
+    """What to try if the verdict was not that the run has learned."""
+    again = ["pretrain", f"--config={_short(folder / runs.CONFIG)}"]
+    if outcome == "worse":
+        rate = config_files.read(folder / runs.CONFIG)["optimizer"]["lr"]
+        return {"Try a tenth of the learning rate": [*again, f"optimizer.lr={rate / 10:g}"]}
+    if outcome == "too close to call":
+        steps = int(runs.read_summary(folder)["step"])
+        return {"Train four times as long": [*again, f"max_steps={4 * steps}"]}
+    return {}
 
 
 def _evaluation(cfg: Config, folder: Path, own: dict[str, str]) -> dict[str, list[str]]:

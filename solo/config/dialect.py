@@ -111,6 +111,8 @@ def translate(tree: Tree, has_teacher: bool) -> Tree:
     if defaults["optimizer"]["name"] == "lars":
         defaults["optimizer"]["kwargs"] = {"trust_classifier": True}
     defaults["augmentations"] = _views(tree, method)
+    if task_name(method) != PRETRAIN:
+        defaults["probe"] = {"balance_classes": False}
     if has_teacher:
         defaults["momentum"] = {"base_tau": 0.99}
     if "num_large_crops" in data:  # parse_cfg has scaled the learning rates already

@@ -55,6 +55,7 @@ DESCRIPTIVE = (
     "data.label_separator",
     "data.decimal_mark",
     "data.split_column",
+    "data.masks",
     "limit_val_batches",
 )
 # Where its inputs lie. They are compared by what they hold, so they may move.
@@ -68,6 +69,8 @@ _BEFORE_THE_KEY = {
     "nodata": None,
     "fallback": "center",
     "trust_classifier": True,
+    "holdout_fraction": 0.0,
+    "balance_classes": False,
 }
 
 

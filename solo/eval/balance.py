@@ -1,7 +1,5 @@
 """Classes of uneven size: when they count as such, and what follows for losses and scores."""
 
-from typing import Any
-
 import numpy as np
 
 _UNEVEN_ABOVE = 1.5  # the largest class, as a multiple of the smallest
@@ -17,7 +15,13 @@ def class_weights(counts: np.ndarray) -> np.ndarray:
     return counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)
 
 
-def balanced_accuracy(hits: Any, counts: Any) -> float:
-    """The mean accuracy of the classes that have images, in percent, from two (K,) arrays."""
-    hits, counts = np.asarray(hits), np.asarray(counts)
-    return 100 * float(np.mean(hits[counts > 0] / counts[counts > 0]))
+def balanced_accuracy(labels: np.ndarray, hits: np.ndarray) -> float:
+    """The mean of the classes' accuracies, in percent, from whether each image was right."""
+    counts = np.bincount(labels)
+    return 100 * float(np.mean(np.bincount(labels, hits)[counts > 0] / counts[counts > 0]))
+
+
+def guessing(labels: np.ndarray) -> tuple[float, float]:
+    """The accuracy and the balanced accuracy of always naming the largest class, in percent."""
+    counts = np.bincount(labels)
+    return 100 * float(counts.max() / counts.sum()), 100 / int(np.count_nonzero(counts))

@@ -9,7 +9,7 @@ from solo.eval import probe
 
 
 class ProbeGrid(nn.ModuleList):
-    """Called, it is the probe that did best in the last validation."""
+    """Called, it is the probe whose learning rate was chosen at the last validation."""
 
     best = 0
 
@@ -40,26 +40,55 @@ class ClassTally:
         counts = self.class_counts.to(targets.device)
         self.class_counts = counts.index_add(1, targets.clamp(min=0), counted)
 
-    def metrics(self, rates: list[float], like: Tensor) -> tuple[int, dict[str, float]]:
-        """(the best probe, the metrics). Every rank must call this. It uses up what was added."""
-        sums = self.overall.take(like)
-        class_counts = distributed.all_sum(self.class_counts.to(like.device)).cpu()
-        self.class_counts = torch.zeros_like(self.class_counts)
+    def best(self, like: Tensor, balanced: bool) -> int | None:
+        """The most accurate probe, or None if there was no image. It uses up what was added."""
+        sums, class_counts = self._take(like)
+        return _best(sums, class_counts, balanced) if class_counts[-1].any() else None
+
+    def metrics(
+        self, rates: list[float], like: Tensor, chosen: int | None = None
+    ) -> tuple[int, dict[str, float]]:
+        """(the reported probe, the metrics). Every rank must call it. It uses up what was added.
+
+        Args:
+            rates: each probe's learning rate, if there are several.
+            like: a tensor on the model's device.
+            chosen: the probe to report. By default it is the best on these very images.
+        """
+        sums, class_counts = self._take(like)
         if not class_counts[-1].any():
             return 0, {}
         losses, top1, top5 = zip(*map(probe.summary, sums), strict=True)
-        best = max(range(len(sums)), key=lambda i: (top1[i], -round(losses[i], 6)))
-        hits = class_counts[best].tolist()
-        self.per_class = list(zip(hits, class_counts[-1].tolist(), strict=True))
-        accuracies = [100 * hit / count for hit, count in self.per_class if count]
+        best = _best(sums, class_counts, balanced=False) if chosen is None else chosen
+        self.per_class = list(zip(*class_counts[[best, -1]].tolist(), strict=True))
+        balanced = _balanced_accuracies(class_counts)[best]
         metrics = {
             "val_loss": losses[best],
             "val_acc1": top1[best],
             "val_acc5": top5[best],
-            "val_mean_class_acc1": sum(accuracies) / len(accuracies),
+            "val_balanced_acc": balanced,
+            "val_mean_class_acc1": balanced,
         }
         if len(rates) > 1:
             metrics["best_lr"] = rates[best]
             for rate, accuracy in zip(rates, top1, strict=True):
                 metrics[f"val_acc1_lr_{rate:g}"] = accuracy
         return best, metrics
+
+    def _take(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """The sums and the counts of all ranks."""
+        sums = self.overall.take(like)
+        class_counts = distributed.all_sum(self.class_counts.to(like.device)).cpu()
+        self.class_counts = torch.zeros_like(self.class_counts)
+        return sums, class_counts
+
+
+def _balanced_accuracies(class_counts: Tensor) -> list[float]:
+    present = class_counts[:, class_counts[-1] > 0].double()
+    return (100 * present[:-1] / present[-1]).mean(1).tolist()
+
+
+def _best(sums: Tensor, class_counts: Tensor, balanced: bool) -> int:
+    losses, top1, _ = zip(*map(probe.summary, sums), strict=True)
+    accuracies = _balanced_accuracies(class_counts) if balanced else top1
+    return max(range(len(sums)), key=lambda i: (round(accuracies[i], 9), -round(losses[i], 6)))

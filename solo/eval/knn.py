@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from solo.eval.probe import hits
+from solo.eval.probe import hits_of_each
 from solo.nn import full_precision
 
 # Compared at a time: 64 MiB of similarities.
@@ -167,9 +167,22 @@ def knn_hits(
     """The numbers of top-1 and top-5 hits of (M, D) `queries` against the (N, D) `bank`."""
     if not len(queries):
         return labels.new_zeros(2)
+    return knn_hits_of_each(bank, bank_labels, queries, labels, k, temperature, distance).sum(1)
+
+
+def knn_hits_of_each(
+    bank: Tensor,
+    bank_labels: Tensor,
+    queries: Tensor,
+    labels: Tensor,
+    k: int = 20,
+    temperature: float = 0.07,
+    distance: str = "cosine",
+) -> Tensor:
+    """(2, M): whether each of the queries of `knn_hits` is a top-1 hit, and a top-5 hit."""
     shape = BlockShape.of(len(queries), len(bank))
     found = nearest(queries, [(bank, bank_labels)], min(k, len(bank)), distance, shape)
-    return voted_hits(vote_weights(found.scores, temperature, distance), found.keys, labels)
+    return voted_hits_of_each(vote_weights(found.scores, temperature, distance), found.keys, labels)
 
 
 def vote_weights(scores: Tensor, temperature: float = 0.07, distance: str = "cosine") -> Tensor:
@@ -189,14 +202,19 @@ def class_votes(weights: Tensor, voters: Tensor, classes: int) -> Tensor:
 
 
 def voted_hits(weights: Tensor, voters: Tensor, labels: Tensor) -> Tensor:
-    """Top-1 and top-5 hits of (M,) `labels`, from their neighbours' (M, k) weights and labels."""
+    """The numbers of top-1 and top-5 hits in `voted_hits_of_each`."""
+    return voted_hits_of_each(weights, voters, labels).sum(1)
+
+
+def voted_hits_of_each(weights: Tensor, voters: Tensor, labels: Tensor) -> Tensor:
+    """(2, M) top-1 and top-5 hits of `labels`, from their neighbours' (M, k) weights and labels."""
     classes = int(max(voters.max(), labels.max())) + 1
-    total = labels.new_zeros(2)
+    parts = []
     for start in range(0, len(labels), _QUERIES):
         rows = slice(start, start + _QUERIES)
         votes = class_votes(weights[rows], voters[rows], classes)
-        total += hits(votes.masked_fill_(votes == 0, -torch.inf), labels[rows])
-    return total
+        parts.append(hits_of_each(votes.masked_fill_(votes == 0, -torch.inf), labels[rows]))
+    return torch.cat(parts, dim=1)
 
 
 def knn_accuracy(

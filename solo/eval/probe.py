@@ -25,13 +25,18 @@ class Probe(nn.Linear):
 
 
 def hits(scores: Tensor, targets: Tensor) -> Tensor:
-    """How many of the (N,) targets have the highest of their (N, K) scores, and one of the five
+    """The numbers of top-1 and top-5 hits."""
+    return hits_of_each(scores, targets).sum(1)
+
+
+def hits_of_each(scores: Tensor, targets: Tensor) -> Tensor:
+    """(2, N): whether each target has the highest of its (N, K) scores, and one of the five
     highest. Of equal scores the lower class comes first, on any device."""
     own = scores.gather(1, targets.clamp(min=0)[:, None])
     earlier = torch.arange(scores.shape[1], device=scores.device) < targets[:, None]
     place = ((scores > own) | ((scores == own) & earlier)).sum(1)
     counts = (targets != NO_LABEL) & (own[:, 0] > -torch.inf)
-    return torch.stack([((place < k) & counts).sum() for k in (1, 5)])
+    return torch.stack([(place < k) & counts for k in (1, 5)])
 
 
 def tally(logits: Tensor, targets: Tensor) -> Tensor:

@@ -3,13 +3,16 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from solo import distributed
+from solo.batch import NO_LABEL
 from solo.config.schema import KNN
 from solo.eval import knn as search
 from solo.eval import probe
+from solo.eval.balance import balanced_accuracy
 from solo.eval.bank import FeatureBank
 
 _LABEL_BYTES = 8
@@ -59,6 +62,9 @@ class Validation:
         self.bank = FeatureBank()
         self.queries = FeatureBank()
         self.leaves_one_out = False  # the queries are their own bank
+        # Whether kNN was right on each labelled query of this rank, in the last validation.
+        self.knn_hits = np.zeros(0, bool)
+        self._probe_hits: list[Tensor] = []  # for each batch, its labels and its top-1 hits
 
     def reserve(self, train_images: int, val_images: int, batch_size: int) -> None:
         """Say how many images all ranks will see together, so that each allocates its share in
@@ -74,6 +80,7 @@ class Validation:
         """Rows without a label are not counted."""
         if logits is not None:
             self.tally.add(probe.tally(logits.detach(), targets))
+            self._probe_hits.append(torch.stack([targets, logits.argmax(1) == targets]))
         if self.knn.enabled:
             self.queries.add(feats, targets)
         if self.leaves_one_out:
@@ -88,11 +95,18 @@ class Validation:
         sums = self.tally.take(like)
         if sums[-1]:
             metrics |= zip(("val_loss", "val_acc1", "val_acc5"), probe.summary(sums), strict=True)
+            metrics["val_balanced_acc"] = self._balanced_accuracy()
+        self._probe_hits = []
         if self.knn.enabled:
             metrics |= self._knn_metrics(like)
             self.bank.clear()
             self.queries.clear()
         return metrics
+
+    def _balanced_accuracy(self) -> float:
+        own = torch.cat(self._probe_hits, dim=1).cpu() if self._probe_hits else torch.zeros(2, 0)
+        labels, hits = np.concatenate(distributed.gather_objects(own.long().numpy()), axis=1)
+        return balanced_accuracy(labels[labels != NO_LABEL], hits[labels != NO_LABEL])
 
     def _knn_metrics(self, like: Tensor) -> dict[str, float]:
         """Every rank looks for all queries in its share of the bank, and the top k are merged."""
@@ -105,8 +119,9 @@ class Validation:
         k = min(self.knn.k + self.leaves_one_out, bank_rows)
         distance = self.knn.distance_func
         shape = search.BlockShape.of(query_rows, bank_rows)
-        hits = torch.zeros(2, dtype=torch.int64, device=like.device)
-        for queries, labels in self._all_queries(shape.queries, int(counts[:, 1].max()), like):
+        results = []  # (3, queries): the labels, and the top-1 and top-5 hits
+        owners = []
+        for queries, labels, owner in self._all_queries(shape.queries, counts[:, 1].cpu(), like):
             own = search.nearest(queries, self.bank, k, distance, shape)
             scores = distributed.gather(own.scores).chunk(ranks)
             voters = distributed.gather(own.keys).chunk(ranks)
@@ -114,19 +129,30 @@ class Validation:
             if self.leaves_one_out:
                 found = search.without_self(found, labels)
             weights = search.vote_weights(found.scores, self.knn.temperature, distance)
-            hits += search.voted_hits(weights, found.keys, labels)
-        top1, top5 = hits.tolist()
-        return {"val_knn_acc1": 100 * top1 / query_rows, "val_knn_acc5": 100 * top5 / query_rows}
+            hits = search.voted_hits_of_each(weights, found.keys, labels)
+            results.append(torch.cat([labels[None], hits]))
+            owners.append(owner)
+        classes, top1, top5 = torch.cat(results, dim=1).cpu().numpy()
+        self.knn_hits = top1[np.concatenate(owners) == distributed.rank()].astype(bool)
+        return {
+            "val_knn_acc1": 100 * int(top1.sum()) / query_rows,
+            "val_knn_acc5": 100 * int(top5.sum()) / query_rows,
+            "val_knn_balanced_acc": balanced_accuracy(classes, top1),
+        }
 
     def _all_queries(
-        self, block_size: int, largest_share: int, like: Tensor
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """The labelled queries of all ranks, about `block_size` at a time."""
+        self, block_size: int, shares: Tensor, like: Tensor
+    ) -> Iterator[tuple[Tensor, Tensor, np.ndarray]]:
+        """The labelled queries of all ranks, about `block_size` at a time, with each one's rank.
+
+        `shares` has the number of queries on each rank.
+        """
         size = max(1, block_size // distributed.world_size())
         dtype = torch.promote_types(like.dtype, torch.float32)
         empty = torch.empty((0, self.width), dtype=dtype, device=like.device)
         own_blocks = search.blocks(self.queries, size, empty)
-        for _ in range(math.ceil(largest_share / size)):
+        for done in range(0, int(shares.max()), size):
             feats, labels = next(own_blocks, (empty, empty[:, 0].long()))
             feats = feats[: len(labels)]
-            yield distributed.gather_uneven(feats), distributed.gather_uneven(labels)
+            owners = np.repeat(np.arange(len(shares)), (shares - done).clamp(0, size).numpy())
+            yield distributed.gather_uneven(feats), distributed.gather_uneven(labels), owners

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from solo import files, outputs
-from solo.backbones.spec import Stored
 from solo.backbones.store import Model
 from solo.data.guard import (
     MAX_SKIPPED,
@@ -117,6 +116,7 @@ def evaluate(
             skipped_train_images=len(training) - len(problem.train),
             skipped_val_images=len(validation) - len(problem.val),
             data={side: source.description.as_json() for side, source in listed.items()},
+            inputs={name: extractor.input.as_json() for name, extractor in extractors.items()},
         )
         if output:
             best = next(each for each in candidates if each.name == evaluation.best)
@@ -278,8 +278,7 @@ def _write(folder: Path, evaluation: Evaluation, task: Task, best: _Candidate) -
     extractor = best.extractor
     head = best.head or task.fit(best.features, np.arange(len(task.train)))
     described = replace(task.outputs(extractor), fit=extractor.fit, tile_size=extractor.tile_size)
-    backbone = Stored(extractor.spec, dict(extractor.net.state_dict()))
-    save_predictor(folder / "best", backbone, Predictor(head, described))
+    save_predictor(folder / "best", extractor.stored(), Predictor(head, described))
     trained_on(best.name).save(folder / "best")
     files.write_json(folder / page.RESULTS, {"format_version": 1, **evaluation.as_json()})
     page.write_report(folder, evaluation, task, task.findings(best.features, head), extractor)

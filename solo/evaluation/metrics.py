@@ -83,7 +83,8 @@ def of_labels(jackknife: Jackknife, truth: np.ndarray, scores: np.ndarray) -> Sc
         true = positives.cumsum(1)
         false = at_least.cumsum(1)
         precision = true / np.maximum(true + false, 1)
-        precisions.append(ratio((positives * precision).sum(1), true[:, -1]))
+        has_negatives = false[:, -1] > 0  # without any, every ranking would be perfect
+        precisions.append(ratio((positives * precision).sum(1), true[:, -1] * has_negatives))
         wrong_pairs = (positives * (false + above.cumsum(1))).sum(1) / 2
         areas.append(1 - ratio(wrong_pairs, true[:, -1] * false[:, -1]))
     return {

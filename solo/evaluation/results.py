@@ -51,6 +51,7 @@ class Evaluation:
     skipped_train_images: int = 0  # because they cannot be read
     skipped_val_images: int = 0
     data: dict[str, Any] = field(default_factory=dict)  # how each side was read
+    inputs: dict[str, Any] = field(default_factory=dict)  # what each model saw of an image
 
     @property
     def models(self) -> list[str]:
@@ -92,6 +93,7 @@ class Evaluation:
             "skipped_val_images": self.skipped_val_images,
             "guessing": {metric.name: round(v, 6) for metric, v in self.guessing.items()},
             "data": self.data,
+            "inputs": self.inputs,
             "draws": self.draws,
             "warnings": self.warnings,
         }

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from timm.data import Mixup
@@ -18,7 +19,8 @@ from solo.config.auto import Length
 from solo.config.blocks.probe import Probe as Protocol
 from solo.config.load import ConfigSource
 from solo.config.registry import Needs
-from solo.errors import ConfigError
+from solo.errors import ConfigError, log
+from solo.eval.balance import class_weights, is_uneven
 from solo.eval.classes import ClassTally, ProbeGrid
 from solo.eval.probe import tally
 from solo.eval.protocols import new_norm, new_probe, probe_inputs
@@ -48,15 +50,22 @@ class LinearModel(BaseMethod):
     """A linear classifier on a frozen backbone in eval mode, unless `finetune` is set.
 
     The `probe` block says what it reads. With `optimizer.lr_grid` there is one for each learning
-    rate, and the best stands for all.
+    rate, and the best stands for all. To find the best, each has a twin that does not learn from
+    some of the training images, and is scored on those.
 
     `LinearModel(cfg)`, or as in solo-learn `LinearModel(backbone, cfg, loss_func, mixup_func)`.
     """
 
     method_name = "linear"
-    defaults = {"augmentations": "crop_and_flip"}
+    defaults = {
+        "augmentations": "crop_and_flip",
+        "probe": {"holdout_fraction": 0.2, "balance_classes": True},
+    }
     needs = Needs(labels=True)
     online_probe = False
+
+    class_weights: Tensor | None  # (classes,) in the loss
+    held_out: Tensor | None  # for each training image, whether the twins must not learn from it
 
     def __init__(
         self,
@@ -93,20 +102,44 @@ class LinearModel(BaseMethod):
                 inputs = probe_inputs(adapter_for(self.backbone), image, self.cfg.probe)
             self.features_dim = inputs.shape[-1]
         self.probe_norm = new_norm(self.features_dim, self.cfg.probe)
+        self.register_buffer("class_weights", None, persistent=False)
+        self.register_buffer("held_out", None, persistent=False)
+        self._twins_share = 1.0  # of the training images
+        self._has_warned = False
 
     def _probe(self, classes: int) -> nn.Module:
         count = len(self._rates()) or 1
-        self.probes: list[nn.Module] = []
-        for _ in range(count):
-            with rng.seeded(self.cfg.seed, "probe"):  # each starts as it would alone
-                self.probes.append(new_probe(self.features_dim, classes, self.cfg.probe))
+        has_twins = count > 1 and self.cfg.probe.holdout_fraction > 0
+        self.probes = [self._new_probe(classes) for _ in range(count)]
+        self.twins = [self._new_probe(classes) for _ in range(count if has_twins else 0)]
         self.tally = ClassTally(count, classes)
-        return ProbeGrid(self.probes) if count > 1 else self.probes[0]
+        self.twins_tally = ClassTally(count, classes)
+        return ProbeGrid([*self.probes, *self.twins]) if count > 1 else self.probes[0]
+
+    def _new_probe(self, classes: int) -> nn.Module:
+        with rng.seeded(self.cfg.seed, "probe"):  # each starts as it would alone
+            return new_probe(self.features_dim, classes, self.cfg.probe)
+
+    def set_training_labels(self, labels: np.ndarray, held: np.ndarray) -> None:
+        """Tell the model about the whole training set, before it is moved to its device.
+
+        Args:
+            labels: each training image's class.
+            held: the positions of the images on which the learning rate is chosen.
+        """
+        counts = np.bincount(labels[labels != NO_LABEL], minlength=self.tally.classes)
+        if self.cfg.probe.balance_classes and is_uneven(counts):
+            self.class_weights = torch.from_numpy(class_weights(counts)).float()
+        if self.twins:
+            self.held_out = torch.zeros(len(labels), dtype=torch.bool)
+            self.held_out[held] = True
+            self._twins_share = 1 - len(held) / len(labels)
 
     def set_length(self, length: Length, final: bool = True) -> None:
         super().set_length(length, final)
-        for probe, rate in zip(self.probes, self._rates(), strict=False):
-            self.scale_rate(probe, rate / self.cfg.optimizer.lr)
+        for probes in (self.probes, self.twins):
+            for probe, rate in zip(probes, self._rates(), strict=False):
+                self.scale_rate(probe, rate / self.cfg.optimizer.lr)
 
     def _rates(self) -> list[float]:
         return self.cfg.optimizer.lr_grid or []
@@ -158,23 +191,37 @@ class LinearModel(BaseMethod):
         best = getattr(self.classifier, "best", 0)
         each = [probe(joined) for probe in self.probes]
         losses = [self._loss(logits, wanted) for logits in each]
+        if self.twins:
+            shares = self._shares_for_twins(batch)
+            losses += [self._loss(twin(joined), wanted, shares) for twin in self.twins]
         sums = None if self.mixup_func else tally(each[best].detach(), wanted)
         self._pending = torch.stack(losses).sum(), sums
         return Output(losses[best], [_vectors(inputs) for inputs in feats])
 
-    def _loss(self, logits: Tensor, wanted: Tensor) -> Tensor:
+    def _shares_for_twins(self, batch: Batch) -> Tensor | None:
+        """How much each row counts in the twins' loss."""
+        if self.held_out is None:
+            return None
+        held = self.held_out[batch.indexes]
+        if self.mixup_func:  # each image is mixed with its neighbour
+            held = held.view(-1, 2).any(1, keepdim=True).expand(-1, 2).flatten()
+        return (~held).repeat(len(batch.views)) / self._twins_share
+
+    def _loss(self, logits: Tensor, wanted: Tensor, shares: Tensor | None = None) -> Tensor:
         if self.loss_func:
             return self.loss_func(logits, wanted)
         if self.mixup_func:  # its targets are smoothed already
-            return F.cross_entropy(logits, wanted.to(logits.dtype))
-        losses = F.cross_entropy(
-            logits,
-            wanted,
-            reduction="none",
-            label_smoothing=self.cfg.label_smoothing,
-            ignore_index=NO_LABEL,
-        )
-        return losses.mean()
+            wanted = wanted.to(logits.dtype)
+            losses = F.cross_entropy(logits, wanted, reduction="none")
+        else:
+            smoothing = self.cfg.label_smoothing
+            losses = F.cross_entropy(
+                logits, wanted, reduction="none", label_smoothing=smoothing, ignore_index=NO_LABEL
+            )
+        if self.class_weights is not None:
+            weights = self.class_weights.to(losses.dtype)
+            losses = losses * ((wanted * weights).sum(1) if self.mixup_func else weights[wanted])
+        return (losses if shares is None else losses * shares).mean()
 
     def _mixed(self, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """timm mixes a batch with its reverse. Reordered so that this pairs neighbours, and with
@@ -198,8 +245,27 @@ class LinearModel(BaseMethod):
         inputs = self._normalised(feats)
         self.tally.add([probe(inputs) for probe in self.probes], targets)
 
+    def held_out_step(self, batch: Batch) -> None:
+        """Score the twins on training images that they have not learned from."""
+        inputs = self._normalised(self.encode(batch.views)[0])
+        self.twins_tally.add([twin(inputs) for twin in self.twins], batch.targets)
+
+    def _chosen(self, like: Tensor) -> int | None:
+        """The probe to report, or None if the validation images have to decide."""
+        rates = self._rates()
+        if self.held_out is not None:
+            best = self.twins_tally.best(like, balanced=self.class_weights is not None)
+            return rates.index(self.cfg.optimizer.lr) if best is None else best
+        if self.twins and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "Outside `solo linear`, the learning rate is chosen on the validation images, so "
+                "their accuracy is optimistic. Give one optimizer.lr to avoid that."
+            )
+        return None
+
     def _validated_metrics(self, like: Tensor) -> dict[str, float]:
-        best, metrics = self.tally.metrics(self._rates(), like)
+        best, metrics = self.tally.metrics(self._rates(), like, self._chosen(like))
         if isinstance(self.classifier, ProbeGrid):
             self.classifier.best = best
         return metrics | super()._validated_metrics(like)

@@ -15,6 +15,7 @@ from solo.reports.galleries import Gallery, galleries
 from solo.reports.rendering import write_page
 from solo.reports.run import Run
 from solo.reports.sample import Sample
+from solo.reports.verdict import Verdict
 
 _MAIN_CURVES = {
     "train_loss": "Loss",
@@ -64,13 +65,15 @@ def write_run_report(
     source: Source | None = None,
     device: str = "auto",
     backbone: Any = None,
-) -> list[Gallery]:
+) -> tuple[Verdict, list[Gallery]]:
     """`backbone` is the user's own network, or its MODULE:FUNCTION, if the run trained one."""
-    with _page(path) as output:
-        return _write_run_report(Run.read(folder), output, source, device, backbone)
+    with page_file(path) as output:
+        run = Run.read(folder)
+        drawn = _write_run_report(run, output, source, device, backbone)
+    return run.verdict, drawn
 
 
-def _page(path: Path) -> AbstractContextManager[outputs.Output]:
+def page_file(path: Path) -> AbstractContextManager[outputs.Output]:
     return outputs.file(path, "solo report", unrecorded=_is_a_runs_own_page)
 
 
@@ -121,7 +124,7 @@ def write_comparison(folders: list[Path], path: Path) -> None:
     differing = {key: row for key, row in rows.items() if len(set(map(repr, row))) > 1}
     compared = [name for name in _COMPARED if any(name in run.curves for run in each)]
     title = f"{len(each)} run{'s' * (len(each) > 1)} compared"
-    with _page(path) as output:
+    with page_file(path) as output:
         _write(output.draft, each, title=title, differing=differing, compared=compared)
 
 

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from solo import runs
 from solo.backbones.spec import is_own
@@ -16,33 +14,7 @@ from solo.config.schema import Config
 from solo.config.tasks import TASKS, task_name
 from solo.errors import DataError
 from solo.reports.charts import Curve
-from solo.tools.intervals import paired_change, unpaired_change
-
-_UNKNOWN_IMAGES = 100  # release 0.1.0 did not store how many validation images there were
-
-
-class Measure(NamedTuple):
-    """A percentage before and after training."""
-
-    name: str
-    explanation: str
-    before: float | None
-    after: float
-    margin: float = 0.0  # half the 95% interval of the change, in points
-
-    @classmethod
-    def of_hits(
-        cls, name: str, explanation: str, before: np.ndarray, after: np.ndarray
-    ) -> "Measure":
-        """From whether each image was right, before and after."""
-        change = paired_change(before, after)
-        margin = 100 * (change.high - change.value)
-        return cls(name, explanation, 100 * float(before.mean()), 100 * float(after.mean()), margin)
-
-
-class Verdict(NamedTuple):
-    tone: str  # good, bad or open
-    text: str
+from solo.reports.verdict import Measure, Verdict, of_classifier
 
 
 @dataclass
@@ -55,20 +27,19 @@ class Run:
     measures: list[Measure] = field(default_factory=list)
 
     @classmethod
-    def read(cls, folder: Path) -> "Run":
+    def read(cls, folder: Path, summary: dict[str, Any] | None = None) -> "Run":
+        """`summary` stands for a summary.json that is about to be written."""
         tree = files.read(folder / runs.CONFIG)
         if not isinstance(tree, dict):
             raise DataError(f"{folder / runs.CONFIG} is not a run's config.")
         text = (folder / runs.CONFIG).read_text("utf-8-sig", "replace")
-        run = cls(folder, text, tree, runs.read_curves(folder), runs.read_summary(folder))
+        run = cls(
+            folder, text, tree, runs.read_curves(folder), summary or runs.read_summary(folder)
+        )
         before = run.summary.get("initial_val_knn_acc1")
         after = run.last("val_knn_acc1")
         if after is not None:
-            images = run.summary.get("val_images", _UNKNOWN_IMAGES)
-            change = unpaired_change((before or 0) / 100, after / 100, images)
-            margin = 100 * (change.high - change.value)
-            where = "on the validation images"
-            run.measures.append(Measure("kNN accuracy", where, before, after, margin))
+            run.measures.append(Measure.of_validation(run.summary, after))
             run.curves["val_knn_acc1"][:0] = [] if before is None else [(0, before)]
         return run
 
@@ -99,21 +70,18 @@ class Run:
     def verdict(self) -> Verdict:
         step = f"{self.last('step') or 0:,.0f}"
         if not self.summary:
-            return Verdict("open", f"This run has not finished. It has reached step {step}.")
+            return Verdict(
+                "not measured", f"This run has not finished. It has reached step {step}."
+            )
         if any("have collapsed" in warning for warning in self.warnings):
-            return Verdict("bad", "The features have collapsed, so this run did not learn.")
+            return Verdict("worse", "The features have collapsed, so this run did not learn.")
         if self.trains_classifier and (accuracy := self.last("val_acc1")) is not None:
-            return Verdict("good", f"The classifier is right on {accuracy:.1f}% of the images.")
-        for name, _, before, after, margin in self.measures:
-            if before is not None:
-                change = f"from {before:.1f}% to {after:.1f}%"
-                if after - before > margin:
-                    return Verdict("good", f"It learned: {name} rose {change}.")
-                if before - after > margin:
-                    return Verdict("bad", f"It got worse: {name} fell {change}.")
-                return Verdict(
-                    "open",
-                    f"Too close to call: {name} went {change}, and chance alone could move it by "
-                    f"{margin:.1f} points.",
-                )
-        return Verdict("open", f"It ran {step} steps. Nothing was measured before and after.")
+            return of_classifier(self.summary, accuracy)
+        for measure in self.measures:
+            if measure.before is not None:
+                return measure.verdict()
+        if "verdict" in self.summary:  # from the sample that the run's own report measured
+            return Verdict(self.summary["verdict_outcome"], self.summary["verdict"])
+        return Verdict(
+            "not measured", f"It ran {step} steps. Nothing was measured before and after."
+        )

@@ -19,9 +19,12 @@ from solo.config.schema import frozen
 from solo.data import skipping
 from solo.data.augment.views import Augmented
 from solo.data.order import eval_jobs
-from solo.data.sources.base import Source
+from solo.data.provenance import trained_on
+from solo.data.sources import identity
+from solo.data.sources.base import Source, Subset
 from solo.eval.knn import class_votes, neighbours, vote_weights
-from solo.reports.run import Measure, Run
+from solo.reports.run import Run
+from solo.reports.verdict import Measure
 from solo.tools.features import Extractor
 from solo.tools.pictures import Display
 
@@ -111,12 +114,7 @@ class Sample:
         if len(self.nets) < 2:
             return []
         size = len(self.items)
-        found = []
-        labels = torch.tensor([item.label for item in self.items])
-        if not self.run.measures and (labels != NO_LABEL).all():
-            after, before = (self._knn_hits(labels, net) for net in (0, 1))
-            where = f"among {size} training images; knn_eval.enabled measures it in full"
-            found.append(Measure.of_hits("kNN accuracy in a sample", where, before, after))
+        found = [] if self.run.measures else self._knn()
         if self.cfg.augmentations[0].transform:
             return found
         views = torch.cat([self._seen(views[0]) for views in self.views(size, entries=1)], dim=1)
@@ -127,7 +125,21 @@ class Sample:
         what = f"augmented views that find their own image among {size}; needs no labels"
         return [*found, Measure.of_hits("view matching", what, before, after)]
 
-    def _knn_hits(self, labels: Tensor, net: int) -> np.ndarray:
-        cosines, places = self.nearest(_VOTERS, net)
-        votes = class_votes(vote_weights(cosines), labels[places], int(labels.max()) + 1)
-        return (votes.argmax(1) == labels).numpy()
+    def _knn(self) -> list[Measure]:
+        """Each image is classified by the others, apart from its copies and its own group."""
+        sample = Subset(self.source, self.indexes)
+        seen = trained_on(self.run.folder)
+        if (sample.labels == NO_LABEL).any() or len(seen.labelled) or seen.has_unlisted_labels:
+            return []
+        units = identity.units(sample)
+        if len(np.unique(units)) < 2:
+            return []
+        labels = torch.from_numpy(sample.labels).long()
+        is_own = torch.from_numpy(units[:, None] == units)
+        hits = []
+        for feats in self.feats:
+            cosines = (feats @ feats.T).masked_fill_(is_own, -math.inf)
+            nearest, places = cosines.topk(min(_VOTERS, len(labels) - 1))
+            votes = class_votes(vote_weights(nearest), labels[places], int(labels.max()) + 1)
+            hits.append((votes.argmax(1) == labels).numpy())
+        return [Measure.of_sample(sample, units, before=hits[1], after=hits[0])]

@@ -59,7 +59,7 @@ def stored_error(folder: Path, point: str) -> str | None:
 def check_folder(folder: Path) -> None:
     """Raise, before any point runs, if the results or the report could not be written."""
     if folder.is_dir():
-        from solo.reports.page import _page as page_file
+        from solo.reports.page import page_file
 
         with _results_file(folder), page_file(folder / runs.REPORT):
             pass

@@ -37,6 +37,12 @@ class Jackknife:
         counts = np.bincount(self.blocks[rows] * size + bins, minlength=self.count * size)
         return _left_out(counts.reshape(self.count, size))
 
+    def balanced_step(self, labels: np.ndarray) -> float:
+        """How far one group can move the balanced accuracy of these classes. See `Estimate`."""
+        pairs = np.unique(np.stack([labels, self.groups]), axis=1)
+        groups_of_each = np.unique(pairs[0], return_counts=True)[1]
+        return float(np.sqrt(np.mean(1 / groups_of_each**2)) / len(groups_of_each))
+
 
 def _left_out(by_block: np.ndarray) -> np.ndarray:
     total = by_block.sum(0, keepdims=True)
@@ -114,11 +120,38 @@ def t_quantile(degrees_of_freedom: float) -> float:
     return math.sqrt(freedom) * math.tan(np.interp(0.95, mass / mass[-1], edges[1:]))
 
 
-def paired_change(before: np.ndarray, after: np.ndarray) -> Interval:
-    """The change of an accuracy, as a share, from whether each image was right at both times."""
-    jackknife = Jackknife(np.arange(len(before)))
-    gains = jackknife.sums(after.astype(float) - before) / jackknife.sums(np.ones(len(before)))
-    return Estimate.of(gains[None], step=1 / len(before)).difference_interval()
+def paired_change(
+    before: np.ndarray,
+    after: np.ndarray,
+    groups: np.ndarray | None = None,
+    classes: np.ndarray | None = None,
+) -> Interval:
+    """The change of an accuracy, as a share, from whether each image was right at both times.
+
+    Args:
+        before: (N,) booleans.
+        after: the same, of the same images.
+        groups: (N,) numbers. The images of one group count as one observation.
+        classes: (N,) labels, for the change of the balanced accuracy.
+    """
+    jackknife = Jackknife(np.arange(len(before)) if groups is None else groups)
+    labels = np.zeros(len(before), int) if classes is None else classes
+    size = int(labels.max()) + 1
+    won, lost, images = (
+        jackknife.histogram(rows, labels[rows], size)
+        for rows in (after > before, after < before, np.ones(len(labels), bool))
+    )
+    gains = ((won - lost) / np.maximum(images, 1)).sum(1) / np.maximum((images > 0).sum(1), 1)
+    return Estimate.of(gains[None], jackknife.balanced_step(labels)).difference_interval()
+
+
+def balanced_interval(hits: np.ndarray, images: np.ndarray) -> Interval:
+    """A balanced accuracy, as a share, from each class's numbers of hits and of images."""
+    hits, images = hits[images > 0], images[images > 0]
+    shares = hits / images
+    variance = np.sum(shares * (1 - shares) / np.maximum(images - 1, 1)) / len(images) ** 2
+    step = float(np.sqrt(np.mean(1 / images**2)) / len(images))
+    return Estimate(shares.mean(), variance, max(images.sum() - 1, 1), step).score_interval()
 
 
 def unpaired_change(before: float, after: float, images: int) -> Interval:

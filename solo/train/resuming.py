@@ -194,6 +194,7 @@ def forget_incomparable_metrics(checkpoint: Checkpoint, manifest: Manifest) -> N
         return
     for name in outdated:
         del latest[name]
+    checkpoint["history"] |= {"initial_outcomes": "", "scorecard": {}}
     log.warning(
         f"Since this run stopped at step {checkpoint['global_step']}, {change} have changed. "
         "Validation metrics from before and after that step are not comparable, so the summary "

@@ -119,7 +119,7 @@ def evaluated(images, *overrides):
     config |= {"pretrained_feature_extractor": model, "max_steps": 6, "log_every_n_steps": 1}
     config |= {"optimizer": {"global_batch_size": 32}}
     config |= {"augmentations": [{"rrc": {"enabled": False}}], "accelerator": "cpu"}
-    run = solo.linear(config, overrides)
+    run = solo.linear(config, ["data.fit=center", *overrides])
     return run, json.loads((run / "summary.json").read_text())
 
 
@@ -130,8 +130,7 @@ def test_each_rate_of_the_grid_trains_as_it_would_alone(images):
         ours = checkpoint(run)["state_dict"][f"classifier.{number}.weight"]
         torch.testing.assert_close(ours, checkpoint(alone)["state_dict"]["classifier.weight"])
         assert summary[f"val_acc1_lr_{rate:g}"] == its["val_acc1"]
-    each = [summary[f"val_acc1_lr_{rate:g}"] for rate in (1e-7, 30)]
-    assert summary["val_acc1"] == max(each) == summary[f"val_acc1_lr_{summary['best_lr']:g}"]
+    assert summary["val_acc1"] == summary[f"val_acc1_lr_{summary['best_lr']:g}"]
 
 
 def test_the_best_rate_stands_for_all():

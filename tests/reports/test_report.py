@@ -117,7 +117,7 @@ def test_the_network_before_training_is_the_one_that_the_run_began_with(images):
     ("changes", "verdict"),
     [
         ({"initial_val_knn_acc1": -5}, "It learned"),
-        ({"initial_val_knn_acc1": 105, "val_images": 5000}, "It got worse"),
+        ({"initial_val_knn_acc1": 105, "val_images": 5000, "val_knn_change": None}, "It got worse"),
         ({"initial_val_knn_acc1": 95}, "Too close to call"),  # on 11 images
         (
             {"initial_val_knn_acc1": -5, "warnings": ["The features have collapsed"]},

@@ -1,9 +1,9 @@
 """The `probe` block: the protocol of a linear evaluation."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from solo.config.fields import NonNegative, Repeats
+from solo.config.fields import NonNegative, Range, Repeats
 from solo.config.freezing import Block
 
 
@@ -22,3 +22,10 @@ class Probe(Block):
     attentive: bool = False
     # The standard deviation of the classifier's initial weights. With 0 they start at zero.
     init_std: NonNegative = 0.0
+    # The fraction of the training images on which one of several learning rates
+    # [is chosen](linear.md#the-learning-rate). `solo linear` has 0.2. With 0, as in the papers'
+    # recipes, it is chosen on the validation images.
+    holdout_fraction: Annotated[float, Range(0, 0.5)] = 0.0
+    # Weigh the loss so that [uneven classes](linear.md#uneven-classes) count alike. `solo linear`
+    # has true, and the papers' recipes false.
+    balance_classes: bool = False

@@ -251,9 +251,3 @@ def _in_threads(work: Callable[[int], object], rows: np.ndarray, threads: int) -
         return np.concatenate([*pool.map(some, chunks)])
     finally:
         pool.shutdown(cancel_futures=True)  # so that Ctrl-C need not wait for the rest
-
-
-def warn_of_overlap(train: Source, val: Source, train_key: str, val_key: str) -> None:
-    """Scores on images that were trained on are too high."""
-    if count := (copies_between(train, val)[1] >= 0).sum():
-        log.warning(f"{count} validation images in {val_key} are also in {train_key}.")

@@ -61,9 +61,7 @@ class Classes(Task):
     def step(self, metric: Metric) -> float:
         if metric != BALANCED_ACCURACY:
             return super().step(metric)
-        pairs = np.unique(np.stack([self.val_labels, self.jackknife.groups]), axis=1)
-        groups_of_each = np.unique(pairs[0], return_counts=True)[1]
-        return float(np.sqrt(np.mean(1 / groups_of_each**2)) / len(groups_of_each))
+        return self.jackknife.balanced_step(self.val_labels)
 
     def findings(self, features: Features, head: Head) -> Findings:
         best = features.logits(head).softmax(1).max(1)

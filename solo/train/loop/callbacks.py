@@ -46,6 +46,8 @@ class History:
     # The run's length, if a callback has decided to end it sooner. A longer run is not bound.
     ended_before: int | None = None
     per_class: list[Any] = field(default_factory=list)  # the task's `validation_details`
+    initial_outcomes: str = ""  # of each validation image before training; see scorecard.py
+    scorecard: dict[str, Any] = field(default_factory=dict)  # of the last validation
     skipped: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
@@ -174,7 +176,9 @@ class RunCallback(Callback):
         metrics = self.datamodule.validate(trainer, self._agreed_signal)
         if metrics is None:
             raise Interrupted(self._agreed_signal(), "Training had not started.")
-        self.history.latest["initial_val_knn_acc1"] = metrics["val_knn_acc1"]
+        for name in ("val_knn_acc1", "val_knn_balanced_acc"):
+            self.history.latest[f"initial_{name}"] = metrics[name]
+        self.history.initial_outcomes = self.datamodule.outcomes
         if distributed.rank() == 0:
             say(f"kNN accuracy before training: {metrics['val_knn_acc1']:.1f}%")
 
@@ -324,6 +328,7 @@ class RunCallback(Callback):
                 row = None
             else:
                 row = row | validated
+                self.history.scorecard = self.datamodule.scorecard(self.history.initial_outcomes)
             self.history.per_class = self.run.task.validation_details(self.run.model)
             self._note_skipped()
             signum = signum or self._agreed_signal()

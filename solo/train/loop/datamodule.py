@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,12 +16,14 @@ from solo.config.auto import limited
 from solo.data import skipping
 from solo.data.augment.views import Augmented, Centred, Whole
 from solo.data.dataset import Dataset
+from solo.data.guard import check_readable
 from solo.data.loader import Batches, Pipeline, worker_count
 from solo.data.order import TrainOrder
 from solo.data.sources.base import Source, Subset
 from solo.errors import DataError
 from solo.plan.stages import steps_by_stage
 from solo.train.loop.compile import wants_compiled_augmentation
+from solo.train.output import scorecard
 from solo.train.output.console import counted
 from solo.train.preparation import Run
 
@@ -61,6 +64,7 @@ class DataModule:
             steps_per_epoch=run.length.steps_per_epoch,
         )
         self.batches = self.shuffled(order)
+        self.outcomes = ""  # of the last validation, as `scorecard` takes them
 
     def __len__(self) -> int:
         return self.run.length.steps_per_epoch * self.run.cfg.accumulate_grad_batches
@@ -111,7 +115,13 @@ class DataModule:
         bank = self.dataset.bank or self.dataset.train
         val = self.dataset.val
         assert val is not None
-        passes: list[tuple[Source, Step]] = [(val, validation_step or model.validation_step)]
+        seen = []
+
+        def noted_step(batch: Batch) -> None:
+            seen.append(batch.indexes.masked_fill(batch.targets == NO_LABEL, NO_LABEL))
+            (validation_step or model.validation_step)(batch)
+
+        passes: list[tuple[Source, Step]] = [(val, noted_step), *self.other_passes()]
         if cfg.knn_eval.enabled:
             model.validation.leaves_one_out = bank is val
             if bank is not val:
@@ -128,7 +138,30 @@ class DataModule:
             raise self._nothing_readable("validation")
         if cfg.knn_eval.enabled and "val_knn_acc1" not in metrics:
             raise self._nothing_readable("labelled")
+        self._note_outcomes(val, seen)
         return metrics
+
+    def other_passes(self) -> list[tuple[Source, Step]]:
+        """More images that each validation has to pass through the model, each with its step."""
+        return []
+
+    def _note_outcomes(self, val: Source, seen: list[torch.Tensor]) -> None:
+        """`seen` has the positions of this rank's images, with -1 for those that were unread."""
+        own = torch.cat(seen).cpu().numpy() if seen else np.zeros(0, np.int64)
+        own = own[own != NO_LABEL]
+        hits = self.run.model.validation.knn_hits
+        if len(hits) != len(own):  # kNN is off
+            hits = np.zeros(len(own), bool)
+        scored, hits = np.concatenate(distributed.gather_objects(np.stack([own, hits])), axis=1)
+        self.outcomes = scorecard.outcomes(len(val), scored, hits)
+        labelled = int((val.labels != NO_LABEL).sum())
+        limit = self.run.cfg.data.max_skipped
+        check_readable(self.dataset.guard.val_key, len(scored), labelled, limit, "data.max_skipped")
+
+    def scorecard(self, before: str) -> dict[str, Any]:
+        """Of the last validation. `before` has the outcomes of the one before training."""
+        assert self.dataset.val is not None
+        return scorecard.scorecard(self.dataset.val, self.outcomes, before)
 
     def _nothing_readable(self, which: str) -> DataError:
         skipped: skipping.Skipped = {}

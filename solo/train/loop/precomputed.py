@@ -13,12 +13,12 @@ from solo.data.loader import Batches
 from solo.data.order import Job, TrainOrder, eval_jobs
 from solo.data.sources.base import Source
 from solo.nn.precision import widened
-from solo.train.loop.datamodule import DataModule
+from solo.train.loop.classifying import ClassifierDataModule
 
 _VALIDATED_AT_A_TIME = 4096
 
 
-class PrecomputedDataModule(DataModule):
+class PrecomputedDataModule(ClassifierDataModule):
     """Every rank extracts its share, and then holds all the features in host memory."""
 
     tables: dict[int, tuple[Tensor, Tensor]]  # id(source) -> (features, labels)
@@ -28,6 +28,9 @@ class PrecomputedDataModule(DataModule):
         for source in (self.dataset.train, self.dataset.val):
             if source and not self._extract(source, trainer, stop):
                 return False
+        feats, labels = self.tables[id(self.dataset.train)]
+        held = self.held_out.indexes
+        self.tables[id(self.held_out)] = (feats[held], labels[held])
         return True
 
     def _extract(self, source: Source, trainer: Trainer, stop: Callable[[], int]) -> bool:

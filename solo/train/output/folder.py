@@ -14,6 +14,7 @@ from typing import Any
 from solo import files
 from solo.config import Config
 from solo.config.experiment import digest
+from solo.data import provenance
 from solo.errors import ConfigError, DataError, SoloError, log
 from solo.plan import Plan
 from solo.runs import CONFIG, METRICS, REPORT, SUMMARY, is_finished, read_summary
@@ -25,6 +26,7 @@ from solo.train.output.matching import Comparison, compare, keeps_fit, listed, w
 # All that a run may write in its folder, apart from the manifest and the loggers' own folders.
 _OURS = (
     *(CONFIG, METRICS, SUMMARY, REPORT, "per_class.csv", "skipped_images.csv", "backbone"),
+    provenance.FILE,
     *("last.ckpt", "previous.ckpt", "step-*.ckpt", "summary-step-*.json", "report-step-*.html"),
 )
 _START_ANEW = "To start a new run beside it, add auto_resume.enabled=false."

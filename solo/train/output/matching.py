@@ -131,6 +131,7 @@ def _defaults_among(
     by_machine = [key for key in saved.machine_chosen if key in wanted.machine_chosen]
     explained = [key for key in unstated if key in by_machine]
     explained += [key for key in unstated if _is_remeasured(key, differing[key], saved)]
+    explained += [key for key in unstated if has_a_new_default(key) and key not in saved.experiment]
     if saved.asked is None and "method" not in differing:
         # Version 1 did not store its command, but its defaults are known.
         old = released.changed_defaults(wanted.asked["recipes"], plan.cfg.method)

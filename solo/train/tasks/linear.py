@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from solo import files
 from solo.config import Config, merge
 from solo.config.command import command_of
@@ -13,6 +15,8 @@ from solo.data.dataset import Dataset, Given, open_dataset
 from solo.data.provenance import TrainedOn
 from solo.errors import ConfigError, log
 from solo.methods import LinearModel
+from solo.tools.intervals import balanced_interval
+from solo.train.loop.classifying import ClassifierDataModule
 from solo.train.loop.datamodule import DataModule
 from solo.train.loop.precomputed import PrecomputedDataModule
 from solo.train.tasks.base import Task
@@ -111,13 +115,18 @@ class LinearEvaluation(Task):
             raise ConfigError(
                 "Linear evaluation needs labelled images in data.val_path, or data.val_fraction."
             )
+        if cfg.scheduler.name == "reduce":
+            dataset.guard.warn(
+                "scheduler.name=reduce follows the validation loss, so the validation accuracy is "
+                "a little optimistic. Score the classifier on other images, with `solo predict`."
+            )
         return dataset
 
     def trained_on(self, cfg: Config, dataset: Dataset) -> TrainedOn:
         return super().trained_on(cfg, dataset) if cfg.finetune else TrainedOn()
 
     def datamodule(self, cfg: Config) -> type[DataModule]:
-        return PrecomputedDataModule if cfg.precompute else DataModule
+        return PrecomputedDataModule if cfg.precompute else ClassifierDataModule
 
     def validation_details(self, model: LinearModel) -> list[tuple[int, int]]:
         """For each class, the numbers of its correctly classified images and of all its images."""
@@ -130,7 +139,7 @@ class LinearEvaluation(Task):
         for name, accuracy in metrics.items():
             if name.startswith("val_acc1_lr_"):
                 rate = name.removeprefix("val_acc1_lr_")
-                mark = " (the best)" if rate == f"{metrics['best_lr']:g}" else ""
+                mark = " (chosen)" if rate == f"{metrics['best_lr']:g}" else ""
                 lines.append(f"  lr {rate}: {accuracy:.1f}%{mark}")
         classes = [
             (name, images, 100 * hits / images)
@@ -145,6 +154,8 @@ class LinearEvaluation(Task):
         names = ", ".join(f"{files.printable(name)} {share:.1f}%" for name, _, share in hardest)
         lines.append(f"Hardest classes: {names}. All are in per_class.csv.")
         entries["per_class_acc1"] = {name: accuracy for name, _, accuracy in classes}
+        interval = balanced_interval(*np.array(details).T)
+        entries["val_balanced_acc_interval"] = [100 * interval.low, 100 * interval.high]
         return entries, lines
 
 
