@@ -39,7 +39,9 @@ LAYOUTS = {
         "{s}/ADE_{n}/instance_000_ADE_{n}.png",
     ),
     "beside": ("{s}/{n}.png", "{s}_masks/{n}_mask.png"),
-    "bare_folder": ("{s}/{n}.png", "{s}annot/../{s}_labels/{n}.png"),
+    "bare_folder": ("{s}/{n}.png", "{s}_labels/{n}.png"),
+    "segnet": ("{s}/{n}.png", "{s}annot/{n}.png"),
+    "ordinal": ("{s}/Image_{n}L.jpg", "{s}/Image_{n}L_1stHO.png"),
     "both_suffixed": ("{s}/{n}_sat.png", "{s}/{n}_mask.png"),
     "same_stem": ("{s}/{n}.jpg", "{s}/{n}.png"),
     "any_suffix": ("{s}/a{n}.png", "{s}/a{n}_L.png"),
@@ -102,6 +104,18 @@ def test_mvtec_has_classes_and_masks_of_the_defects():
     assert splits_of(source) == ["test"] * 9 + ["train"] * 3
     assert source.targets.known.tolist() == [True] * 6 + [False] * 6
     assert all(np.array_equal(source.targets.read(n), scene(n)[1]) for n in range(6))
+
+
+def test_each_part_may_have_a_folder_of_masks_under_its_own_name():
+    lay_out("set{s}x/set{s}x-Image/{n}.jpg", "set{s}x/set{s}x-Mask/{n}.png")
+    assert_paired(opened("set"))
+
+
+def test_flat_files_beside_a_split_are_not_passed_over():
+    lay_out("{s}/{n}.jpg", "{s}_lab/{n}.png")
+    with pytest.raises(ConfigError, match=r"'\*_lab/', or to none"):
+        opened("set")
+    assert_paired(opened("set", masks="*_lab/"))
 
 
 def test_a_mask_whose_image_is_missing_goes_to_no_other():

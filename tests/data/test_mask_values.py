@@ -116,6 +116,14 @@ def test_which_values_are_classes(values, options, names):
     assert read(painted(*values), **options)[0] == names
 
 
+def test_numbered_objects_are_not_taken_for_classes():
+    stripes = np.tile(np.arange(64, dtype=np.uint8) // 8, (64, 1))
+    masks = [stripes * (stripes <= count) for count in range(2, 8)]
+    with pytest.raises(SoloError, match=r"0=background,\*=object"):
+        read(masks)
+    assert read(masks, stated="0=background,*=object")[0] == ["background", "object"]
+
+
 def test_binary_masks_in_two_spellings_are_not_half_ignored():
     masks = painted(0, 1, 1)[:2] + painted(0, 255, 255)[2:]
     with pytest.raises(SoloError, match="1=object,255=object"):

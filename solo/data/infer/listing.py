@@ -1,6 +1,7 @@
 """The paths of a folder or an archive, grouped by the folders that they lie in."""
 
 import posixpath
+import re
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -11,6 +12,7 @@ from solo.data.sources.splits import role
 from solo.data.sources.text import Coded, Names, composed, words
 
 Folder = tuple[str, ...]
+_JOINT = re.compile(rf"(?<![a-z])(train|val|test)(?=(?:{'|'.join(sorted(ROLE_WORDS))})(?![a-z]))")
 
 
 class Listing:
@@ -52,13 +54,18 @@ def shared_depth(folders: Sequence[Sequence[str]]) -> int:
     return len(posixpath.commonprefix(folders)) if folders else 0
 
 
+def parted(name: str) -> str:
+    """`trainannot` is two words."""
+    return _JOINT.sub(r"\1 ", name)
+
+
 def has_word(name: str, wanted: set[str]) -> bool:
-    return not wanted.isdisjoint(words(name))
+    return not wanted.isdisjoint(words(parted(name)))
 
 
 def without_roles(folder: Folder) -> Folder:
     """`train/images`, `masks/train` and `train_masks` are all `train`."""
-    names = [role(name) if has_word(name, ROLE_WORDS) else name for name in folder]
+    names = [role(parted(name)) if has_word(name, ROLE_WORDS) else name for name in folder]
     return tuple(name for name in names if name)
 
 

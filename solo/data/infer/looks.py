@@ -13,6 +13,7 @@ _FILES_TRIED = 8
 _ROWS_TRIED = 128
 _FEW_VALUES = 8
 _MOST_VALUES = 256
+_DECODER = Decoder(max_pixels=40_000_000)  # larger files take seconds, and are judged by name
 
 
 class Look(NamedTuple):
@@ -38,7 +39,7 @@ class Looks:
         try:
             content = self.source.stored(position)
             if isinstance(content, bytes):
-                content = Decoder().samples(content, self.source.name(position))
+                content = _DECODER.samples(content, self.source.name(position))
         except DataError:
             return None
         pixels = content.pixels
@@ -57,6 +58,10 @@ class Looks:
             if busy > _FILES_TRIED // 4:
                 break
         return flat > 0 and flat >= 3 * busy
+
+    def any_is_flat(self, positions: np.ndarray) -> bool:
+        looks = filter(None, map(self.of, spread(positions, _FILES_TRIED // 2)))
+        return any(look.is_flat for look in looks)
 
     def are_blank(self, positions: np.ndarray) -> bool:
         looks = filter(None, map(self.of, spread(positions, _FILES_TRIED)))

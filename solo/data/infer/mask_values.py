@@ -121,6 +121,8 @@ def read_values(surveys: Sequence[Survey], stated: str, ignored: Sequence[int] =
             f"The masks hold over {_MOST_CLASSES} different values, as {surveys[-1].name} and "
             f"others do. Save them as PNG with one value for each class, or set {KEY}."
         )
+    if not stated:
+        _refuse_instances(surveys)
     stated_classes = len(set(names.values()) - {"", IGNORE})
     voids = _voids(surveys, unnamed, stated_classes, notes)
     names |= {code: IGNORE if code in voids else name_of(code) for code in unnamed}
@@ -293,4 +295,16 @@ def _refuse_two_foregrounds(surveys: Sequence[Survey], others: list[int]) -> Non
         raise DataError(
             f"Some masks hold 0 and 1, and others, such as {with_void[0].name}, 0 and 255. If both "
             f"mean the object, set {KEY} to 1=object,255=object; or else to 255=ignore."
+        )
+
+
+def _refuse_instances(surveys: Sequence[Survey]) -> None:
+    """Masks that count their objects hold all numbers from 1 up to one that varies."""
+    objects = [each.codes[(each.codes > 0) & (each.codes != 255)] for each in surveys]
+    counts = {len(codes) for codes in objects}
+    are_counted = all(len(codes) == codes.max(initial=0) for codes in objects)
+    if are_counted and len(counts) > 4 and max(counts) > 5:
+        raise DataError(
+            f"Masks such as {surveys[0].name} seem to number their objects, and not to hold "
+            f"classes. Set {KEY} to 0=background,*=object; or, if they are classes, to 0=0."
         )

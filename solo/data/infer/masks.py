@@ -60,11 +60,6 @@ class Kind(NamedTuple):
             return file
         return f"{self.folder}/" if file == "*" else f"{self.folder}/**/{file}"
 
-    @property
-    def words(self) -> frozenset[str]:
-        """Those that tell it from other masks."""
-        return frozenset(words(f"{self.folder} {self.name}")) - ROLE_WORDS
-
 
 def find_masks(source: Source, listing: Listing, where: str, stated: str = "") -> MaskFiles | None:
     """None if all files are images.
@@ -184,9 +179,7 @@ class _Search:
 
     def _flat_beside_images(self, group: Suspects) -> np.ndarray | None:
         """Those of `group` that are flat where their images, of the same size, are not."""
-        if group.kind == "sibling" and not self.looks.are_flat(group.positions):
-            return None
-        if not (pairs := self._pairs(group)):
+        if not self.looks.any_is_flat(group.positions) or not (pairs := self._pairs(group)):
             return None
         masks, images = pairs
         fit = self.looks.are_flat(masks) and not self.looks.are_flat(images)
@@ -267,7 +260,7 @@ def _mask_files(
 ) -> MaskFiles:
     kinds = _best(kinds)
     additions = _take_additions(kinds)
-    if len({kind.words for kind in kinds}) > 1 and not stated:
+    if len({_subject(listing, kind, pairs[0]) for kind, pairs in kinds.items()}) > 1 and not stated:
         _refuse_rivals([kind.pattern for kind in kinds], where)
     owners: dict[int, tuple[int, Kind]] = {}
     for kind, pairs in kinds.items():
@@ -294,6 +287,13 @@ def _mask_files(
     keys = {"masks": shown[0]} if len(shown) == 1 else {}
     part = Part("files", some(shown), keys) if owners else None
     return MaskFiles(images, masks, part, dict(further), note)
+
+
+def _subject(listing: Listing, kind: Kind, pair: Pair) -> frozenset[str]:
+    """The words that say what masks show, as `red` does in `masks_red`. Those that their images'
+    paths have too only say where they belong."""
+    own = frozenset(words(f"{kind.folder} {kind.name}")) - ROLE_WORDS
+    return own.difference(words(listing.paths[pair.image]))
 
 
 def _best(kinds: dict[Kind, list[Pair]]) -> dict[Kind, list[Pair]]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from solo.data.infer.listing import Folder, Listing, without_roles
+from solo.data.infer.listing import Folder, Listing, parted, without_roles
 from solo.data.infer.words import ROLE_WORDS
 from solo.data.sources.splits import role
 from solo.data.sources.text import words
@@ -120,7 +120,8 @@ class Pairing:
     @cached_property
     def _splits(self) -> list[str]:
         folders = self.listing.inner_folders
-        return [next(filter(None, map(role, reversed(folder))), "") for folder in folders]
+        roles = ([role(parted(name)) for name in reversed(folder)] for folder in folders)
+        return [next(filter(None, each), "") for each in roles]
 
     @cached_property
     def _tokens(self) -> list[set[str]]:

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from solo.data.infer.listing import Folder, Listing, has_word, shared_depth, spread
+from solo.data.infer.listing import Folder, Listing, has_word, parted, shared_depth, spread
 from solo.data.infer.words import IMAGE_WORDS, MASK_FILE_WORDS, ROLE_WORDS
 from solo.data.sources.splits import split_word
 
@@ -45,7 +45,7 @@ def mask_folder(folder: Folder) -> str:
 
 
 def _for_any_split(name: str) -> str:
-    word = split_word(name)
+    word = split_word(parted(name))
     return re.sub(word, "*", name, count=1, flags=re.IGNORECASE) if word else name
 
 
@@ -106,13 +106,13 @@ def _endings(ours: str, theirs: str) -> list[str]:
     tokens = [re.split(r"(?=[ ._-])", name) for name in (ours, theirs)]
     shared = shared_depth(tokens)
     endings = ["".join(each[shared:]) for each in tokens]
-    if not shared or not all(ending[1:2].isalpha() for ending in endings):
+    if not shared or not all(re.match(r".\d*[^\W\d_]", ending) for ending in endings):
         return []
     return [re.sub(r"\d+(?=\.\w+$)", "*", ending) for ending in endings]
 
 
 def siblings(listing: Listing, free: np.ndarray) -> list[Suspects]:
-    """The `free` files in folders beside one such as `images/`, or in either of only two."""
+    """The `free` files in folders beside `images/` or `train/`, or in either of only two."""
     folders = {
         code: listing.inner_folders[code] for code in np.unique(listing.codes[free]).tolist()
     }
@@ -123,7 +123,11 @@ def siblings(listing: Listing, free: np.ndarray) -> list[Suspects]:
         marks = {name: _for_any_split(name) for name in names if name.lower() != split_word(name)}
         every = set(marks.values())
         others = sorted(mark for mark in every if not has_word(mark, IMAGE_WORDS))
-        if len(every) != 2 and len(others) in (0, len(every)):
+        if len(marks) < len(names):  # as `train_outlines/` is beside `train/`
+            others = [mark for mark in others if "*" in mark]
+        elif len(every) != 2 and len(others) == len(every):
+            continue
+        if not others:
             continue
         found = []
         for mark in others:
