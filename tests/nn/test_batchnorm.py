@@ -10,6 +10,8 @@ from timm.layers import BatchNormAct2d
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.compilers import nop
+from torch._functorch.partitioners import min_cut_rematerialization_partition as inductors_partition
 
 from scripts.benchmarks.counting import Counts, fake_ranks
 from solo import distributed
@@ -120,7 +122,7 @@ def test_the_compiled_layer_keeps_to_its_inputs_dimensions():
 
     layer = nn.BatchNorm2d(3)
     sync_batchnorm(layer)
-    backend = aot_autograd(fw_compiler=lambda graph, _: make_boxed_func(graph), bw_compiler=note)
+    backend = aot_autograd(fw_compiler=nop, bw_compiler=note, partition_fn=inductors_partition)
     with fake_ranks(2), joined_views([layer], 2):
         torch.compile(layer, backend=backend, fullgraph=True)(x).sum().backward()
     assert dimensions == {4}
