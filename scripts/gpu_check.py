@@ -37,8 +37,10 @@ class Part:
     command: list[str]  # Python's arguments, in the repository. What it prints is its result.
 
 
-_PYTEST = ["-m", "pytest", "-q", "-rfEs", "--tb=short", "--show-capture=log", "-n", "4", "-m"]
+_JOBS = str(min(machine.usable_cores(), 8))  # tests that share the GPU
+_PYTEST = ["-m", "pytest", "-q", "-rfEs", "--tb=short", "--show-capture=log", "-n", _JOBS, "-m"]
 _BENCH = ["-m", "benchmarks.utilisation"]
+_GRAPHS = ["-m", "benchmarks.graphs", "cifar10/simclr", "--batch=256", "--steps=50"]
 # CIFAR-10 is no part of solo. Without a copy, the comparison uses the shipped sample.
 _CIFAR10 = [f"--data={os.environ['CIFAR10']}"] if os.environ.get("CIFAR10") else []
 _FAST = ["scripts/fast.py", "resnet18", *_CIFAR10]
@@ -46,9 +48,10 @@ _FAST = ["scripts/fast.py", "resnet18", *_CIFAR10]
 PARTS = [
     Part("tests", "CUDA tests", 3.5, [*_PYTEST, "gpu and not compiles"]),
     Part("compiled", "CUDA tests that compile", 3.5, [*_PYTEST, "gpu and compiles"]),
-    Part("simclr", "Speed of cifar10/simclr", 2, [*_BENCH, "cifar10/simclr", "--batch=256"]),
-    Part("byol", "Speed of imagenet/byol", 3.5, [*_BENCH, "imagenet/byol", "--batch=128"]),
-    Part("dino", "Speed of imagenet/dino", 3.5, [*_BENCH, "imagenet/dino", "--batch=64"]),
+    Part("simclr", "Speed of cifar10/simclr", 1.5, [*_BENCH, "cifar10/simclr", "--batch=256"]),
+    Part("graphs", "Our CUDA graph beside torch.compile's, and neither", 2.5, _GRAPHS),
+    Part("byol", "Speed of imagenet/byol", 3, [*_BENCH, "imagenet/byol", "--batch=128"]),
+    Part("dino", "Speed of imagenet/dino", 3, [*_BENCH, "imagenet/dino", "--batch=64"]),
     Part("fast", "The fast recipe beside the defaults, on a ResNet-18", 3, _FAST),
 ]
 
