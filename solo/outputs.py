@@ -6,6 +6,7 @@ Only those files are ever replaced or removed, and only while they have that dig
 """
 
 import contextlib
+import functools
 import glob
 import hashlib
 import os
@@ -25,6 +26,8 @@ FORMAT_VERSION = 1
 _RECORD = ".solo-record"
 _LOCK = ".solo-lock"
 _DRAFT = ".solo-draft-"
+# Seconds. Some file systems show no lock, and a command may work for days before it writes.
+_ABANDONED_AFTER = 7 * 24 * 3600
 _LONGEST_STEM = 200  # bytes of a file's name that its hidden companions can repeat
 
 Digests = dict[str, list[str]]  # by name; an old and a new one while a file is being replaced
@@ -58,6 +61,8 @@ def file(
     """
     path = files.writable(out, key)
     real = Path(os.path.realpath(path)) if path.is_symlink() else path
+    if real.suffix != path.suffix:  # which says what to write
+        raise ConfigError(f"{key}: {path} is a link to {real}, whose name ends otherwise.")
     if any(_same_file(path, given) for given in _expanded(inputs)):
         raise ConfigError(
             f"{key} would replace {path}, which this command reads. Name another file."
@@ -259,9 +264,8 @@ class Output:
                 for name, digests in content["files"].items()
                 if _stays_inside(name) and isinstance(digests, list)
             }
-        if not content and self._is_recognised():
-            names = [self._name] if self._name else _files_below(self._home)
-            return {name: [_digest(self._home / name)] for name in names if name[0] != "."}
+        if not content and self._recognised:
+            return self._recognised
         if self._name is None and any(self._home.glob("[!.]*")):
             raise ConfigError(
                 f"{self._key}: {self.path} is not empty, and is not on record as an output of "
@@ -269,12 +273,17 @@ class Output:
             )
         return {}
 
-    def _is_recognised(self) -> bool:
-        try:
-            is_there = self.path.is_file() if self._name else self.path.is_dir()
-            return bool(is_there and self._unrecorded and self._unrecorded(self.path))
-        except Exception:  # a reader may raise anything at a file of another format
-            return False
+    @functools.cached_property
+    def _recognised(self) -> Digests:
+        """What was there at first without a record, if the command knows it as its own."""
+        is_there = self.path.is_file() if self._name else self.path.is_dir()
+        with contextlib.suppress(Exception):  # a reader may raise anything at another format
+            if is_there and self._unrecorded and self._unrecorded(self.path):
+                if self._name:
+                    return {self._name: [_digest(self.path)]}
+                visible = (name for name in _files_below(self._home) if name[0] != ".")
+                return {name: [_digest(self._home / name)] for name in visible}
+        return {}
 
     def _record(self, digests: Digests) -> None:
         about = "Digests of what solo wrote. Without this file, solo will not replace it."
@@ -288,7 +297,7 @@ class Output:
             with contextlib.suppress(OSError):
                 if name.startswith(".") and _DRAFT in name:
                     draft = self._home / name
-                    if _is_old(draft) or (name.startswith(ours) and _is_free(draft / _LOCK)):
+                    if (_is_free(draft / _LOCK) and name.startswith(ours)) or _is_old(draft):
                         shutil.rmtree(draft)
                 elif match := re.fullmatch(rf"\.(.+){re.escape(_RECORD)}", name):
                     record = self._home / name
@@ -306,16 +315,17 @@ def _any_exists(home: Path, record: Path, name: str) -> bool:
 
 
 def _is_old(path: Path) -> bool:
-    """Whether nothing in it has been written to for a day."""
+    """Whether nothing in it has been written to for a week."""
     inside = path.rglob("*") if path.is_dir() else ()
     newest = max(each.lstat().st_mtime for each in (path, *inside))
-    return time.time() - newest > files.ABANDONED_AFTER
+    return time.time() - newest > _ABANDONED_AFTER
 
 
 def _is_free(lock: Path) -> bool:
     """False on a file system without locks, and raises BlockingIOError if the lock is taken."""
-    with lock.open("r+b") as opened:
+    with contextlib.suppress(FileNotFoundError), lock.open("r+b") as opened:
         return files.lock(opened, wait=False)
+    return False
 
 
 @contextlib.contextmanager

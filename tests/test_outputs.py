@@ -80,6 +80,21 @@ def test_a_link_is_written_through():
     assert Path("link").is_symlink() and Path("disk/note").read_text() == "again"
 
 
+def test_a_link_to_another_kind_of_file_is_refused():
+    os.symlink("a.parquet", "a.npz")
+    with pytest.raises(ConfigError, match="ends otherwise"):
+        note("a.npz")
+
+
+def test_the_draft_of_a_command_that_takes_weeks_is_left_alone():
+    with outputs.file("slow", "solo note") as output:
+        for path in Path().rglob("*"):
+            os.utime(path, (0, 0))
+        note()
+        output.draft.write_text("at last")
+    assert Path("slow").read_text() == "at last"
+
+
 def test_the_longest_name_can_be_written_twice():
     note("é" * 127)
     assert note("é" * 127, "again").read_text() == "again"

@@ -2,17 +2,18 @@
 
 import importlib.util
 import json
-import shlex
+import re
 import shutil
 import sys
 from pathlib import Path
 from typing import Any
 
-from solo import files, runs
+from solo import files, runs, terminal
 from solo.config import Config
 from solo.config import files as config_files
 from solo.config.blocks.data import Data
 from solo.config.fields import AUTO
+from solo.config.overrides import parse_override
 
 _READING_KEYS = (
     "root",
@@ -44,7 +45,7 @@ def next_steps(cfg: Config, folder: Path) -> str:
         tips["Embed images"] = [
             "embed",
             *model,
-            data.train_path,
+            _plain(data.train_path),
             *_flags(data),
             "--out",
             "features.npz",
@@ -58,7 +59,9 @@ def next_steps(cfg: Config, folder: Path) -> str:
 
 
 def _lines(tips: dict[str, list[str]]) -> list[str]:
-    return [f"  {label}:\n    {_program()} {shlex.join(words)}" for label, words in tips.items()]
+    return [
+        f"  {label}:\n    {_program()} {terminal.command(words)}" for label, words in tips.items()
+    ]
 
 
 def _another_run(folder: Path, outcome: str | None) -> dict[str, list[str]]:
@@ -75,7 +78,7 @@ def _another_run(folder: Path, outcome: str | None) -> dict[str, list[str]]:
 
 def _evaluation(cfg: Config, folder: Path, own: dict[str, str]) -> dict[str, list[str]]:
     data = cfg.data
-    linear = ["linear", f"pretrained_feature_extractor={_short(folder)}"]
+    linear = ["linear", _override("pretrained_feature_extractor", _short(folder))]
     if data.dataset == "sample":
         return {
             "Evaluate it": [*linear, "--config", "linear/quickstart"],
@@ -91,10 +94,10 @@ def _evaluation(cfg: Config, folder: Path, own: dict[str, str]) -> dict[str, lis
         keys |= {"split": data.val_split, "val_split": None}
     if data.fit != AUTO:
         keys["fit"] = data.fit
-    linear += [f"data.{key}={_text(value)}" for key, value in keys.items() if value]
+    linear += [_override(f"data.{key}", value) for key, value in keys.items() if value]
     linear += [f"backbone.name={name}" for name in own.values()]
     if cfg.imports:
-        linear.append(f"imports={_text(cfg.imports)}")
+        linear.append(_override("imports", cfg.imports))
     return {"Evaluate it": linear}
 
 
@@ -103,8 +106,12 @@ def _stated(data: Data) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value and value != AUTO}
 
 
-def _text(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else str(value)
+def _override(key: str, value: object) -> str:
+    """KEY=VALUE, in quotes if the config would read something else, as for a column `null`."""
+    text = json.dumps(value, ensure_ascii=False) if isinstance(value, list) else str(value)
+    if isinstance(value, str) and parse_override(f"{key}={text}").value != value:
+        text = f"'{text}'"
+    return f"{key}={text}".replace("${", "\\${")
 
 
 def _flags(data: Data) -> list[str]:
@@ -118,9 +125,15 @@ def _flags(data: Data) -> list[str]:
 def _program() -> str:
     beside = Path(sys.executable).with_name("solo")
     if not beside.exists():
-        return f"{shlex.quote(sys.executable)} -m solo"
-    return "solo" if shutil.which("solo") == str(beside) else shlex.quote(_short(beside))
+        return terminal.command([sys.executable, "-m", "solo"])
+    return "solo" if shutil.which("solo") == str(beside) else terminal.command([_short(beside)])
 
 
 def _short(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    return _plain(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
+
+
+def _plain(path: str) -> str:
+    """With `./` before a name that could be taken for a flag, a list, a home folder or no value."""
+    is_clear = re.match(r"[\w./]", path) and path not in ("null", "None")
+    return path if is_clear else f"./{path}"

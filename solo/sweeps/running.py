@@ -66,7 +66,8 @@ def sweep(
 
     With `run=False` it only collects what the points have produced so far.
     """
-    plan = load_sweep(file, overrides)
+    with warnings_once(True):
+        plan = load_sweep(file, overrides)
     folder = _folder(plan, out)
     errors: dict[str, str] = {}
     stopped = 0
@@ -87,7 +88,8 @@ def slurm_array(
     file: Place, out: Place | None = None, overrides: Iterable[str] | None = None
 ) -> Path:
     """Write a SLURM script with one task for each point. Finished points return at once."""
-    plan = load_sweep(file, overrides)
+    with warnings_once(True):
+        plan = load_sweep(file, overrides)
     folder = _folder(plan, out)
     _prepared(plan, folder, here=False)
     # sbatch reads its own lines without a shell, so no text of the user's goes into them.

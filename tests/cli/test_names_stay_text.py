@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import solo
 from solo import progress, terminal
-from solo.cli import main
+from solo.cli import app, main, next_steps
 from solo.errors import log
 
 HOSTILE = "a\x1b]0;title\x07\x9b2J\r\u202e\udcff"
@@ -33,6 +33,35 @@ def test_results_warnings_errors_and_progress(images, capsys, caplog):
     assert (out + err).replace("\n", "").isprintable()
 
 
+@pytest.mark.parametrize(
+    "name", ["-r", "null", "None", "~", "[a]", "'a'", "${seed}", "???", "a\x1b"]
+)
+def test_suggested_commands_name_the_run_and_its_images(name, monkeypatch):
+    folder = Path(name).absolute()
+    (folder / "backbone").mkdir(parents=True)
+    (folder / "backbone/config.json").write_text('{"architecture": "small_cnn"}')
+    (folder / "summary.json").write_text('{"format_version": 1, "val_acc1": 50}')
+    cfg = solo.load_config()
+    cfg.data.train_path, cfg.data.label_column = "-images", "null"
+    monkeypatch.setattr(next_steps, "_program", lambda: r"printf '%s\0'")
+    text = terminal.escaped(next_steps.next_steps(cfg, folder))
+    linear, embed, export = (
+        app._parser().parse_args(words_of(line.strip()))
+        for line in text.splitlines()
+        if "printf" in line
+    )
+    asked = solo.load_config(None, linear.overrides)
+    for model in (asked.backbone.weights, embed.model, export.model):
+        assert Path(os.path.expanduser(model)).absolute() == folder
+    assert (asked.data.train_path, asked.data.label_column) == ("-images", "null")
+    assert embed.images == ["./-images"]
+
+
+def words_of(line):
+    printed = subprocess.run(["bash", "-c", line], capture_output=True, check=True).stdout
+    return list(map(os.fsdecode, printed.split(b"\0")[:-1]))
+
+
 def test_in_a_users_program_too(caplog):
     log.log(logging.WARNING, "100%% of %s", HOSTILE)
     assert caplog.messages == [f"100% of {SPELLED}"]
@@ -48,5 +77,4 @@ def test_peoples_names_are_left_alone():
 def test_a_shell_reads_a_printed_command_as_its_words(words):
     line = terminal.command(["printf", r"%s\0", *map(os.fsdecode, words)])
     assert terminal.escaped(line) == line
-    printed = subprocess.run(["bash", "-c", line], capture_output=True, check=True).stdout
-    assert printed.split(b"\0")[:-1] == words
+    assert words_of(line) == list(map(os.fsdecode, words))
