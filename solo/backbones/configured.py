@@ -54,6 +54,7 @@ def spec_for(
         nodata=data.nodata,
         fit=data.fit,
         tile_size=None,
+        resizer="solo",
     )
     return own.attached_to(spec) if own else spec
 

@@ -13,6 +13,7 @@ from solo.config.convert import convert, plain
 Weights = dict[str, Tensor]
 Network = Literal["student", "teacher"]
 Fit = Literal["center", "whole", "tiles"]
+Resizer = Literal["solo", "pillow"]
 
 OWN_PREFIX = "own/"  # before the name of a network that the user passed in
 MASK_TOKEN = "mask_token"  # its name in a checkpoint; it is no part of the backbone
@@ -35,6 +36,8 @@ class BackboneSpec:
     # These came with version 3.
     fit: Fit = "whole"  # how much of an image it sees outside training, as `--fit`
     tile_size: int | None = None
+    # Both are bicubic and antialiased. solo's is faster, and Pillow's is what other tools do.
+    resizer: Resizer = "solo"
 
     @staticmethod
     def from_dict(values: Any, key: str = "backbone") -> "BackboneSpec":

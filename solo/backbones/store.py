@@ -46,6 +46,7 @@ _INPUT = (
     "eight_bit",
     "fit",
     "tile_size",
+    "resizer",
 )
 _RESIZING = {"interpolation": "bicubic", "antialias": True}  # the only one, stated for other tools
 _NO_HINTS = Hints()

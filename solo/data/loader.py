@@ -22,7 +22,7 @@ from solo.data.augment import draws
 from solo.data.augment.executor import DeviceAugmentation
 from solo.data.augment.normalise import Normaliser
 from solo.data.augment.transforms import own_transforms
-from solo.data.augment.views import Augmented, Centred, Tiled, ViewSet
+from solo.data.augment.views import Augmented, ByPillow, Centred, Tiled, ViewSet
 from solo.data.dataset import decoder_for
 from solo.data.decode.decoder import Decoder
 from solo.data.order import Job, eval_jobs
@@ -187,7 +187,7 @@ class Pipeline:
                 )
 
     def _renderer(self, source: Source, view_set: ViewSet, crop_only: bool) -> Renderer:
-        if isinstance(view_set, Tiled):
+        if isinstance(view_set, Tiled | ByPillow):
             return TileRenderer(source, view_set, self.decoder, crop_only)
         if not isinstance(view_set, Augmented):
             return Renderer(source, view_set, self.decoder, crop_only)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from solo.batch import NO_LABEL
 from solo.data.augment import draws, kernels
-from solo.data.augment.views import Tiled
+from solo.data.augment.views import ByPillow, Tiled
 from solo.data.decode.decoder import UnreadableImage
 from solo.data.decode.values import full_scale
 from solo.data.order import Job
@@ -15,9 +15,10 @@ from solo.data.skipping import Skipped
 
 
 class TileRenderer(Renderer):
-    """Its batches have a row for each tile, so an image's index and target are repeated."""
+    """Decodes each image in full. Its batches have a row for each view, so with tiles an image's
+    index and target are repeated."""
 
-    view_set: Tiled
+    view_set: Tiled | ByPillow
 
     def render(self, job: Job) -> RawBatch:
         skipped = Skipped()
@@ -31,8 +32,12 @@ class TileRenderer(Renderer):
                 skipped[error.name] = error.reason
                 targets[position] = NO_LABEL
                 pixels = np.zeros((1, 1, self.channels), np.uint8)
-            rows.append(self.view_set.rows_of(*pixels.shape[:2]))
-            tiles.append(self._tiles(pixels, rows[-1]))
+            if isinstance(self.view_set, ByPillow):
+                tiles.append(_by_pillow(self.view_set, pixels))
+                rows.append(draws.plain_rows(np.tile(pixels.shape[:2], (len(tiles[-1]), 1))))
+            else:
+                rows.append(self.view_set.rows_of(*pixels.shape[:2]))
+                tiles.append(self._tiles(pixels, rows[-1]))
         counts = [len(of_one_image) for of_one_image in rows]
         return RawBatch(
             indexes=torch.from_numpy(job.indexes.repeat(counts)),
@@ -50,6 +55,13 @@ class TileRenderer(Renderer):
         for row, tile in zip(rows, tiles, strict=True):
             kernels.render(pixels, 1, row, False, tile, 255 / full_scale(pixels))
         return tiles
+
+
+def _by_pillow(view_set: ByPillow, pixels: np.ndarray) -> np.ndarray:
+    if pixels.dtype == np.uint8:
+        return view_set.views_of(pixels)
+    views = view_set.views_of(pixels * np.float32(255 / full_scale(pixels)))
+    return views if pixels.dtype == np.float32 else views.clip(0, 255)
 
 
 def mean_of_each_image(indexes: np.ndarray, features: Tensor) -> tuple[np.ndarray, Tensor]:

@@ -71,7 +71,8 @@ def load_classifier(run: files.Place, **options: Any) -> Classifier:
     backbone = load_backbone(folder, **options)
     # Before version 3, only the config says what the classifier saw of each image.
     fit = checkpoint["hyper_parameters"]["cfg"]["data"].get("fit", "center")
-    vars(backbone)["spec"] = replace(vars(backbone)["spec"], fit=fit)
+    resizer = "pillow" if checkpoint["format_version"] >= 3 else "solo"  # as its exports will
+    vars(backbone)["spec"] = replace(vars(backbone)["spec"], fit=fit, resizer=resizer)
     with rng.seeded("load"):
         classifier = Classifier(backbone, width, _class_names(folder, count), protocol)
     classifier.probe.load_state_dict(probe)

@@ -103,7 +103,7 @@ def evaluate(
         if out is not None:
             inputs = [*names, *files.listed(train), *files.listed(val)]
             output = stack.enter_context(outputs.folder(out, "solo evaluate", inputs=inputs))
-        extractors = {name: Extractor(name, **options) for name in names}
+        extractors = {name: Extractor(name, **options, resizer="pillow") for name in names}
         problem, candidates = _encoded(problem, extractors, ignored, options, max_skipped)
         plan = _draws(problem, asked_shots, draws or problem.default_draws)
         if list(plan) != [ALL]:

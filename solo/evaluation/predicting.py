@@ -54,7 +54,7 @@ def predict(predictor: Model, images: Places, out: Place, **options: Any) -> Pat
     outputs = found.outputs
     if options.get("fit") is None:
         options |= {"fit": outputs.fit, "tile_size": options.get("tile_size") or outputs.tile_size}
-    extractor = Extractor(model, **options, shares_value_range=False)
+    extractor = Extractor(model, **options, shares_value_range=False, resizer=outputs.resizer)
     inputs = [predictor, *files.listed(images)]
     if outputs.task == "segmentation":
         return _write_masks(found, extractor, source, out, inputs)

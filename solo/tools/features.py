@@ -17,7 +17,7 @@ from tqdm import tqdm
 from solo import files, machine, progress
 from solo.backbones.build import at_size, feature_width
 from solo.backbones.families import adapter_for
-from solo.backbones.spec import BackboneSpec, Fit, Hints, Network, Stored
+from solo.backbones.spec import BackboneSpec, Fit, Hints, Network, Resizer, Stored
 from solo.backbones.store import Model, network_of, read_model
 from solo.batch import NO_LABEL
 from solo.config.auto import LARGE_SIDE
@@ -71,6 +71,7 @@ class Extractor:
         value_range: Sequence[float] | None = None,
         nodata: NoData = None,
         shares_value_range: bool = True,
+        resizer: Resizer | None = None,
         **hints: Any,
     ) -> None:
         """The arguments from `device` to `nodata` are the commands' flags.
@@ -80,6 +81,7 @@ class Extractor:
             shares_value_range: for a model that knows only 8-bit images, let the first images that
                 it sees set the value range of all, as training images should. Otherwise each file
                 has its own, and so its features depend on no other file.
+            resizer: in place of the model's own. A head that may be exported is fitted on Pillow's.
             hints: the arguments of `load_backbone`.
         """
         for name, value, lowest in (("batch-size", batch_size, 1), ("workers", workers, 0)):
@@ -97,7 +99,7 @@ class Extractor:
             spec = replace(spec, value_range=_value_range(value_range))
         if nodata is not None:
             spec = replace(spec, nodata=nodata if nodata == DETECT else float(nodata))
-        self.spec = spec
+        self.spec = replace(spec, resizer=resizer or spec.resizer)
         self.net = net.to(self.device).eval()
         self.batch_size = batch_size or _default_batch_size(spec.input_shape)
         self.view_set = self.input.view_set()
@@ -144,7 +146,7 @@ class Extractor:
     def seeing(self, view_set: Whole) -> "Extractor":
         """The same model and decoder, with all of each image at another size."""
         other = self.with_fit("whole")
-        other.view_set = view_set
+        other.view_set = ModelInput.of(other.spec.with_size(view_set.size)).view_set()
         return other
 
     def running(self, net: nn.Module) -> "Extractor":

@@ -3,9 +3,9 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Self
 
-from solo.backbones.spec import BackboneSpec, Fit, Network
+from solo.backbones.spec import BackboneSpec, Fit, Network, Resizer
 from solo.config.blocks.views import as_size, shape_in_words
-from solo.data.augment.views import Centred, Tiled, Whole
+from solo.data.augment.views import ByPillow, Centred, Tiled, Whole
 from solo.data.decode.decoder import Decoder
 from solo.data.decode.values import EACH_FILE
 from solo.errors import ConfigError
@@ -30,6 +30,7 @@ class ModelInput:
     network: Network | None = None
     interpolation: Literal["bicubic"] = "bicubic"
     antialias: bool = True
+    resizer: Resizer = "solo"
 
     @classmethod
     def of(cls, spec: BackboneSpec, network: Network | None = None) -> Self:
@@ -45,6 +46,7 @@ class ModelInput:
             mean=[float(value) for value in spec.mean],
             std=[float(value) for value in spec.std],
             network=network,
+            resizer=spec.resizer,
         )
 
     @property
@@ -52,7 +54,9 @@ class ModelInput:
         """(height, width)"""
         return self.input_size, self.input_width or self.input_size
 
-    def view_set(self) -> Centred | Tiled:
+    def view_set(self) -> Centred | Tiled | ByPillow:
+        if self.resizer == "pillow":
+            return ByPillow(self.shape, self.fit, self.crop_pct, self.tile_size)
         if self.fit == "tiles":
             return Tiled(self.shape, self.tile_size)
         size = as_size(self.shape)

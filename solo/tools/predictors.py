@@ -13,14 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from solo import checkpoints, files
-from solo.backbones.spec import Stored
+from solo.backbones.spec import Resizer, Stored
 from solo.backbones.store import Model, save_backbone
 from solo.config.convert import convert
 from solo.errors import ConfigError, DataError
 from solo.eval.classifier import Classifier, is_classifier, load_classifier
 from solo.tools.model_input import ModelInput
 
-FORMAT_VERSION = 2  # version 1 lacks an export's `input`
+FORMAT_VERSION = 2  # version 1 lacks `resizer`, and an export's `input`
 DESCRIPTION = "predictor.json"
 HEAD = "head.safetensors"
 _LOGITS_AT_A_TIME = 1 << 22
@@ -60,6 +60,7 @@ class Outputs:
     input_shape: list[int] | None = None  # to which segmentation resizes whole images
     fit: str | None = None  # the `--fit` of the features on which the head was fitted
     tile_size: int | None = None
+    resizer: Resizer | None = None  # where it is not the backbone's
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,8 @@ def read_predictor(model: Model, **hints: Any) -> Predictor | None:
 
 @torch.no_grad()
 def _of_linear_run(classifier: Classifier) -> Predictor:
-    outputs = Outputs("classes", classifier.classes, fit=classifier.spec.fit)
+    spec = classifier.spec
+    outputs = Outputs("classes", classifier.classes, fit=spec.fit, resizer=spec.resizer)
     if classifier.protocol.attentive or classifier.protocol.features != "pooled":
         return Predictor(None, outputs, classifier)
     # In eval mode, any BatchNorm before the probe is linear too.

@@ -17,8 +17,10 @@ from PIL import Image
 import solo
 from solo.backbones.store import read_model
 from solo.cli import main
-from solo.tools.exports import formats
-from solo.tools.exports.preprocess import prepare
+from solo.data.preprocess import prepare
+from solo.data.sources.folders import one_image
+from solo.tools.exports import formats, onnx_preprocessing
+from solo.tools.features import Extractor
 from solo.tools.predictors import Head, Outputs, Predictor, save_predictor
 from tests.support import photo, saved_backbone
 
@@ -67,6 +69,40 @@ def test_timms_own_transform_shows_the_whole_image(pictures):
     assert np.abs(predicted(model, fit="center") - predicted(model)).max() > 0.02
 
 
+@pytest.mark.parametrize(
+    "fed",
+    [{"fit": "whole"}, {"fit": "center", "crop_pct": 0.875}, {"fit": "center", "input_width": 24}],
+    ids=str,
+)
+def test_a_predictor_sees_the_pixels_that_timm_and_onnx_make(fed):
+    """A shift by part of a pixel, or a JPEG that is decoded smaller, changes near decisions."""
+    extractor = Extractor(predictor("small_cnn", {}, resizer="pillow", **fed), workers=0)
+    spec = extractor.spec
+    transform = timm.data.create_transform(
+        (3, *spec.input_shape),
+        crop_mode="squash" if spec.fit == "whole" else "center",
+        **{"crop_pct": spec.crop_pct, "mean": spec.mean, "std": spec.std},
+        interpolation="bicubic",
+    )
+    onnx, runtime = (pytest.importorskip(name) for name in ("onnx", "onnxruntime"))
+    versions = {"opset_imports": [onnx.helper.make_opsetid("", 18)], "ir_version": 10}
+    graph = onnx.helper.make_model(onnx_preprocessing._preprocessing(onnx, spec), **versions)
+    session = runtime.InferenceSession(graph.SerializeToString())
+    tall = [(101, 50), (70, 12)] * (int(Image.__version__.split(".")[0]) >= 13)  # see `_resizing`
+    for shape in [(48, 130), (9, 11), (12, 70), (133, 211), *tall]:
+        Image.fromarray(photo(*shape)).save("photo.jpg")
+        [(_, ours)] = extractor.images(one_image("photo.jpg"), np.arange(1))
+        image = Image.open("photo.jpg")
+        for theirs in (transform(image), session.run(None, {"image": np.array(image)})[0]):
+            assert ((ours - torch.as_tensor(theirs)).abs() > 1e-4).float().mean() < 0.02
+
+
+def test_evaluate_fits_its_head_on_those_pixels(images):
+    model = saved_backbone("model", "small_cnn")
+    solo.evaluate(model, images / "train", images / "val", "all", out="compared", workers=0)
+    assert solo.load_backbone("compared/best").spec.resizer == "pillow"
+
+
 @pytest.mark.slow
 def test_transformers_own_processor_shows_the_whole_image_at_the_trained_size(pictures):
     transformers = pytest.importorskip("transformers")
@@ -108,7 +144,7 @@ FED = [
     {"fit": "center", "crop_pct": 0.875},
     {"fit": "center", "input_width": 24},
     {"fit": "tiles"},
-    {"fit": "tiles", "tile_size": 10, "input_width": 24},
+    {"fit": "tiles", "tile_size": 10, "input_width": 24, "resizer": "pillow"},
     pytest.param({"fit": "tiles", "tile_size": 2}, marks=MATRIX),  # over 1,024, so they grow
 ]
 

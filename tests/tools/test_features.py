@@ -200,7 +200,7 @@ def test_bf16_gives_nearly_the_same_features_in_float32(model, images):
     "words",
     [
         "embed broken IMAGES/val --out f.npz",
-        "knn broken --train IMAGES/val --val IMAGES/val",
+        "knn broken --train IMAGES/train --val IMAGES/val",
         "search broken IMAGES/val --query IMAGES/val/ant/000.png",
     ],
 )

@@ -1,7 +1,7 @@
 """Which views to make of a batch: training's random ones, or evaluation's fixed ones."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 
@@ -11,8 +11,7 @@ from solo.config.schema import ResolvedView
 from solo.data.augment import draws
 from solo.data.augment.randaugment import rand_augment
 from solo.data.order import Job
-
-MOST_TILES = 1024  # of one image; beyond that, tiles grow
+from solo.data.preprocess import MOST_TILES, resized_views
 
 
 @dataclass(frozen=True)
@@ -113,4 +112,23 @@ class Tiled:
         return rows
 
 
-ViewSet = Augmented | Centred | Tiled
+@dataclass(frozen=True)
+class ByPillow:
+    """The views of any fit, made bit for bit as a program without solo makes them."""
+
+    size: Shape
+    fit: str
+    crop_pct: float
+    tile_size: int | None
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [self.size]
+
+    def views_of(self, pixels: np.ndarray) -> np.ndarray:
+        """(views, height, width, C) of one image's uint8 or float32 pixels."""
+        size = {"input_size": self.size[0], "input_width": self.size[1]}
+        return resized_views(pixels, asdict(self) | size | {"resizer": "pillow"})
+
+
+ViewSet = Augmented | Centred | Tiled | ByPillow

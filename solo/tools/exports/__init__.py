@@ -116,6 +116,7 @@ def _as_fed(
         spec = with_fit(at_size(spec, (shape[0], shape[1])), "whole")
     elif predictor:
         spec = with_fit(spec, predictor.outputs.fit, predictor.outputs.tile_size)
+        spec = replace(spec, resizer=predictor.outputs.resizer or spec.resizer)
     spec = with_fit(spec, fit, tile_size)
     return replace(spec, crop_pct=ModelInput.of(spec).crop_pct)  # no reader should crop in vain
 

@@ -12,11 +12,11 @@ from PIL import Image
 from torch import Tensor
 
 from solo.backbones.spec import BackboneSpec
+from solo.data import preprocess
 from solo.data.loader import Pipeline
 from solo.data.order import eval_jobs
 from solo.data.sources.folders import Files
 from solo.errors import ConfigError
-from solo.tools.exports import preprocess
 from solo.tools.model_input import ModelInput
 
 # The mean difference, in 255ths of the range of values. Libraries place a crop's edges up to half

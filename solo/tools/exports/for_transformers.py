@@ -236,7 +236,7 @@ def _preprocessing(spec: BackboneSpec) -> Config:
         "image_processor_type": "BitImageProcessor",
         "do_resize": True,
         "do_convert_rgb": len(spec.mean) == 3,
-        "size": shape if is_whole else {"shortest_edge": round(min(height, width) / spec.crop_pct)},
+        "size": shape if is_whole else {"shortest_edge": int(min(height, width) / spec.crop_pct)},
         "resample": _BICUBIC,
         "do_center_crop": not is_whole,
         "crop_size": shape,

@@ -13,9 +13,11 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-__all__ = ["prepare"]
+__all__ = ["prepare", "resized_views"]
 
-_MOST_TILES = 1024
+MOST_TILES = 1024  # of one image; beyond that, tiles grow
+_MOST_PIXELS = 1 << 24  # of a resized image
+_BICUBIC = Image.Resampling.BICUBIC  # its filter widens as it shrinks, which is the antialiasing
 
 
 def prepare(image: str | os.PathLike[str] | np.ndarray, description: dict[str, Any]) -> np.ndarray:
@@ -30,22 +32,48 @@ def prepare(image: str | os.PathLike[str] | np.ndarray, description: dict[str, A
     pixels = image if isinstance(image, np.ndarray) else _read(image, channels)
     pixels = np.atleast_3d(pixels)
     levels = np.broadcast_to(_levels(pixels, description), (*pixels.shape[:2], channels))
-    height = description["input_size"]
-    width = description.get("input_width") or height
-    planes = [Image.fromarray(levels[..., channel].copy()) for channel in range(channels)]
-    views = np.array(
-        [
-            # Pillow's filter widens as it shrinks, which is the antialiasing.
-            [plane.crop(box).resize((width, height), Image.Resampling.BICUBIC) for plane in planes]
-            for box in _boxes(pixels.shape[:2], width / height, description)
-        ]
-    )
+    views = resized_views(levels, description)
     if pixels.dtype.kind == "u" or isinstance(description.get("value_range"), list):
         views = views.clip(0, 255)
-    if pixels.dtype == np.uint8:
-        views = views.round()
-    mean, std = (np.reshape(description[key], (-1, 1, 1)) for key in ("mean", "std"))
-    return ((views / 255 - mean) / std).astype(np.float32)
+    normalised = (views / 255 - description["mean"]) / description["std"]
+    return np.ascontiguousarray(normalised.transpose(0, 3, 1, 2), np.float32)
+
+
+def resized_views(pixels: np.ndarray, description: dict[str, Any]) -> np.ndarray:
+    """H×W×C uint8 or float32 pixels -> (views, height, width, C), of the same type."""
+    height = description["input_size"]
+    size = (description.get("input_width") or height, height)
+    is_pillows = description.get("resizer") == "pillow"
+    # Pillow rounds 8-bit values between its two passes, and solo only at the end.
+    values = pixels if is_pillows else pixels.astype(np.float32)
+    if values.dtype == np.uint8 and values.shape[2] == 3:
+        parts = [Image.fromarray(values)]
+    else:
+        parts = [Image.fromarray(plane.copy()) for plane in values.transpose(2, 0, 1)]
+    if is_pillows and description["fit"] == "center":
+        views = [[_resized_and_cropped(part, size, description["crop_pct"]) for part in parts]]
+    else:
+        boxes = _boxes(pixels.shape[:2], size[0] / size[1], description)
+        views = [[part.crop(box).resize(size, _BICUBIC) for part in parts] for box in boxes]
+    stacked = np.stack([np.dstack([np.asarray(part) for part in view]) for view in views])
+    if stacked.dtype != pixels.dtype:
+        return stacked.clip(0, 255).round().astype(pixels.dtype)
+    return stacked
+
+
+def _resized_and_cropped(image: Image.Image, view: tuple[int, int], crop_pct: float) -> Image.Image:
+    """The centre, as timm's Resize and CenterCrop give it. `view` is (width, height)."""
+    sides = np.array(image.size)
+    least = np.floor(np.array(view) / crop_pct)
+    if view[0] == view[1]:
+        resized = np.floor(least * sides / sides.min())
+    else:
+        resized = np.rint(sides / (sides / least).min())
+    corner = np.rint((resized - view) / 2)
+    box = np.concatenate([corner, corner + view])
+    if resized.prod() > _MOST_PIXELS:  # a thin strip, of which only the centre is then enlarged
+        return image.resize(view, _BICUBIC, tuple(box * np.tile(sides, 2) / np.tile(resized, 2)))
+    return image.resize(tuple(resized.astype(int).tolist()), _BICUBIC).crop(tuple(box))
 
 
 def _read(path: str | os.PathLike[str], channels: int) -> np.ndarray:
@@ -60,11 +88,11 @@ def _read(path: str | os.PathLike[str], channels: int) -> np.ndarray:
 
 
 def _levels(pixels: np.ndarray, description: dict[str, Any]) -> np.ndarray:
-    """float32, with black at 0 and white at 255."""
+    """uint8 or float32, with black at 0 and white at 255."""
+    if pixels.dtype == np.uint8:
+        return pixels
     values = pixels.astype(np.float32)
     window = description.get("value_range")
-    if pixels.dtype == np.uint8:
-        return values
     if isinstance(window, list):
         low, high = window
         return ((values - low) * (255 / (high - low))).clip(0, 255)
@@ -84,7 +112,7 @@ def _boxes(
     if fit == "tiles":
         side = min(description.get("tile_size") or largest, largest)
         extent = np.maximum(np.rint(side * unit), 1)
-        while np.ceil(size / extent).prod() > _MOST_TILES:
+        while np.ceil(size / extent).prod() > MOST_TILES:
             extent = np.minimum(np.ceil(extent * 1.1), size)
         tops, lefts = (
             np.linspace(0, length - tile, math.ceil(length / tile)).round()
