@@ -157,7 +157,7 @@ def _splits(collection: Source, cfg: Config) -> tuple[Source, Source | None]:
 def _open(cfg: Config, given: Given = (None, None), labelled_only: bool = False) -> Dataset:
     data = cfg.data
     train, val = _sources(cfg, given, labelled_only)
-    if train.targets and not data.no_labels:
+    if train.targets and not (train.classes or data.no_labels):
         log.warning(explain_targets(train, "data.train_path"))
     if data.no_labels or len(train.classes) < 2:
         train.drop_labels()

@@ -10,9 +10,9 @@ import numpy as np
 from solo.data.infer import cells
 from solo.data.infer.description import some
 from solo.data.infer.labels import Labels, are_flags, guess_labels, names_a_measurement
+from solo.data.infer.words import MASK_WORDS
 from solo.data.sources.folders import is_image
 from solo.data.sources.list_format import NO_HINTS, Hints
-from solo.data.sources.naming import MASK_WORDS
 from solo.data.sources.options import ReadOptions, option
 from solo.data.sources.splits import are_splits, misspelt_split, role, split_word
 from solo.data.sources.text import Coded, words

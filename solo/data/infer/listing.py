@@ -51,7 +51,7 @@ def stem_of(path: str) -> str:
 
 def shared_depth(folders: Sequence[Sequence[str]]) -> int:
     """How many folders hold everything, such as the one that was zipped."""
-    return len(posixpath.commonprefix(folders)) if folders else 0
+    return len(posixpath.commonprefix([tuple(folder) for folder in folders])) if folders else 0
 
 
 def parted(name: str) -> str:

@@ -199,9 +199,11 @@ def _in_scale_of_masks(legend: Legend, in_colour: bool) -> Legend:
         if (entry.low >= COLOUR) == in_colour:
             entries.append(entry)
         elif in_colour and entry.low == entry.high in (0, 255):
-            entries.append(Entry(*[entry.low * _GREY + COLOUR] * 2, entry.name))
+            colour = entry.low * _GREY + COLOUR
+            entries.append(Entry(colour, colour, entry.name))
         elif not in_colour and not (entry.low - COLOUR) % _GREY:
-            entries.append(Entry(*[(entry.low - COLOUR) // _GREY] * 2, entry.name))
+            grey = (entry.low - COLOUR) // _GREY
+            entries.append(Entry(grey, grey, entry.name))
         else:
             holds = "colours. Write each as #RRGGBB" if in_colour else "numbers, and no colours"
             raise ConfigError(f"{KEY} names {name_of(entry.low)}, but the masks hold {holds}.")

@@ -35,7 +35,7 @@ def matching(pattern: str, paths: Names) -> np.ndarray:
 def on_disk(pattern: str, start: str) -> list[str]:
     """The image files that `pattern` names, or that lie in the folders that it names."""
     escaped = os.path.expanduser(_plain(pattern)).replace("[", "[[]")
-    found = set()
+    found: set[str] = set()
     for match in glob.glob(escaped, root_dir=start, recursive=True):
         path = os.path.normpath(os.path.join(start, match))
         below = files_below(path) if os.path.isdir(path) else None

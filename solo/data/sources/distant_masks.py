@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from solo.data.sources.folders import Files, files_below, is_image
 from solo.data.sources.naming import masks_in, with_masks
 from solo.data.sources.text import Names
 
+BESIDE_A_LIST = "To read the list without those masks, set data.masks=none."
 _LEVELS_UP = 4
 
 
@@ -48,8 +50,9 @@ def attach_stated(images: Source, pattern: str, starts: Sequence[str], where: st
     for wanted, start in [*below, *((pattern, s) for s in (*starts, *_upwards(home), os.getcwd()))]:
         if masks := [path for path in patterns.on_disk(wanted, start) if path not in known]:
             files = Files("", [*paths, *masks])
-            parts = np.split(np.arange(len(files)), [len(paths)])
-            _attach(images, files, pair_with(Listing(files.paths), *parts, where, pattern))
+            ours, theirs = np.split(np.arange(len(files)), [len(paths)])
+            found = pair_with(Listing(files.paths), ours, theirs, where, pattern)
+            _attach(images, files, found)
             return True
     return False
 
@@ -69,7 +72,7 @@ def attach_nearby(images: Source, where: str) -> None:
     with contextlib.suppress(Undecided):  # the list has said which files are the images
         found = find_masks(files, Listing(files.paths), where)
         if found and found.part and np.array_equal(found.images, np.arange(len(images))):
-            _attach(images, files, found)
+            _attach(images, files, replace(found, part=replace(found.part, advice=BESIDE_A_LIST)))
 
 
 def _attach(images: Source, files: Source, found: MaskFiles) -> None:

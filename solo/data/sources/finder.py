@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 
 from solo.data.decode.decoder import EXTENSIONS
+from solo.data.infer.words import MASK_WORDS
 from solo.data.sources.folders import is_image, is_litter
-from solo.data.sources.naming import MASK_WORDS
 from solo.data.sources.options import option
 from solo.data.sources.splits import role
 from solo.data.sources.text import words

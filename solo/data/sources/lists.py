@@ -12,12 +12,12 @@ import numpy as np
 
 from solo.data.infer.columns import Columns, named_column
 from solo.data.infer.description import Part, some
+from solo.data.infer.words import MASK_WORDS
 from solo.data.sources.base import Source, Subset
 from solo.data.sources.columns import annotate, table_rows
 from solo.data.sources.finder import Finder, IdFinder, MemberFinder, nearby_folders
 from solo.data.sources.folders import Files, is_image
 from solo.data.sources.list_format import NO_HINTS, Hints, is_hint
-from solo.data.sources.naming import MASK_WORDS
 from solo.data.sources.options import DEFAULTS, ReadOptions, option
 from solo.data.sources.repeats import without_conflicts
 from solo.data.sources.table_files import SPACES, Row, rows_of, separators_of

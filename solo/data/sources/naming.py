@@ -9,11 +9,9 @@ from solo.data.infer import folders
 from solo.data.infer.id_lists import listed_splits
 from solo.data.infer.listing import Listing
 from solo.data.infer.masks import MaskFiles, find_masks
-from solo.data.infer.words import IMAGE_WORDS, MASK_WORDS
+from solo.data.infer.words import IMAGE_WORDS
 from solo.data.sources.base import Source, Subset
 from solo.data.sources.targets import Masks
-
-__all__ = ["IMAGE_WORDS", "MASK_WORDS", "organise", "split_by_lists", "with_masks"]
 
 
 def organise(

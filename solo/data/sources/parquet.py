@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from solo.config.blocks.data import LabelType
 from solo.data.decode.decoder import read_file
 from solo.data.infer.columns import named_column
 from solo.data.infer.description import Part, some
@@ -151,7 +152,7 @@ def _annotate(images: "ParquetImages", file: Any, options: ReadOptions, masks: s
         options = replace(options, label_type="none")
     elif len(chosen) == 1 and classes[chosen[0]] and options.label_type in ("auto", "classes"):
         are_sets = "list" in str(schema.field(chosen[0]).type) and options.label_type == "auto"
-        label_type = "multilabel" if are_sets else "classes"
+        label_type: LabelType = "multilabel" if are_sets else "classes"
         options = replace(options, label_type=label_type, missing_labels="empty")
         options = replace(options, empty_labels="unknown")  # an image without any has `[]`
     annotate(images, columns, options, images.path, Finder(os.path.dirname(images.path)))

@@ -43,7 +43,7 @@ class Segmentation(Task):
             np.stack([np.isin(numbers, table) for table in each.tables], axis=1)
             for each in (self.train_masks, self.val_masks)
         )
-        self._check_classes(holds.any(1), in_val.any(1))
+        self._check_classes(holds.max(1), in_val.max(1))
         self.members = dict(zip(self.names, map(np.flatnonzero, holds), strict=True))
         self.aspect = float(np.median([w / h for h, w in self.train_masks.shapes]))
 

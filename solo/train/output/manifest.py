@@ -1,5 +1,6 @@
 """run.json: which experiment a folder holds. Each checkpoint carries a copy."""
 
+import contextlib
 import hashlib
 import sys
 import uuid
@@ -20,7 +21,9 @@ from solo.config.fields import AUTO
 from solo.config.registry import declaration
 from solo.data.dataset import Dataset
 from solo.data.decode.decoder import UnreadableImage
+from solo.data.infer.mask_values import has_soft_edges
 from solo.data.sources.base import Source
+from solo.data.sources.distant_masks import BESIDE_A_LIST
 from solo.data.sources.targets import Masks
 from solo.errors import DataError
 from solo.plan import Plan
@@ -31,6 +34,7 @@ FORMAT_VERSION = 3  # version 1 lacks the fields from `asked` on, and 2 those fr
 
 TRAIN = "data.train_path"
 VALIDATION = "data.val_path"
+GUESSED_MASKS = "data.mask_values"  # among the annotations
 _SAMPLED_IMAGES = 9
 _SAMPLED_MASKS = 2048
 
@@ -152,7 +156,21 @@ def _annotations(source: Source, with_masks: bool) -> dict[str, str]:
         sampled = (index for index in _some_of(source, _SAMPLED_MASKS) if known[index])
         contents = "".join(_file_digest(*masks.find(index)) for index in sampled)
         found["data.masks"] = _digest(known.tobytes() + contents.encode())
+        if _are_guessed(source, masks):
+            found[GUESSED_MASKS] = "guessed"
     return found
+
+
+def _are_guessed(source: Source, masks: Masks) -> bool:
+    """Whether the masks lie beside a list, or have soft edges that are cut off."""
+    part = source.description.masks
+    if part and part.advice == BESIDE_A_LIST:
+        return True
+    for index in _some_of(source, 4 * _SAMPLED_IMAGES):
+        with contextlib.suppress(UnreadableImage):
+            if has_soft_edges(masks.open(index)):
+                return True
+    return False
 
 
 def _code_digests(imports: list[str]) -> dict[str, str]:

@@ -10,7 +10,7 @@ from solo.config.convert import leaves, plain
 from solo.config.experiment import LOCATIONS, differences, has_a_new_default, same_value
 from solo.config.fields import AUTO
 from solo.plan import Plan
-from solo.train.output.manifest import TRAIN, VALIDATION, Manifest
+from solo.train.output.manifest import GUESSED_MASKS, TRAIN, VALIDATION, Manifest
 
 Differences = dict[str, tuple[Any, Any]]  # key -> (its stored value, its value now)
 
@@ -76,8 +76,8 @@ def keeps_fit(saved: Manifest, wanted: Manifest) -> bool:
 def _changed_annotations(saved: Manifest, wanted: Manifest) -> list[str]:
     """The keys of the groups and masks that differ, if the run has a record of them."""
     there, now = saved.annotations, wanted.annotations
-    if there is None or now is None:
-        return []
+    if there is None or now is None:  # a run without a record took its masks as they are stored
+        return ["data.masks"] if GUESSED_MASKS in (now or ()) else []
     return sorted(key for key in there.keys() | now.keys() if there.get(key) != now.get(key))
 
 
