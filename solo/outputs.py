@@ -207,7 +207,7 @@ class Output:
         With `whole`, the rest of the earlier output is removed.
         """
         with files.writing(self.path):
-            new = {name: [_digest(self._drafts / name, sync=True)] for name in names}
+            new = {name: [_digest(_synced(self._drafts / name))] for name in names}
             with self._threads:
                 self._replace(new, whole)
 
@@ -345,11 +345,15 @@ def _only_writer(path: Path, wait: bool) -> Iterator[None]:
                 path.unlink()
 
 
-def _digest(path: Path, sync: bool = False) -> str:
-    with path.open("r+b" if sync else "rb") as opened:
-        if sync:
-            os.fsync(opened.fileno())
+def _digest(path: Path) -> str:
+    with path.open("rb") as opened:
         return hashlib.file_digest(opened, "sha256").hexdigest()
+
+
+def _synced(path: Path) -> Path:
+    with path.open("ab") as opened:
+        os.fsync(opened.fileno())
+    return path
 
 
 def _descriptions_last(names: Iterable[str]) -> list[str]:

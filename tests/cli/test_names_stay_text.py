@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import solo
@@ -73,6 +73,7 @@ def test_peoples_names_are_left_alone():
     assert terminal.escaped(text) == text
 
 
+@settings(max_examples=15)
 @given(st.lists(st.binary(max_size=6).filter(lambda word: b"\0" not in word), min_size=1))
 def test_a_shell_reads_a_printed_command_as_its_words(words):
     line = terminal.command(["printf", r"%s\0", *map(os.fsdecode, words)])

@@ -194,7 +194,15 @@ def test_a_pack_keeps_a_shard_that_was_added_to(images):
     assert (folder / "shard-000001.tar").read_bytes().endswith(b"mine")
 
 
-@pytest.mark.parametrize("name", ["results.csv", "report.html", "sweep.sbatch", "points/*.yaml"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "results.csv",
+        pytest.param("report.html", marks=pytest.mark.matrix),
+        "sweep.sbatch",
+        "points/*.yaml",
+    ],
+)
 def test_a_sweep_keeps_what_was_edited(images, name):
     from solo.sweeps.running import slurm_array
 
