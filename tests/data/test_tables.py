@@ -337,9 +337,9 @@ def test_a_stack_of_images(save):
     assert np.array_equal(np.stack([source.read(n) for n in range(24)]), STACK)
 
 
-def test_arrays_are_mapped_and_never_unpickled():
+def test_arrays_are_not_loaded_whole_and_never_unpickled():
     np.savez("a.npz", images=STACK[..., 0])
-    assert isinstance(read("a.npz").parts[0]._images(), np.memmap)
+    assert not isinstance(read("a.npz").parts[0]._images(), np.ndarray)
     np.savez("b.npz", images=STACK, labels=np.array([{}] * 24))
     with pytest.raises(solo.DataError, match=r"b\.npz"):
         read("b.npz")

@@ -17,6 +17,7 @@ from solo.data.infer.description import Part
 from solo.data.infer.patterns import NO_MASKS
 from solo.data.infer.words import IMAGE_WORDS, MASK_WORDS
 from solo.data.sources import labels
+from solo.data.sources.array_files import FileArray, Unchanged, array_at
 from solo.data.sources.base import Chain, Source
 from solo.data.sources.options import DEFAULTS, ReadOptions
 from solo.data.sources.splits import put_in_split, role, split_word
@@ -40,6 +41,7 @@ class Stack(Source):
         self.path = path
         self.array = array
         self.opener = opener
+        self._unchanged = Unchanged(path)
         self._opened: dict[int, Any] = {}
         self.label_by([""] * length)
 
@@ -59,6 +61,8 @@ class Stack(Source):
             )
         except (OSError, ValueError) as error:
             raise UnreadableImage(self.name(index), str(error)) from error
+        finally:
+            self._unchanged.check()
         return Samples(np.array(pixels), False, f"array {image.dtype.name}")
 
     def name(self, index: int) -> str:
@@ -149,14 +153,20 @@ def _annotate(
         labels.label_from_array(stack, name, values(name), options, stack.path)
 
 
-def open_npy(path: str, _: str = "") -> np.ndarray:
+def _npy_header(path: str) -> Any:
+    """A memory map has the header's facts. No value is read through it."""
     return np.load(path, mmap_mode="r", allow_pickle=False)
+
+
+def open_npy(path: str, _: str = "") -> FileArray | np.ndarray:
+    header = _npy_header(path)
+    return array_at(path, header.offset, header.shape, header.dtype, np.isfortran(header))
 
 
 def npy_shape(path: str) -> tuple[int, ...]:
     """Empty for a file that cannot be read. Decoding it will say why."""
     try:
-        return open_npy(path).shape
+        return tuple(_npy_header(path).shape)
     except _READ_ERRORS:
         return ()
 
@@ -196,8 +206,8 @@ def _member_header(archive: zipfile.ZipFile, name: str) -> tuple[Any, int]:
         return read(file), file.tell()
 
 
-def open_npz(path: str, name: str) -> np.ndarray:
-    """Memory-mapped, unless it is compressed."""
+def open_npz(path: str, name: str) -> FileArray | np.ndarray:
+    """Read a row at a time, unless it is compressed."""
     with zipfile.ZipFile(path) as archive:
         info = archive.getinfo(f"{name}.npy")
         (shape, fortran, dtype), length = _member_header(archive, name)
@@ -206,7 +216,7 @@ def open_npz(path: str, name: str) -> np.ndarray:
     with open(path, "rb") as file:
         file.seek(info.header_offset)
         start = info.header_offset + 30 + sum(struct.unpack("<26xHH", file.read(30)))
-    return np.memmap(path, dtype, "r", start + length, shape, "F" if fortran else "C")
+    return array_at(path, start + length, shape, dtype, fortran)
 
 
 def _npz_shapes(path: str, _: str) -> Shapes:
