@@ -14,6 +14,7 @@ from solo.data.infer.labels import guess_labels
 from solo.data.sources.options import DEFAULTS
 from solo.data.sources.splits import split_names
 from solo.data.sources.text import Coded
+from solo.evaluation.tasks.multilabel import MultiLabel
 from tests.data.test_sources import opened
 from tests.data.test_tables import labels, pictures, read, table
 
@@ -305,8 +306,6 @@ def test_an_endless_line_is_refused_without_being_read(name):
 
 
 def test_a_label_without_negatives_is_named_and_left_out_of_map():
-    from solo.evaluation.tasks.multilabel import MultiLabel
-
     source = read(listing(a=[1, 0, 1, 0], b=[1, 1, 1, 1]))
     task = MultiLabel(source, source, [])
     assert "--val has no image without b" in " ".join(task.warnings)

@@ -8,7 +8,7 @@ import math
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -89,8 +89,11 @@ def guess_labels(
             unknown = _unknown_sets(coded.values, options)
             return Labels("multilabel", (header,), unknown, separator=separator)
     missing = _missing_classes(coded.values, options, column)
-    if kind == "auto":
-        _refuse_near_twins([name for name in coded.values if name not in missing], column)
+    if kind == "auto" and (twins := near_twins(c for c in coded.values if c not in missing)):
+        raise DoubtfulLabels(
+            f"{column} has both {twins[0]!r} and {twins[1]!r}. Spell them alike or, if they are "
+            f"two classes, set {option('label_type')} to classes."
+        )
     return Labels("classes", (header,), missing)
 
 
@@ -151,16 +154,14 @@ def _may_be_a_class(mark: str, classes: list[str]) -> bool:
     return is_word and any(math.isnan(cells.number(name)) for name in classes)
 
 
-def _refuse_near_twins(classes: list[str], column: str) -> None:
-    """`Cat` beside `cat` is mostly a slip. `A` beside `a` is an alphabet."""
+def near_twins(classes: Iterable[str]) -> tuple[str, str] | None:
+    """Two names such as `Cat` and `cat`, which are mostly a slip. `A` beside `a` is an alphabet."""
     seen: dict[str, str] = {}
     for name in map(composed, classes):
         plain = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
         if len(plain) > 1 and seen.setdefault(plain, name) != name:
-            raise DoubtfulLabels(
-                f"{column} has both {seen[plain]!r} and {name!r}. Spell them alike or, if they "
-                f"are two classes, set {option('label_type')} to classes."
-            )
+            return seen[plain], name
+    return None
 
 
 def _are_measurements(header: str, coded: Coded, options: ReadOptions, column: str) -> bool:

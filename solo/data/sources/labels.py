@@ -9,7 +9,14 @@ import numpy as np
 
 from solo.data.infer import cells
 from solo.data.infer.description import Origin, Part, some
-from solo.data.infer.labels import UNKNOWN, Labels, flag_table, guess_labels, is_empty_set
+from solo.data.infer.labels import (
+    UNKNOWN,
+    Labels,
+    flag_table,
+    guess_labels,
+    is_empty_set,
+    near_twins,
+)
 from solo.data.sources.base import NO_GROUP, Source, in_order
 from solo.data.sources.options import ReadOptions, option
 from solo.data.sources.table_files import as_text
@@ -105,6 +112,9 @@ def describe_labels(source: Source, reading: Labels, origin: Origin = "column") 
         keys["decimal_mark"] = "comma"
     text = f"the {origin}{'s' * (len(headers) > 1)} {some(headers)}"
     source.describe(labels=Part(origin, text, keys))
+    names = source.targets.names if isinstance(source.targets, MultiLabels) else source.classes
+    if twins := near_twins(names):
+        source.describe(f"{twins[0]!r} and {twins[1]!r} are two different labels.")
     marks = reading.missing | {cell for cell, flag in reading.flags.items() if flag == UNKNOWN}
     if marks := marks - {""}:
         source.describe(
