@@ -309,3 +309,10 @@ def test_a_label_without_negatives_is_named_and_left_out_of_map():
     source = read(listing(a=[1, 0, 1, 0], b=[1, 1, 1, 1]))
     task = MultiLabel(source, source, [])
     assert "--val has no image without b" in " ".join(task.warnings)
+    assert list(task.guessing().values()) == pytest.approx([0.5, 0.5])
+
+
+def test_tables_that_are_read_together_have_one_reading():
+    paths = [listing("few.csv", count=[0, 3]), listing("many.csv", count=[2, 40])]
+    refused(r"data\.label_type", paths)
+    assert numbers(read(paths, label_type="numbers")) == [0, 3, 2, 40]

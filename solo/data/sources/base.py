@@ -208,6 +208,11 @@ def _joined_targets(parts: Sequence[Source]) -> Targets | None:
         return None
     if len(kinds := {targets.kind for targets in found}) > 1:
         raise DataError(f"Images with different targets cannot be joined: {', '.join(kinds)}.")
+    if "masks" not in kinds and any(part.classes and part.table for part in parts):
+        raise DataError(
+            f"Some of the tables hold classes, and others {found[0].kind}. Set data.label_type "
+            "(--label-type) to what they all hold."
+        )
     each = [part.targets or found[0].take(np.full(len(part), ABSENT)) for part in parts]
     return type(found[0]).join(each)  # type: ignore[arg-type]
 

@@ -296,7 +296,8 @@ def _add_splits(sheet: _Sheet, images: Source, tables: Sequence[Table]) -> None:
     """Images that were chosen by their split no longer know it, but their collection does."""
     positions = np.arange(len(images))
     while not images.splits and isinstance(images, Subset):
-        images, positions = images.whole, images.indexes[positions]
+        positions = images.indexes[positions]
+        images = images.whole
     if images.splits:
         codes, names = images.splits
         header = next((table.roles.splits for table in tables if table.roles.splits), "split")
