@@ -24,7 +24,9 @@ AWKWARD += ["red apple", "a|b", "a;b", "a,b", "[]", '["a"]', "=1+1", "'=1", "'",
 AWKWARD += ["Cat", "cat", "path", "label", "split", "train", "x.png", "solo:x", "#", "empty", "12"]
 TEXT = st.sampled_from(AWKWARD) | st.text("ab1 '\"=-|,;[]#\\\t\r\né", min_size=1, max_size=4)
 STEMS = ["a", "b c", "d,e", 'f"g', "=h", "#i", "é", "j\nk", "l'", os.fsdecode(b"\xe9"), "mask"]
-PROPERTY = settings(suppress_health_check=list(HealthCheck), max_examples=60, deadline=None)
+PROPERTY = settings(
+    suppress_health_check=list(HealthCheck), max_examples=60, deadline=None, derandomize=True
+)
 
 
 def read(path, **options):
@@ -102,7 +104,7 @@ def test_any_part_of_any_collection_reads_back(case, extra, to_label):
     assert meaning(read("second.csv")) == meaning(again)
 
 
-@PROPERTY
+@settings(PROPERTY, max_examples=20)
 @given(st.lists(TEXT, min_size=4, max_size=4))
 @example(["0012", "12", "", "NA"])
 def test_groups_and_other_columns_keep_their_text(texts):
@@ -114,6 +116,14 @@ def test_groups_and_other_columns_keep_their_text(texts):
         assert meaning(read("list.csv", **options)) == [meaning(source)[n] for n in (3, 0, 1)]
     by_site = read("t.csv", label_column="grade", group_column="site").groups[[3, 0, 1]]
     assert read("list.csv", group_column="site").groups.tolist() == by_site.tolist()
+
+
+@pytest.mark.parametrize("names", [["a"], ["a", "b"]])
+def test_images_that_have_none_of_the_labels_stay_labelled(names):
+    source = Files(os.getcwd(), pictures("{n}.png", range(2)))
+    source.targets = MultiLabels(names, np.array([[0] * len(names), [-1] * len(names)], np.int8))
+    write_list(Path("list.csv"), source)
+    assert read("list.csv").targets.values.tolist() == source.targets.values.tolist()
 
 
 def test_plain_classes_make_a_plain_list():

@@ -68,9 +68,11 @@ def guess_labels(
         semicolons: whether semicolons separate its cells.
     """
     kind = options.label_type
+    may_be_flags = len(columns) > 1 or (kind == "multilabel" and not options.label_separator)
+    may_be_flags &= kind != "numbers"
+    if may_be_flags and all(are_flags(coded.values, options) for coded in columns.values()):
+        return _flags(columns, options, where)
     if len(columns) > 1:
-        if kind != "numbers" and all(are_flags(c.values, options) for c in columns.values()):
-            return _flags(columns, options, where)
         if kind in ("auto", "numbers"):
             return _numbers(columns, options, where, semicolons)
         raise DoubtfulLabels(

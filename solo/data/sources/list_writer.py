@@ -185,6 +185,8 @@ def _add_own_labels(sheet: _Sheet, images: Source, tables: Sequence[Table], to_l
             headers = [table.label_copy] if table.label_copy else list(table.roles.labels.columns)
     if len(headers) == 1 and headers[0].isdecimal():
         headers = [_LABEL]
+    if isinstance(images.targets, MultiLabels) and not (images.targets.values == 1).any():
+        headers = [] if images.targets.known.any() else headers  # no cell would name a label
     if isinstance(images.targets, Numbers | MultiLabels):
         _add_labels(sheet, images.targets, headers, to_label)
     elif images.classes:
@@ -198,6 +200,7 @@ def _add_own_labels(sheet: _Sheet, images: Source, tables: Sequence[Table], to_l
 
 
 def _add_labels(sheet: _Sheet, labels: NewLabels, headers: list[str], to_label: bool) -> None:
+    """Sets of labels share a cell if there is one header, and else have a column each."""
     columns: Mapping[str, list[Any]]
     if isinstance(labels, Coded):
         sheet.keys["label_type"] = "classes"
@@ -213,7 +216,7 @@ def _add_labels(sheet: _Sheet, labels: NewLabels, headers: list[str], to_label: 
     else:
         sheet.keys["label_type"] = "multilabel"
         is_partly_known = (labels.values[labels.known] == UNKNOWN).any()
-        if len(labels.names) > 1 and (len(headers) > 1 or is_partly_known):
+        if len(headers) != 1 or is_partly_known:
             marks = np.array([0, 1, "?"], object)
             columns = dict(zip(labels.names, marks[labels.values.T].tolist(), strict=True))
         else:
