@@ -12,10 +12,18 @@ import torch
 import solo
 from solo.cli import main
 from solo.moved import MOVED
+from tests.released import effects
 from tests.released.signatures import breaks, describe
 from tests.support import build, finish, start, tiny
 
 LISTING = json.loads(Path(__file__).with_name("listing.json").read_text())
+EFFECTS = effects.entries()
+# One of each block, for `make test`
+USUAL_KEYS = [
+    *("backbone.frozen_share", "momentum.final_tau", "data.mean", "augmentations.0.rotate90.prob"),
+    *("optimizer.final_weight_decay", "scheduler.min_lr", "checkpoint.keep_prev"),
+    *("gradient_clip_val", "label_smoothing"),
+]
 
 
 def exists(place):
@@ -149,6 +157,34 @@ def test_config_keys_can_be_read_and_set():
             value = value[0] if part == "0" else getattr(value, part)
         if not isinstance(value, dict):
             solo.load_config({"method": "byol"}, [f"{key}={json.dumps(value)}"])
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    return effects.make_inputs(tmp_path_factory.mktemp("inputs"))
+
+
+def test_every_config_key_is_tried_for_its_effect():
+    elsewhere = [key for keys in effects.ELSEWHERE.values() for key in keys]
+    assert {*EFFECTS, *elsewhere, *effects.WITHOUT_EFFECT} == set(LISTING["keys"])
+
+
+@pytest.mark.slow
+def test_a_run_without_a_change_has_the_same_outcome(inputs):
+    assert effects.outcome(inputs, "seed=5") == effects.outcome(inputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "key", [pytest.param(k, marks=() if k in USUAL_KEYS else pytest.mark.matrix) for k in EFFECTS]
+)
+def test_a_config_key_has_its_effect(key, inputs):
+    part, override, context = EFFECTS[key]
+    without = effects.outcome(inputs, *context)
+    changed = effects.outcome(inputs, *context, override)
+    assert without["error"] is None
+    assert part == "error" or changed["error"] is None
+    assert changed[part] != without[part]
 
 
 def test_config_keys_take_their_choices():
