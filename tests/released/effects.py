@@ -42,7 +42,7 @@ _OF_WEIGHTS = [
     "backbone.frozen_share=0.5",
     ("backbone.train_last_blocks=1", *_VIT),
     "momentum.base_tau=0.5",
-    "momentum.final_tau=0.5",
+    ("momentum.final_tau=0.5", "momentum.base_tau=0.3"),
     "data.dataset=imagenet100",
     ("data.train_path=../val", "data.val_path=null"),
     ("data.val_fraction=0.3", "data.val_path=null"),

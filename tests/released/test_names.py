@@ -18,7 +18,7 @@ from tests.support import build, finish, start, tiny
 
 LISTING = json.loads(Path(__file__).with_name("listing.json").read_text())
 EFFECTS = effects.entries()
-# One of each block, for `make test`
+# For `make test`
 USUAL_KEYS = [
     *("backbone.frozen_share", "momentum.final_tau", "data.mean", "augmentations.0.rotate90.prob"),
     *("optimizer.final_weight_decay", "scheduler.min_lr", "checkpoint.keep_prev"),
