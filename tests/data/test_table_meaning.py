@@ -4,6 +4,7 @@ import json
 import math
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -17,6 +18,8 @@ from solo.data.sources.text import Coded
 from solo.evaluation.tasks.multilabel import MultiLabel
 from tests.data.test_sources import opened
 from tests.data.test_tables import labels, pictures, read, table
+from tests.support import tiny
+from tests.train.test_resume import stopped_after
 
 
 def touched(count):
@@ -316,3 +319,14 @@ def test_tables_that_are_read_together_have_one_reading():
     paths = [listing("few.csv", count=[0, 3]), listing("many.csv", count=[2, 40])]
     refused(r"data\.label_type", paths)
     assert numbers(read(paths, label_type="numbers")) == [0, 3, 2, 40]
+
+
+def test_a_run_that_began_on_all_splits_resumes_with_them(capsys):
+    for number, split in enumerate(["train", "val"]):
+        pictures(f"root/{split}/{{kind}}/{{n}}.png", range(36 * number, 36 * number + 36))
+    cfg = tiny(None, data={"train_path": "root", "no_labels": True}, run_dir="run")
+    on_all = mock.patch("solo.data.dataset._splits", lambda collection, _: (collection, None))
+    with on_all, stopped_after(2):
+        solo.pretrain(cfg)
+    solo.pretrain(cfg)
+    assert "Resuming from step 2" in capsys.readouterr().out
