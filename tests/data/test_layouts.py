@@ -40,6 +40,8 @@ LAYOUTS = {
     ),
     "beside": ("{s}/{n}.png", "{s}_masks/{n}_mask.png"),
     "bare_folder": ("{s}/{n}.png", "{s}_labels/{n}.png"),
+    "a_folder_each": ("{s}/case{n}/scan.png", "{s}/case{n}/mask.png"),
+    "padded": ("{s}/images/{n}.png", "{s}/masks/00{n}.png"),
     "segnet": ("{s}/{n}.png", "{s}annot/{n}.png"),
     "ordinal": ("{s}/Image_{n}L.jpg", "{s}/Image_{n}L_1stHO.png"),
     "both_suffixed": ("{s}/{n}_sat.png", "{s}/{n}_mask.png"),
@@ -111,11 +113,21 @@ def test_each_part_may_have_a_folder_of_masks_under_its_own_name():
     assert_paired(opened("set"))
 
 
-def test_flat_files_beside_a_split_are_not_passed_over():
-    lay_out("{s}/{n}.jpg", "{s}_lab/{n}.png")
-    with pytest.raises(ConfigError, match=r"'\*_lab/', or to none"):
+@pytest.mark.parametrize(
+    ("image", "mask", "pattern"),
+    [
+        ("{s}/{n}.jpg", "{s}_lab/{n}.png", "*_lab/"),
+        ("{n}/{n}_scan/{n}.bmp", "{n}/{n}_lesion/{n}_lesion.bmp", "*_lesion/"),
+        ("{s}/{s}src/{n}.png", "{s}/outline/{n}.png", "outline/"),
+    ],
+)
+def test_flat_files_in_a_folder_of_any_name_are_not_passed_over(image, mask, pattern):
+    lay_out(image, mask)
+    with pytest.raises(ConfigError, match="or to none") as refusal:
         opened("set")
-    assert_paired(opened("set", masks="*_lab/"))
+    assert f"'{pattern}'" in str(refusal.value)
+    assert_paired(opened("set", masks=pattern))
+    assert_paired(opened("set", masks=f"set/**/{pattern}"))
 
 
 def test_a_mask_whose_image_is_missing_goes_to_no_other():

@@ -72,6 +72,8 @@ def find_masks(source: Source, listing: Listing, where: str, stated: str = "") -
     if stated.lower() == patterns.NO_MASKS or len(listing) < 2:
         return None
     chosen = patterns.matching(stated, listing.paths) if stated else np.zeros(0, int)
+    if stated and not len(chosen) and os.path.abspath(stated).startswith(f"{where}/"):
+        chosen = patterns.matching(os.path.relpath(stated, where), listing.paths)
     if len(chosen) == len(listing):
         raise Undecided(f"{option('masks')} is {stated}, which fits every file in {where}.")
     search = _Search(source, listing, where, chosen)
@@ -179,7 +181,11 @@ class _Search:
 
     def _flat_beside_images(self, group: Suspects) -> np.ndarray | None:
         """Those of `group` that are flat where their images, of the same size, are not."""
-        if not self.looks.any_is_flat(group.positions) or not (pairs := self._pairs(group)):
+        if not self.looks.any_is_flat(group.positions):
+            return None
+        if group.kind == "sibling" and self.looks.are_flat(self._free(group.positions)):
+            return None
+        if not (pairs := self._pairs(group)):
             return None
         masks, images = pairs
         fit = self.looks.are_flat(masks) and not self.looks.are_flat(images)

@@ -16,6 +16,7 @@ from solo.data.sources.text import words
 _SEPARATOR = re.compile(r"[ ._-]")
 _LAST_TOKEN = re.compile(r"[ ._-][^ ._-]+$")
 _ROLE_WORD = re.compile(rf"(?<![a-z])(?:{'|'.join(sorted(ROLE_WORDS))})(?![a-z])[ ._-]?")
+_PADDING = re.compile(r"(?<!\d)0+(?=\d)")
 _CROWD = 8  # of images with one name
 
 Index = dict[str, list[int]]  # the images that have each name
@@ -84,6 +85,8 @@ class Pairing:
                 name = stem[:end].casefold()
                 if images := index.get(_bare(name) if bare else name):
                     yield images, stem[end:]
+        if place and not _bare(stem.casefold()):  # `case7/mask.png` is that of the image beside it
+            yield self.by_place.get(place, []), ""
 
     def _index(self, place: Folder | None, bare: bool) -> Index:
         """Of the images in `place`, or of all."""
@@ -133,5 +136,5 @@ class Pairing:
 
 
 def _bare(name: str) -> str:
-    """`image_07` and `mask_07` are both `07`."""
-    return _ROLE_WORD.sub("", name).strip(" ._-")
+    """`image_07` and `mask_07` are both `7`."""
+    return _PADDING.sub("", _ROLE_WORD.sub("", name)).strip(" ._-")

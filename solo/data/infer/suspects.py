@@ -18,6 +18,8 @@ _NEIGHBOURS_TRIED = 400
 _MOST_ENDINGS = 6
 _MOST_MARKS = 200
 _MOST_SIBLINGS = 12
+_FEW_SIBLINGS = 4
+_NUMBER = re.compile(r"\d+")
 
 
 @dataclass(frozen=True)
@@ -112,30 +114,35 @@ def _endings(ours: str, theirs: str) -> list[str]:
 
 
 def siblings(listing: Listing, free: np.ndarray) -> list[Suspects]:
-    """The `free` files in folders beside `images/` or `train/`, or in either of only two."""
-    folders = {
-        code: listing.inner_folders[code] for code in np.unique(listing.codes[free]).tolist()
-    }
+    """The `free` files in folders beside `images/` or `train/`, or in one of only a few."""
+    codes = np.unique(listing.codes[free]).tolist()
+    folders = {code: listing.inner_folders[code] for code in codes}
     for depth in range(max(map(len, folders.values()), default=0)):
-        names = {folder[depth] for folder in folders.values() if len(folder) > depth}
-        if len(names) > _MOST_SIBLINGS:
-            continue
-        marks = {name: _for_any_split(name) for name in names if name.lower() != split_word(name)}
-        every = set(marks.values())
-        others = sorted(mark for mark in every if not has_word(mark, IMAGE_WORDS))
-        if len(marks) < len(names):  # as `train_outlines/` is beside `train/`
-            others = [mark for mark in others if "*" in mark]
-        elif len(every) != 2 and len(others) == len(every):
-            continue
-        if not others:
-            continue
+        names = {code: folder[depth] for code, folder in folders.items() if len(folder) > depth}
+        marks = _sibling_marks(set(names.values()))
         found = []
-        for mark in others:
-            codes = [
-                c for c, f in folders.items() if len(f) > depth and marks.get(f[depth]) == mark
-            ]
-            group = free[np.isin(listing.codes[free], codes)]
+        for mark in sorted(set(marks.values())):
+            its_codes = [code for code, name in names.items() if marks.get(name) == mark]
+            group = free[np.isin(listing.codes[free], its_codes)]
             if listing.paths[group[0]].lower().endswith(LOSSLESS):
                 found.append(Suspects("sibling", mark, group))
-        return found
+        if marks:
+            return found
     return []
+
+
+def _sibling_marks(names: set[str]) -> dict[str, str]:
+    """For those of the `names` of folders at one depth that may hold masks, their patterns."""
+    plain = {name: name for name in names}
+    if len(names) > _MOST_SIBLINGS:  # such as `case7_scan` and `case7_lesion`
+        plain = {name: _NUMBER.sub("*", name) for name in names}
+    kinds = set(plain.values())
+    if not 1 < len(kinds) <= _MOST_SIBLINGS:
+        return {}
+    marks = {kind: _for_any_split(kind) for kind in kinds if kind.lower() != split_word(kind)}
+    others = {kind: mark for kind, mark in marks.items() if not has_word(kind, IMAGE_WORDS)}
+    if len(marks) < len(kinds):  # as `train_outlines/` is beside `train/`
+        others = {kind: mark for kind, mark in others.items() if mark != kind}
+    elif len(others) == len(marks) and not 1 < len(set(marks.values())) <= _FEW_SIBLINGS:
+        return {}
+    return {name: others[kind] for name, kind in plain.items() if kind in others}
