@@ -11,7 +11,6 @@ from unittest import mock
 
 import numpy as np
 import torch
-from PIL import Image
 
 import solo
 from solo.curation import choosing
@@ -64,30 +63,6 @@ def overhead(args: argparse.Namespace, scratch: Path) -> None:
             timed(extractor, source, "", np.arange(part))
         features = seconds[-1] * count / part
         print(f"{precision} features, scaled: {features:.0f} s. Ratio: {rest / features:.2f}")
-
-
-def copies(args: argparse.Namespace, scratch: Path) -> None:
-    """Recall and false groups. The threshold was chosen on the photographs that this skips."""
-    originals = sorted(args.images.iterdir())[1::2]
-    random = np.random.default_rng(0)
-    for changes in (["resize"], ["compress"], ["crop"], ["resize", "compress", "crop"]):
-        folder = scratch / "_".join(changes)
-        folder.mkdir()
-        for number, path in enumerate(originals):
-            (folder / f"{number}{path.suffix}").symlink_to(path.resolve())
-            image = Image.open(path).convert("RGB")
-            if "crop" in changes:
-                cuts = random.uniform(0, 0.1, 4)
-                image = image.crop(tuple(np.abs([0, 0, 1, 1] - cuts) * (image.size * 2)))
-            if "resize" in changes:
-                scale = random.uniform(0.3, 0.9)
-                image = image.resize((round(scale * image.width), round(scale * image.height)))
-            quality = int(random.integers(20, 70)) if "compress" in changes else 95
-            image.save(folder / f"{number}.copy.jpg", quality=quality)
-        groups = solo.curate(args.model, folder, scratch / "out", **options(args)).duplicates
-        pictures = [{Path(path).name.split(".")[0] for path in group} for group in groups]
-        found = sum(len(each) == 1 for each in pictures)
-        print(f"{changes}: {found} of {len(originals)} found, {len(groups) - found} false groups")
 
 
 def scale(args: argparse.Namespace, scratch: Path) -> None:
@@ -157,10 +132,10 @@ def pick(args: argparse.Namespace, scratch: Path) -> None:
 
 
 def main() -> None:
-    sections = {section.__name__: section for section in (overhead, copies, scale, pick)}
+    sections = {section.__name__: section for section in (overhead, scale, pick)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("section", choices=sections)
-    explanation = "a folder with train/ and val/; for `copies`, a folder of photographs"
+    explanation = "a folder with train/ and val/"
     parser.add_argument("images", type=Path, nargs="?", help=explanation)
     parser.add_argument("--model", default=RESNET)
     parser.add_argument("--size", type=int)
