@@ -3,6 +3,8 @@
 name: distill-pretrained
 method: distill
 method_kwargs: {teacher: facebook/dinov2-small}
-backbone: {weights: timm/resnet18.a1_in1k}
+backbone:
+  weights: timm/resnet18.a1_in1k
+  freeze_batchnorm: false  # the student is retrained to give other features, at a high rate
 optimizer: {global_batch_size: 32, lr: 3e-3, lr_scaling: sqrt}
 max_epochs: 10

@@ -43,7 +43,7 @@ def add_commands(commands: Any) -> None:
     add("--out", metavar="DIR", required=True, help="a folder for the lists and report.html")
     add("--pick", type=int, metavar="N", help="how many diverse images to list in pick.csv (100)")
     add("--val", metavar="IMAGES", help="validation images, to find copies that leak into them")
-    explanation = "the correlation of edges from which two images are copies (0.85)"
+    explanation = "the correlation of edges from which two images may be copies (0.85)"
     add("--threshold", type=float, help=explanation)
 
 

@@ -71,6 +71,7 @@ _BEFORE_THE_KEY = {
     "trust_classifier": True,
     "holdout_fraction": 0.0,
     "balance_classes": False,
+    "freeze_batchnorm": False,
 }
 
 

@@ -91,6 +91,9 @@ class Backbone(Block, Generic[A]):
     # The fraction of the run for which the backbone is frozen and only the heads train. The
     # backbone's learning rate then warms up for as long again.
     frozen_share: Probability | A = AUTO_DEFAULT
+    # Keep the running statistics of the backbone's BatchNorm layers, and normalise with them in
+    # training too. `auto` does so when [pretraining continues](weights.md#batchnorm) from weights.
+    freeze_batchnorm: bool | A = AUTO_DEFAULT
     # Train only this many blocks at the end of the backbone, and freeze everything before them.
     train_last_blocks: PositiveInt | None = None
     # Gradient (activation) checkpointing: recompute activations in the backward pass, to

@@ -38,6 +38,7 @@ from solo.methods.own_trainer import OwnTrainerCallback
 from solo.methods.per_step import compute_step_values, per_step
 from solo.methods.stepping import Stepping
 from solo.nn import sync_batchnorm
+from solo.nn.batchnorm import batch_norms
 from solo.nn.dropout import find_sample_axes, key_dropout
 from solo.nn.masks import random_patches
 from solo.nn.precision import no_cast_cache
@@ -111,6 +112,8 @@ class BaseMethod(Stepping):
         if self.cfg.sync_batchnorm:
             sync_batchnorm(self)
         self._check_teachers()
+        if self.cfg.backbone.freeze_batchnorm:
+            self._freeze_batchnorm()
         for module in self._in_eval_mode:  # layers may have been replaced since
             module.eval()
         self._stateful = [module for module in self.modules() if hasattr(module, "finish_step")]
@@ -148,6 +151,7 @@ class BaseMethod(Stepping):
         stored_cfg = checkpoint.get("hyper_parameters", {}).get("cfg")
         if isinstance(stored_cfg, dict):
             kwargs["cfg"] = _without_code(stored_cfg)
+            kwargs["cfg"]["backbone"].setdefault("freeze_batchnorm", False)  # before that key
         with supplying(StartingWeights.in_checkpoint(checkpoint)):
             return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
@@ -180,6 +184,12 @@ class BaseMethod(Stepping):
         images = torch.zeros(count, len(self.spec.mean), *self.spec.input_shape)
         with probing(self.backbone):
             adapter_for(self.backbone).features(images)
+
+    def _freeze_batchnorm(self) -> None:
+        """In the backbone and its EMA teachers. Their scales and shifts still train."""
+        teachers = [teacher for student, teacher in self._teachers if student is self.backbone]
+        for net in (self.backbone, *teachers):
+            self._in_eval_mode += batch_norms(net)
 
     def _probe(self, classes: int) -> nn.Module:
         return Probe(self.features_dim, classes)

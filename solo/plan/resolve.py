@@ -11,7 +11,7 @@ from solo import distributed, machine, rng
 from solo.backbones.build import build_backbone, feature_width
 from solo.backbones.configured import read_configured, spec_for
 from solo.backbones.own import own_network
-from solo.backbones.spec import BackboneSpec, Stored
+from solo.backbones.spec import BackboneSpec, OwnSpec, Stored
 from solo.config import Config
 from solo.config.auto import (
     UNSEEN,
@@ -27,12 +27,13 @@ from solo.config.auto import (
 from solo.config.checks import global_batch_size
 from solo.config.fields import AUTO, Options
 from solo.config.registry import Declaration, declaration
-from solo.config.schema import Momentum, ResolvedConfig, frozen
+from solo.config.schema import LINEAR, Momentum, ResolvedConfig, frozen
 from solo.config.tasks import task_for
 from solo.errors import log
 from solo.nn.batchnorm import batch_norms
 
 UNKNOWN_STEPS = 10**12  # the length of a user's own loop, until it says how long it is
+_BATCHES_TO_LEARN = 50  # after which BatchNorm's running statistics have forgotten their start
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Hardware:
 class BackboneTraits:
     """What the automatic learning rate depends on."""
 
-    batch_norm: bool = False
+    batch_norm: bool = False  # that normalises each batch; frozen layers do not count
     width: int = WIDE
 
 
@@ -110,6 +111,8 @@ def resolve(
     spec = replace(spec, eight_bit=spec.eight_bit and facts is not UNSEEN and not facts.deep)
     cfg.backbone.name = spec.architecture
     cfg.backbone.stem = spec.stem
+    if cfg.backbone.freeze_batchnorm == AUTO:
+        cfg.backbone.freeze_batchnorm = _continues_statistics(cfg, spec, start)
     if hardware:
         _make_paths_absolute(cfg, method)
         _fit_to_hardware(cfg, hardware)
@@ -120,7 +123,7 @@ def resolve(
         length = Length(batch, UNKNOWN_STEPS, cfg.max_steps or UNKNOWN_STEPS)
         cfg.precision = "32-true" if cfg.precision == AUTO else cfg.precision
         cfg.data.executor = "workers" if cfg.data.executor == AUTO else cfg.data.executor
-    traits = _traits(spec) if cfg.optimizer.lr == AUTO else BackboneTraits()
+    traits = _traits(spec, cfg) if cfg.optimizer.lr == AUTO else BackboneTraits()
     cfg = fit_to_length(cfg, length, traits.batch_norm, traits.width, method)
     if not hardware:  # the loop's number of processes is not known yet
         cfg.optimizer.batch_size = asked.optimizer.batch_size
@@ -214,8 +217,33 @@ def _fit_to_hardware(cfg: Config, hardware: Hardware) -> None:
         cfg.data.executor = default_executor(cfg, on_gpu)
 
 
-def _traits(spec: BackboneSpec) -> BackboneTraits:
+def _continues_statistics(cfg: Config, spec: BackboneSpec, start: Stored | None) -> bool:
+    """Whether pretraining starts from a backbone whose BatchNorm has learned its statistics.
+
+    Those of other images move every later layer's input, within a few steps and long before the
+    weights could follow.
+    """
+    if cfg.method == LINEAR:
+        return False
+    if start is not None:
+        return any(name.endswith("running_var") for name in start.weights)
+    if not isinstance(spec, OwnSpec):
+        return False
+    with rng.seeded("traits"):
+        return any(map(_has_learned, batch_norms(build_backbone(spec))))
+
+
+def _has_learned(layer: nn.Module) -> bool:
+    """A few forwards of a fresh network do not count. Older weights lack the count of theirs."""
+    state = layer.state_dict()
+    if "running_var" not in state or bool((state["running_var"] == 1).all()):
+        return False
+    return not 0 < int(state["num_batches_tracked"]) < _BATCHES_TO_LEARN
+
+
+def _traits(spec: BackboneSpec, cfg: Config) -> BackboneTraits:
     with rng.seeded("traits"):  # leaves the caller's random numbers as they were
         backbone = build_backbone(spec)
     width = feature_width(backbone, spec, {spec.size})
-    return BackboneTraits(batch_norm=bool(batch_norms(backbone)), width=width)
+    normalises = bool(batch_norms(backbone)) and not cfg.backbone.freeze_batchnorm
+    return BackboneTraits(batch_norm=normalises, width=width)

@@ -40,6 +40,8 @@ def describe(run: Run, dataset: Dataset | None) -> str:
         lines["LR grid"] = f"one classifier for each learning rate of {rates}"
     if cfg.backbone.frozen_share:
         lines["Head warmup"] = f"the backbone is frozen for {frozen_steps(cfg, length)} steps"
+    if cfg.backbone.freeze_batchnorm:
+        lines["BatchNorm"] = "the backbone keeps its statistics (backbone.freeze_batchnorm)"
     if cfg.momentum:
         lines["EMA teacher"] = (
             f"momentum {cfg.momentum.base_tau:g} to {cfg.momentum.final_tau:g}; the "
