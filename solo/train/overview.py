@@ -6,6 +6,7 @@ from solo.config.blocks.views import shape_in_words
 from solo.config.experiment import to_yaml
 from solo.data.dataset import Dataset, is_at_hand
 from solo.optim.setup import frozen_steps, peak_rate, warmup_steps
+from solo.train.gpu_count import with_useful_gpus
 from solo.train.launch.layout import find_layout
 from solo.train.objects import NO_OBJECTS, UserObjects
 from solo.train.preparation import Run, open_data, prepare_run, warn_of_surprises
@@ -78,7 +79,7 @@ def preview(cfg: Config, objects: UserObjects = NO_OBJECTS) -> tuple[Run, Datase
 
     It downloads no images. Where they are not at hand, their published figures stand in.
     """
-    layout = find_layout(cfg, check_hardware=False)
+    layout = with_useful_gpus(cfg, find_layout(cfg, check_hardware=False), objects)
     published = cfg.data.dataset not in ("custom", "sample") and not is_at_hand(cfg)
     dataset = None if published else open_data(cfg, objects)
     facts = dataset.facts if dataset else PUBLISHED[cfg.data.dataset]
