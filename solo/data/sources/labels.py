@@ -187,13 +187,14 @@ def explain_targets(source: Source, key: str) -> str | None:
     """Why a source with targets has no classes, as a sentence for the user."""
     if source.targets is None:
         return None
-    what = {
-        "numbers": "numbers",
-        "multilabel": "several labels for each image",
-        "masks": "segmentation masks",
-    }[source.targets.kind]
-    advice = f" If they are classes, set {option('label_type')} to classes."
+    if source.targets.kind == "masks":
+        return (
+            f"The images in {key} have segmentation masks and no classes. `solo evaluate` uses "
+            "masks, and in pretraining only a method such as detcon does."
+        )
+    what = "numbers" if source.targets.kind == "numbers" else "several labels for each image"
     return (
         f"The labels in {key} are {what}, so its images have no classes. Pretraining ignores "
-        f"them, and `solo evaluate` uses them.{'' if source.targets.kind == 'masks' else advice}"
+        f"them, and `solo evaluate` uses them. If they are classes, set "
+        f"{option('label_type')} to classes."
     )
