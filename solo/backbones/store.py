@@ -297,4 +297,6 @@ def load_backbone(
             MODULE:FUNCTION or a module, of which a copy takes the weights.
         kwargs: arguments of the architecture, over any that are stored.
     """
-    return network_of(read_model(model, Hints.of(method, backbone, kwargs, network)), model)
+    net = network_of(read_model(model, Hints.of(method, backbone, kwargs, network)), model)
+    vars(net)["loaded_from"] = os.path.abspath(os.path.expanduser(model))  # see data/provenance.py
+    return net

@@ -78,6 +78,11 @@ class TrainedOn:
             has_unlisted_labels=self.has_unlisted_labels or other.has_unlisted_labels,
         )
 
+    def save_for_export(self, folder: Path) -> None:
+        """An export may be published, so it gets only the labelled images, and no groups' ids."""
+        if len(self.labelled) or self.has_unlisted_labels:
+            TrainedOn(self.labelled, has_unlisted_labels=self.has_unlisted_labels).save(folder)
+
     def save(self, folder: Path) -> None:
         values = vars(self) | {"format_version": FORMAT_VERSION}
         arrays = {name: np.array(value, np.int64) for name, value in values.items()}
@@ -98,8 +103,10 @@ def trained_on(model: Any) -> TrainedOn:
     """The list of a MODEL. It is empty for weights that solo did not train.
 
     Args:
-        model: a run, its checkpoint or its `backbone/`, a predictor, or anything else.
+        model: a run, its checkpoint or its `backbone/`, a predictor, an export's folder, what
+            `load_backbone` has made of one of those, or anything else.
     """
+    model = getattr(model, "loaded_from", model)
     if not isinstance(model, str | os.PathLike):
         return TrainedOn()
     folder = Path(os.path.realpath(Path(model).expanduser()))
@@ -126,7 +133,7 @@ def _read(path: Path) -> TrainedOn:
 
 
 def _learned_from_labels(folder: Path) -> bool:
-    """For a run from before the list existed, or an export, which does not carry it."""
+    """For a run from before the list existed, or its export."""
     run = folder.parent if folder.name == "backbone" else folder
     if (run / "run.json").is_file():
         keys = files.read_object(run / "run.json").get("experiment", {})

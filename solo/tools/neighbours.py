@@ -63,7 +63,8 @@ def knn(
     with collected_warnings() as warnings:
         training, validation = _labelled_images(train, val, ReadOptions.take_from(options))
         guard = Guard()
-        validation = guard.unseen(training, validation, str(model), trained_on(model))
+        name = "The network" if isinstance(model, torch.nn.Module) else str(model)
+        validation = guard.unseen(training, validation, name, trained_on(model))
         training = guard.separated(training, validation)
         extractor = Extractor(model, **options)
         bank, bank_labels = _encoded(extractor, training, "--train", max_skipped)

@@ -16,33 +16,37 @@ from solo.data.dataset import Dataset
 from solo.data.provenance import TrainedOn, trained_on
 from solo.errors import DataError
 from solo.plan.weights import BACKBONE_KEY, TEACHER_KEY
+from solo.train.objects import UserObjects
 from solo.train.output.folder import candidates
 from solo.train.output.manifest import read_manifest
 
 
-def without_seen_labels(cfg: Config, dataset: Dataset) -> Dataset:
+def without_seen_labels(cfg: Config, objects: UserObjects, dataset: Dataset) -> Dataset:
     """`dataset` without the validation images whose labels its starting weights have seen."""
     val = dataset.val
-    models = _models(cfg)
+    models = _models(cfg, objects)
     if val is None or not models:
         return dataset
-    val = dataset.guard.unseen(dataset.train, val, " or ".join(models.values()), _inherited(cfg))
+    seen = _inherited(cfg, models)
+    val = dataset.guard.unseen(dataset.train, val, " or ".join(models.values()), seen)
     return replace(dataset, val=val, bank=val if dataset.bank is dataset.val else dataset.bank)
 
 
-def record(cfg: Config, dataset: Dataset, folder: Path) -> None:
+def record(cfg: Config, objects: UserObjects, dataset: Dataset, folder: Path) -> None:
     """List in the run's folder what its backbone learns from, unless that has been done."""
     if not (folder / provenance.FILE).exists():
-        (_inherited(cfg) | task_for(cfg.method).trained_on(cfg, dataset)).save(folder)
+        inherited = _inherited(cfg, _models(cfg, objects))
+        (inherited | task_for(cfg.method).trained_on(cfg, dataset)).save(folder)
 
 
-def _models(cfg: Config) -> dict[str, str]:
-    named = {BACKBONE_KEY: cfg.backbone.weights, TEACHER_KEY: cfg.method_kwargs.get("teacher")}
+def _models(cfg: Config, objects: UserObjects) -> dict[str, str]:
+    start = cfg.backbone.weights or getattr(objects.backbone, "loaded_from", None)
+    named = {BACKBONE_KEY: start, TEACHER_KEY: cfg.method_kwargs.get("teacher")}
     return {key: model for key, model in named.items() if isinstance(model, str)}
 
 
-def _inherited(cfg: Config) -> TrainedOn:
-    lists = (trained_on(_place_of_list(cfg, key, model)) for key, model in _models(cfg).items())
+def _inherited(cfg: Config, models: dict[str, str]) -> TrainedOn:
+    lists = (trained_on(_place_of_list(cfg, key, model)) for key, model in models.items())
     return functools.reduce(operator.or_, lists, TrainedOn())
 
 

@@ -45,7 +45,7 @@ def train(cfg: Config, layout: Layout, objects: UserObjects = NO_OBJECTS) -> Pat
         )
         warnings = stack.enter_context(warnings_once(first_rank))
         dataset = resuming.with_stored_split(cfg, open_data(cfg, objects))
-        dataset = lineage.without_seen_labels(cfg, dataset)
+        dataset = lineage.without_seen_labels(cfg, objects, dataset)
         if objects.backbone is not None and layout.world_size > 1:
             _take_first_ranks_weights(objects.backbone)
         run, folder, manifest = _begin(cfg, layout, dataset, objects, stack)
@@ -55,7 +55,7 @@ def train(cfg: Config, layout: Layout, objects: UserObjects = NO_OBJECTS) -> Pat
             return folder
         checkpoint = resuming.checkpoint_to_resume(folder, manifest)
         distributed.on_first_rank(lambda: _write_settings(run, folder, manifest))
-        distributed.on_first_rank(lambda: lineage.record(cfg, dataset, folder))
+        distributed.on_first_rank(lambda: lineage.record(cfg, objects, dataset, folder))
         warn_of_surprises(run)
         validates, labelled = dataset.val is not None, dataset.train.labelled
         warn_of_missing_data(cfg, validates, labelled, knn=run.cfg.knn_eval.enabled)

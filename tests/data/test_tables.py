@@ -280,7 +280,7 @@ def test_a_pool_validates_on_the_labelled_set_and_its_advice_runs(capsys):
     )
     assert summary["initial_val_knn_acc1"] < 70  # the labels are random
     commands = suggested(capsys.readouterr().out)
-    assert [main(words) for words in commands] == [0] * 3
+    assert [main(words) for words in commands] == [0] * len(commands) and len(commands) > 2
 
 
 def test_the_pack_that_parquet_asks_for_runs(capsys):

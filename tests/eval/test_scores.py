@@ -17,7 +17,7 @@ from solo.tools.intervals import paired_change
 from solo.train.output.scorecard import outcomes, scorecard
 from tests.data.test_tables import suggested
 from tests.methods.test_linear import model as linear_model
-from tests.support import checkpoint, make_folders, saved_backbone, tiny
+from tests.support import assert_same_run, checkpoint, make_folders, on_ranks, saved_backbone, tiny
 from tests.train.test_resume import stopped_after
 
 REPORTED = {"report": {"enabled": True}, "precision": "32-true", "max_steps": 1}
@@ -192,3 +192,22 @@ def test_the_advice_follows_the_verdict(images, capsys):
     assert "max_steps=4" in advice["too close to call"][0]
     assert main([*advice["worse"][0], "--dry-run"]) == 0
     assert "base learning rate 0.02," in capsys.readouterr().out
+
+
+def scored_runs(images, model, folder):
+    pretrained = tiny(images, knn_eval={"enabled": True}, max_steps=2, run_dir=f"{folder}/knn")
+    config = {key: pretrained[key] for key in ("data", "precision", "report", "accelerator")}
+    config |= {"pretrained_feature_extractor": model, "max_steps": 3, "run_dir": f"{folder}/linear"}
+    config |= {"optimizer": {"global_batch_size": 32, "lr": [0.001, 0.1]}}
+    return [solo.pretrain(pretrained), solo.linear(config)]
+
+
+@pytest.mark.matrix
+def test_two_ranks_choose_and_judge_as_one_does():
+    images = make_folders(Path.cwd(), train=70, val=45, classes=("a", "a", "b"))
+    model = saved_backbone(Path.cwd() / "model", "small_cnn")
+    shared = on_ranks(2, scored_runs, images, model, Path.cwd() / "two")
+    for ours, alone in zip(shared, scored_runs(images, model, "one"), strict=True):
+        assert_same_run(ours, alone)
+        for key in ("verdict", "val_knn_change", "best_lr"):
+            assert summary_of(ours).get(key) == summary_of(alone).get(key)

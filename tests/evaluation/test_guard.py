@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import solo
+from solo import runs
 from solo.data import provenance
 from solo.data.dataset import open_dataset
 from solo.data.guard import Guard
@@ -20,6 +21,7 @@ from solo.data.sources.folders import Files
 from solo.data.sources.locate import open_images
 from tests.evaluation.test_evaluate import model, refusal, small, tables  # noqa: F401
 from tests.support import make_folders, tiny
+from tests.train.test_resume import stopped_after
 
 # ruff: noqa: F811
 
@@ -191,10 +193,13 @@ def supervised(tmp_path_factory):
     root = make_folders(tmp_path_factory.mktemp("supervised"), train=24, val=18)
     pack = solo.pack(root / "train", root / "pack", size=16)
     data = {"train_path": str(pack)}
-    return root, solo.pretrain(tiny(None, "supcon", data=data, run_dir=str(root / "run"), **SHORT))
+    cfg = tiny(None, "supcon", "vit", data=data, run_dir=str(root / "run"), **SHORT)
+    return root, solo.pretrain(cfg)
 
 
-@pytest.mark.parametrize("form", ["run", "checkpoint", "backbone", "predictor", "continued"])
+@pytest.mark.parametrize(
+    "form", ["run", "checkpoint", "backbone", "predictor", "export", "continued", "module"]
+)
 def test_images_whose_labels_a_model_saw_are_refused(supervised, form):
     root, run = supervised
     seen, new = root / "train", root / "val"
@@ -203,14 +208,37 @@ def test_images_whose_labels_a_model_saw_are_refused(supervised, form):
         model = shutil.copytree(run / "backbone", "moved")
     elif form == "predictor":
         model = solo.evaluate(run, seen, new, out="out", **QUICK).folder / "best"
+    elif form == "export":
+        model = solo.export(run, "timm", "exported").path
+    elif form == "module":
+        cfg = tiny(None, data={"train_path": str(new)}, **SHORT)
+        del cfg["backbone"]
+        model = solo.pretrain(cfg, backbone=solo.load_backbone(run))
+        with pytest.raises(solo.DataError, match="labels of 24 of the 24"):
+            solo.knn(model, new, seen, workers=0)
     elif form == "continued":
         changes = {"data": {"train_path": str(new)}, "backbone": {"weights": str(run)}}
-        model = solo.pretrain(tiny(None, **changes, **SHORT))
+        model = solo.pretrain(tiny(None, "simclr", "vit", **changes, **SHORT))
     with pytest.raises(solo.DataError, match="labels of 24 of the 24 validation images"):
         solo.evaluate(model, new, seen, **QUICK)
     if form == "continued":
         [warning] = solo.evaluate(model, seen, new, **QUICK).warnings
         assert "trained on 18 of the 18 validation images in --val, without their labels" in warning
+
+
+def test_a_run_resumes_without_the_seen_images_after_its_starting_weights_are_gone(supervised):
+    root, run = supervised
+    shutil.copytree(run / "backbone", "start")
+    shutil.copytree(root / "val", "val")
+    shutil.copy(root / "train/ant/000.png", "val/ant/again.png")
+    make_folders(Path("other"), train=12, val=0, size=(18, 18))
+    data = {"train_path": "other/train", "val_path": "val"}
+    cfg = tiny(None, "simclr", "vit", data=data, backbone={"weights": "start"}, **SHORT)
+    with stopped_after(1):
+        solo.pretrain(cfg, ["max_steps=2"])
+    shutil.rmtree("start")
+    summary = runs.read_summary(solo.pretrain(cfg, ["max_steps=2"]))
+    assert summary["val_images"] == 18 and "not scored" in str(summary["warnings"])
 
 
 def test_a_few_images_whose_labels_a_model_saw_are_not_scored(supervised):

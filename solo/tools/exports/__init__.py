@@ -10,6 +10,7 @@ from solo import outputs
 from solo.backbones.build import at_size
 from solo.backbones.spec import BackboneSpec, Hints, Network, Stored, is_own
 from solo.backbones.store import Model, network_of, read_model
+from solo.data.provenance import trained_on
 from solo.errors import ConfigError, DataError, TrainingError, did_you_mean
 from solo.files import Place
 from solo.tools.exports import formats, heads
@@ -102,6 +103,8 @@ def export(
                 f"The {format} export differs from the source by {difference:.1e}, so nothing was "
                 f"written. That format may be unable to express this {stored.spec.architecture}."
             )
+        if format in formats.FOLDERS:
+            trained_on(model).save_for_export(output.draft)
     advice = advice.replace("PATH", str(output.path)) + note
     return Export(output.path, stored.spec, stored.network, difference, advice)
 
