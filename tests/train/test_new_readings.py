@@ -29,7 +29,7 @@ def test_masks_that_are_found_now_do_not_slip_in(method, path):
     lay_out("images/{n}.jpg", "gt/{n}.png")
     Path("set/all.txt").write_text("\n".join(f"images/{n:03}.jpg" for n in range(10)))
     config = stopped_by_version_2(method, path, "data.masks=none")
-    with pytest.raises(solo.ConfigError, match="has changed since it began"):
+    with pytest.raises(solo.ConfigError, match=r"has changed since.*data\.masks=none"):
         solo.pretrain(config)
     assert (solo.pretrain(config, ["data.masks=none"]) / "summary.json").exists()
 

@@ -29,6 +29,10 @@ _OURS = (
     provenance.FILE,
     *("last.ckpt", "previous.ckpt", "step-*.ckpt", "summary-step-*.json", "report-step-*.html"),
 )
+_READ_OTHERWISE = (
+    "If they are as they were, the earlier version of solo that began the run read their masks or "
+    "splits in another way: finish it with that version, or try data.masks=none."
+)
 _START_ANEW = "To start a new run beside it, add auto_resume.enabled=false."
 
 
@@ -144,6 +148,8 @@ def check_same(stored: StoredRun, start_anew: str) -> None:
         )
     if comparison.changed_inputs:
         state = "a stopped run" if stored.stopped else "a run"
+        if stored.manifest.annotations is None:
+            start_anew = f"{_READ_OTHERWISE} {start_anew}"
         raise ConfigError(
             f"{folder} holds {state} of this config, but what {comparison.changed_inputs[0]} "
             "points to has changed since it began, so this is a different experiment. To continue "
