@@ -62,10 +62,15 @@ def warn_of_missing_data(asked: Config, validates: bool, labelled: bool, knn: bo
         rules.append(_Idle(("optimizer.classifier_lr",), "labels, for the online probe"))
     if not knn:
         rules.append(_Idle(("knn_eval",), "knn_eval.enabled=true", "knn_eval.enabled"))
-    warn_of(_among(rules, asked, stated_keys(asked)))
+    warn_of(_among(rules, asked, _stated_keys(asked)))
 
 
-def stated_keys(cfg: Config) -> set[str]:
+def warn_if_stated(asked: Config, key: str, need: str) -> None:
+    """For a key that turns out to be idle once the images or the network are known."""
+    warn_of(_among([_Idle((key,), need)], asked, _stated_keys(asked)))
+
+
+def _stated_keys(cfg: Config) -> set[str]:
     return {key for key, value in command_of(cfg).keys.items() if value != REMOVED}
 
 

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING
 import torch
 
 from solo.backbones.families import adapter_for
+from solo.backbones.spec import OwnSpec
 from solo.config import Config
 from solo.config.auto import Facts, Length
 from solo.config.fields import AUTO
+from solo.config.idle import warn_if_stated
 from solo.config.schema import ResolvedConfig
 from solo.config.tasks import task_for
 from solo.data.dataset import Dataset
@@ -71,6 +73,8 @@ def open_data(cfg: Config, objects: UserObjects = NO_OBJECTS) -> Dataset:
         raise ConfigError("scheduler.name: reduce follows the validation loss: give data.val_path.")
     if dataset.val is None and cfg.knn_eval.enabled:
         log.warning("kNN is off: it needs labels, and data.val_path or data.val_fraction.")
+    if dataset.train.groups is None:
+        warn_if_stated(cfg, "data.group_views", "groups, as from data.group_column")
     return with_own_views(dataset, cfg, objects.transform, task.module(cfg.method).needs.views)
 
 
@@ -105,6 +109,8 @@ def warn_of_surprises(run: Run) -> None:
     run.task.warn(run.plan)
     _warn_of_partial_batches(run)
     _warn_of_values(run.plan)
+    if not cfg.backbone.weights:
+        _warn_of_unused_initialisation(run)
     if warmup_is_too_long(cfg, run.length):
         log.warning(
             f"scheduler.warmup_epochs={cfg.scheduler.warmup_epochs:g} would last the whole run, so "
@@ -115,6 +121,18 @@ def warn_of_surprises(run: Run) -> None:
             f"{cfg.backbone.name} draws random numbers that solo cannot tie to a sample (see "
             "backbone.kwargs), so the result depends on the number of devices."
         )
+
+
+def _warn_of_unused_initialisation(run: Run) -> None:
+    is_ours = not isinstance(run.plan.spec, OwnSpec)
+    layers = list(run.model.backbone.modules()) if is_ours else []
+    if not any(hasattr(layer, "zero_init_last") for layer in layers):
+        need = "a network with timm's residual blocks, built by its name"
+        warn_if_stated(run.plan.asked, "backbone.zero_init_residual", need)
+    first = next((layer for layer in layers if isinstance(layer, torch.nn.Conv2d)), None)
+    if first is None or first.weight.requires_grad:  # a whitening layer is frozen
+        need = "a CNN with BatchNorm and 16 or more first filters, on grey or colour images"
+        warn_if_stated(run.plan.asked, "backbone.whitening_layer", need)
 
 
 def _warn_of_values(plan: Plan) -> None:

@@ -105,8 +105,10 @@ def test_what_a_recipe_or_a_stored_config_spells_out_is_not(caplog):
 
 
 @pytest.mark.slow
-def test_keys_that_need_validation_images_or_labels(images, caplog):
+def test_keys_that_need_other_images_or_another_network(images, caplog):
     config = tiny(images, max_steps=1, data={"val_path": None, "no_labels": True})
     keys = {"val_check_interval": 2, "optimizer.classifier_lr": 1, "knn_eval.k": 3}
+    keys |= {"data.group_views": 1, "backbone.zero_init_residual": True}
+    keys |= {"backbone.whitening_layer": True}
     solo.pretrain(config, [f"{key}={value}" for key, value in keys.items()])
     assert all(f"{key} has no effect" in caplog.text for key in keys)
