@@ -248,8 +248,8 @@ class Config(Block, Generic[A]):
 
     # The kind of device to train on. `auto` takes a GPU if there is one.
     accelerator: Literal["auto", "cpu", "gpu", "cuda"] = AUTO
-    # The number of GPUs (or CPU processes) on each node, or a list of GPU indexes. See
-    # [Launching](distributed.md#launching).
+    # The number of GPUs (or CPU processes) on each node, or a list of GPU indexes. `auto` takes
+    # [as many as make the run faster](distributed.md#how-many-gpus).
     devices: Repeats | list[Count] | Auto = AUTO
     num_nodes: Size = 1  # The number of machines in a multi-node run.
     # How training is distributed: DDP, or `fsdp` to shard the model. Use
