@@ -227,3 +227,13 @@ def test_the_executors_agree_at_sizes_that_fill_no_tile(height, width, size, cha
     [row] = draws.draw(EVERYTHING, 0, np.array([seed]), np.array([[height, width]]))
     row[draws.EQUALIZE] = 0  # it turns a difference in rounding into a whole step
     assert_within(in_workers(image, row, size), on_device(image, row, size), 1)
+
+
+@given(st.integers(1, 30), st.integers(1, 30), st.integers(1, 4), st.integers(0, 99))
+def test_deep_images_and_oblong_views_are_as_on_the_device(height, width, channels, seed):
+    image = np.random.default_rng(seed).integers(0, 256, (37, 45, channels), np.uint8)
+    [row] = draws.draw(EVERYTHING, 0, np.array([seed]), np.array([[37, 45]]))
+    row[[draws.EQUALIZE, draws.TRANSPOSE]] = 0
+    out = np.empty((height, width, channels), np.float32)
+    kernels.render(image.astype(np.uint16) * 257, 1, row, False, out, 1 / 257)
+    assert_within(tensor(out), on_device(image, row, (height, width)), 0.3)

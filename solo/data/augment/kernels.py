@@ -1,8 +1,9 @@
 """The executor in the workers: one compiled pass from a decoded image to a finished view.
 
-Between the resize and the store, a view is float32 planes (C, x, y) on a scale of 0 to 255. They
-are transposed because both passes of the resize then run along rows, which the compiler turns into
-vector instructions; colour and blur do not care.
+Between the resize and the store, a view is float32 planes (C, strips, x, TILE) on a scale of 0 to
+255. A strip is TILE rows, and a vector is one column of it. Filtering along a row is then a sum of
+whole vectors, and a strip's work stays in the cache. The planes are padded with black to whole
+strips, and to whole groups of channels and of columns.
 """
 
 import math
@@ -15,7 +16,6 @@ from numpy import float32 as f32
 
 # Numba renews its cache only when this file changes, so touch it if anything below does.
 from solo.data.augment.draws import (
-    BRIGHTNESS,
     CONTRAST,
     EQUALIZE,
     FLIP,
@@ -26,6 +26,7 @@ from solo.data.augment.draws import (
     LEFT,
     LUMA,
     ORDER,
+    SATURATION,
     SIGMA,
     SLACK,
     SOLARIZE,
@@ -33,7 +34,10 @@ from solo.data.augment.draws import (
     TRANSPOSE,
     WIDTH,
 )
-from solo.data.augment.simd import TILE, transpose_tile
+from solo.data.augment.simd import GROUP, TILE, mix_group, transpose_tile
+
+_BLOCK = GROUP * TILE
+_CACHED_PIXELS = 1024  # so many go through all steps of the colour before the next
 
 
 def _compiled(function: Callable[..., Any], **options: Any) -> Any:
@@ -81,55 +85,76 @@ def _bicubic_taps(start: float, extent: float, size: int, limit: int) -> Any:
 
 
 @_compiled
+def _padded(count: int, unit: int) -> int:
+    return (count + unit - 1) // unit * unit
+
+
+@_compiled
 def _mix(source: Any, start: int, stride: int, weights: Any, target: Any) -> None:
-    """target[j] = sum over k of weights[k] * source[start + k * stride + j]."""
-    count, n = len(weights), len(target)
-    done = 0
-    if count >= 4:
-        a, b, c, d = weights[0], weights[1], weights[2], weights[3]
-        p, q = source[start:], source[start + stride :]
-        r, s = source[start + 2 * stride :], source[start + 3 * stride :]
-        for j in range(n):
-            target[j] = a * f32(p[j]) + b * f32(q[j]) + c * f32(r[j]) + d * f32(s[j])
-        done = 4
-    else:
-        target[:] = 0
-    for k in range(done, count, 2):
-        other = min(k + 1, count - 1)
-        a, b = weights[k], weights[other] * f32(other - k)
-        p, q = source[start + k * stride :], source[start + other * stride :]
-        for j in range(n):
-            target[j] += a * f32(p[j]) + b * f32(q[j])
+    """target[j] = sum over k of weights[k] * source[start + k * stride + j], in whole blocks."""
+    for j in range(0, len(target), _BLOCK):
+        mix_group(source, start + j, stride, weights, 0, len(weights), target, j, TILE)
 
 
 @_compiled
-def _whole_tiles(count: int) -> int:
-    return (count + TILE - 1) // TILE * TILE
+def _copy(source: Any, target: Any) -> None:
+    """Numba's own assignment to a slice is slow, and slow to compile."""
+    for j in range(len(source)):
+        target[j] = source[j]
 
 
 @_compiled
-def _resize(image: Any, box: Any, gain: Any, slack: Any, planes: Any) -> None:
+def _scale(values: Any, factor: Any, constant: Any, slack: Any) -> None:
+    for i in range(len(values)):
+        values[i] = _clip(factor * values[i] + constant, slack)
+
+
+@_compiled
+def _resize(image: Any, box: Any, gain: Any, slack: Any, view_height: int, view_width: int) -> Any:
+    """The planes of the crop `box`."""
     height, width, channels = image.shape
-    _, view_width, view_height = planes.shape
     rows, row_weights, _, _ = _bicubic_taps(box[0], box[2], view_height, height)
     columns, column_weights, left, right = _bicubic_taps(box[1], box[3], view_width, width)
+    row_taps, column_taps = row_weights.shape[1], column_weights.shape[1]
     pixels, n = image.reshape(-1), (right - left) * channels
-    # Both sides are padded to whole tiles. What is in the padding is moved, but never used.
-    wide, tall = _whole_tiles(n), _whole_tiles(view_height)
-    strip, turned = np.empty(TILE * wide, f32), np.empty(wide * tall, f32)
+    wide, strips = _padded(n, _BLOCK), _padded(view_height, TILE) // TILE
+    planes = np.empty((_padded(channels, GROUP), strips, _padded(view_width, GROUP), TILE), f32)
+    values, plane_size, strip_size = planes.reshape(-1), planes[0].size, planes[0, 0].size
+    # Each row of the image becomes float32 once, in the place of one that is no longer needed.
+    ring, ring_weights, converted = np.zeros(row_taps * wide, f32), np.empty(row_taps, f32), 0
+    strip, turned = np.empty(TILE * wide, f32), np.zeros(TILE * wide + _BLOCK, f32)
     lines = np.arange(TILE) * wide
     for top in range(0, view_height, TILE):
-        for i in range(min(TILE, view_height - top)):
-            start, line = (rows[top + i] * width + left) * channels, strip[i * wide : i * wide + n]
-            _mix(pixels, start, width * channels, row_weights[top + i], line)
+        for i in range(TILE):
+            line = strip[i * wide : (i + 1) * wide]
+            if top + i >= view_height:
+                line[:] = 0
+                continue
+            first = rows[top + i]
+            slot = first % row_taps
+            for k in range(row_taps):
+                ring_weights[slot] = row_weights[top + i, k]
+                if first + k >= converted:
+                    start = ((first + k) * width + left) * channels
+                    _copy(pixels[start : start + n], ring[slot * wide :])
+                slot = slot + 1 if slot + 1 < row_taps else 0
+            converted = first + row_taps
+            _mix(ring, 0, wide, ring_weights, line)
         for j in range(0, n, TILE):
-            transpose_tile(strip, lines, j, turned, j * tall + top, tall)
-    mixed = np.empty(channels * tall, f32)
-    for x in range(view_width):
-        _mix(turned, (columns[x] - left) * len(mixed), len(mixed), column_weights[x], mixed)
+            transpose_tile(strip, lines, 0, j, turned, j * TILE, TILE)
+        place, stride = top // TILE * strip_size, channels * TILE
+        for c in range(0, channels, GROUP):
+            for x in range(view_width):
+                start = ((columns[x] - left) * channels + c) * TILE
+                tap, to = x * column_taps, c * plane_size + place + x * TILE
+                mix_group(
+                    turned, start, stride, column_weights, tap, column_taps, values, to, plane_size
+                )
         for c in range(channels):
-            for y in range(view_height):
-                planes[c, x, y] = _clip(gain * mixed[np.uint64(c * tall + y)], slack)
+            line = values[c * plane_size + place : c * plane_size + place + strip_size]
+            line[view_width * TILE :] = 0
+            _scale(line, gain, f32(0), slack)
+    return planes[:channels]
 
 
 @_compiled
@@ -138,9 +163,9 @@ def _luma(r: Any, g: Any, b: Any) -> Any:
 
 
 @_compiled
-def _blend(r: Any, g: Any, b: Any, factor: Any, to_luma: Any, constant: Any, slack: Any) -> None:
+def _saturate(r: Any, g: Any, b: Any, factor: Any, slack: Any) -> None:
     for i in range(len(r)):
-        rest = to_luma * _luma(r[i], g[i], b[i]) + constant
+        rest = (f32(1) - factor) * _luma(r[i], g[i], b[i])
         r[i] = _clip(factor * r[i] + rest, slack)
         g[i] = _clip(factor * g[i] + rest, slack)
         b[i] = _clip(factor * b[i] + rest, slack)
@@ -168,29 +193,45 @@ def _shift_hue(r: Any, g: Any, b: Any, shift: Any) -> None:
 
 
 @_compiled
-def _colour(planes: Any, row: Any) -> None:
-    r, g, b = planes[0].reshape(-1), planes[1].reshape(-1), planes[2].reshape(-1)
-    for slot in range(4):
-        operation = int(row[ORDER + slot])
-        factor = f32(row[operation])
-        if operation == HUE:
-            if factor != 0:
-                _shift_hue(r, g, b, factor)
-        elif factor != 1:
-            to_luma, constant = f32(0), f32(0)
-            if operation == CONTRAST:
-                for i in range(len(r)):
-                    constant += _luma(r[i], g[i], b[i])
-                constant *= (f32(1) - factor) / f32(len(r))
-            elif operation != BRIGHTNESS:
-                to_luma = f32(1) - factor
-            _blend(r, g, b, factor, to_luma, constant, f32(row[SLACK]))
-    if row[GRAY]:
-        _blend(r, g, b, f32(0), f32(1), f32(0), f32(row[SLACK]))
+def _jitter(r: Any, g: Any, b: Any, row: Any, operation: int, mean: Any) -> None:
+    factor, slack = f32(row[operation]), f32(row[SLACK])
+    if factor == (0 if operation == HUE else 1):
+        return
+    if operation == HUE:
+        _shift_hue(r, g, b, factor)
+    elif operation == SATURATION:
+        _saturate(r, g, b, factor, slack)
+    else:
+        constant = (f32(1) - factor) * mean if operation == CONTRAST else f32(0)
+        for values in (r, g, b):
+            _scale(values, factor, constant, slack)
 
 
 @_compiled
-def _tone(values: Any, row: Any) -> None:
+def _colour(planes: Any, pixels: int, row: Any) -> None:
+    """In two passes, since contrast needs the mean of what the steps before it have made."""
+    red, green, blue = planes[0].reshape(-1), planes[1].reshape(-1), planes[2].reshape(-1)
+    contrast = 0
+    while row[ORDER + contrast] != CONTRAST and contrast < 3:
+        contrast += 1
+    mean = f32(0)
+    for is_first in (True, False):
+        total = f32(0)
+        for start in range(0, len(red), _CACHED_PIXELS):
+            part = slice(start, start + _CACHED_PIXELS)
+            r, g, b = red[part], green[part], blue[part]
+            for slot in range(0 if is_first else contrast, contrast if is_first else 4):
+                _jitter(r, g, b, row, int(row[ORDER + slot]), mean)
+            if is_first and row[CONTRAST] != 1:
+                for i in range(len(r)):
+                    total += _luma(r[i], g[i], b[i])
+            if not is_first and row[GRAY]:
+                _saturate(r, g, b, f32(0), f32(row[SLACK]))
+        mean = total / f32(pixels)
+
+
+@_compiled
+def _tone(values: Any, pixels: int, row: Any) -> None:
     """Brightness and contrast, which is all of colour that has a meaning for one band."""
     slack = f32(row[SLACK])
     for slot in range(4):
@@ -200,47 +241,80 @@ def _tone(values: Any, row: Any) -> None:
             if operation == CONTRAST:
                 for i in range(len(values)):
                     constant += values[i]
-                constant *= (f32(1) - factor) / f32(len(values))
-            for i in range(len(values)):
-                values[i] = _clip(factor * values[i] + constant, slack)
+                constant *= (f32(1) - factor) / f32(pixels)
+            _scale(values, factor, constant, slack)
 
 
 @_compiled
-def _blur(planes: Any, sigma: float) -> None:
-    """A Gaussian cut at three sigmas, with reflected edges."""
-    _, width, height = planes.shape
-    radius = min(int(3 * sigma + 0.5), width - 1, height - 1)
-    if radius == 0:
-        return
-    weights = np.empty(2 * radius + 1, f32)
-    for k in range(len(weights)):
-        weights[k] = math.exp(-0.5 * ((k - radius) / sigma) ** 2)
-    total = weights.sum()
-    for k in range(len(weights)):
-        weights[k] /= total
-    # Several lines go through `_mix` as one long one. What that mixes across their ends is unused.
-    wide = height + 2 * radius
-    lines = width + 2 * radius
-    strip = np.zeros(TILE * wide + 2 * radius, f32)
-    half_done = np.empty(lines * wide, f32)
-    for c in range(len(planes)):
-        for top in range(0, lines, TILE):
-            count = min(TILE, lines - top)
-            for i in range(count):
-                x = width - 1 - abs(width - 1 - abs(top + i - radius))
-                start = i * wide + radius
-                for y in range(height):
-                    strip[np.uint64(start + y)] = planes[c, np.uint64(x), y]
-                for k in range(1, radius + 1):
-                    strip[start - k] = strip[start + k]
-                    strip[start + height - 1 + k] = strip[start + height - 1 - k]
-            _mix(strip, 0, 1, weights, half_done[top * wide : (top + count) * wide])
-        for top in range(0, width, TILE):
-            count = min(TILE, width - top)
-            _mix(half_done, top * wide, wide, weights, strip[: count * wide])
-            for i in range(count):
-                for y in range(height):
-                    planes[c, np.uint64(top + i), y] = strip[np.uint64(i * wide + y)]
+def _gaussian(sigma: float, most: int) -> Any:
+    """Its weights, cut at three sigmas or at a radius of `most`."""
+    radius = min(int(3 * sigma + 0.5), most)
+    weights = np.ones(2 * radius + 1, f32)
+    if radius:
+        for k in range(len(weights)):
+            weights[k] = math.exp(-0.5 * ((k - radius) / sigma) ** 2)
+        total = weights.sum()
+        for k in range(len(weights)):
+            weights[k] /= total
+    return weights
+
+
+@_compiled
+def _reflect(values: Any, count: int, radius: int, size: int) -> None:
+    """Fill the `radius` items on each side of the `count` in the middle, of `size` values each."""
+    for k in range(1, radius + 1):
+        for edge, outwards in ((radius, -k), (radius + count - 1, k)):
+            start = (edge - outwards) * size
+            _copy(values[start : start + size], values[(edge + outwards) * size :])
+
+
+@_compiled
+def _blur_across(planes: Any, width: int, weights: Any) -> None:
+    radius, size = len(weights) // 2, planes[0, 0].size
+    values, extended = planes.reshape(-1), np.zeros(size + 2 * radius * TILE, f32)
+    for start in range(0, len(values), size):
+        strip = values[start : start + size]
+        _copy(strip, extended[radius * TILE :])
+        _reflect(extended, width, radius, TILE)
+        _mix(extended, 0, TILE, weights, strip)
+
+
+@_compiled
+def _solarised(value: Any, solarise: bool) -> Any:
+    return min(value, f32(255) - value) if solarise else value
+
+
+@_compiled
+def _store(planes: Any, row: Any, weights: Any, solarise: bool, out: Any) -> None:
+    """Turn the planes into rows of pixels, and finish them: flips, the blur down, solarising."""
+    height, width, channels = out.shape
+    n, radius = width * channels, len(weights) // 2
+    values, plane_size, strip_size = planes.reshape(-1), planes[0].size, planes[0, 0].size
+    wide = _padded(n, _BLOCK)
+    order = np.zeros(wide, np.int64)
+    for x in range(width):
+        for c in range(channels):
+            order[x * channels + c] = c * plane_size + (width - 1 - x if row[FLIP] else x) * TILE
+    # Without a blur, each strip is written out at once, and the next takes its place.
+    kept = _padded(height, TILE) if radius else TILE
+    rows, blurred = np.empty((kept + 2 * radius) * wide, f32), np.empty(wide, f32)
+    for top in range(0, height, kept):
+        for i in range(0, kept, TILE):
+            strip = (top + i) // TILE * strip_size
+            for j in range(0, wide, TILE):
+                transpose_tile(values, order, j, strip, rows, (radius + i) * wide + j, wide)
+        _reflect(rows, height, radius, wide)
+        for y in range(top, min(top + kept, height)):
+            line = blurred if radius else rows[(y - top) * wide :]
+            if radius:
+                _mix(rows, y * wide, wide, weights, line)
+            target = out[height - 1 - y if row[FLIP_DOWN] else y].reshape(-1)
+            if out.itemsize == 1:
+                for j in range(n):
+                    target[j] = np.int32(_solarised(line[j], solarise) + f32(0.5))
+            else:
+                for j in range(n):
+                    target[j] = _solarised(line[j], solarise)
 
 
 @_compiled
@@ -263,32 +337,11 @@ def _equalize(values: Any) -> None:
 
 
 @_compiled
-def _store(planes: Any, row: Any, out: Any) -> None:
-    channels, width, height = planes.shape  # only square views are transposed
-    if out.itemsize == 1 and not row[TRANSPOSE]:
-        n, values = width * channels, planes.reshape(-1)
-        wide = _whole_tiles(n)
-        lines, strip = np.zeros(wide, np.int64), np.empty(TILE * wide, f32)
-        for x in range(width):
-            for c in range(channels):
-                across = width - 1 - x if row[FLIP] else x
-                lines[x * channels + c] = (c * width + across) * height
-        for top in range(0, height, TILE):
-            for j in range(0, n, TILE):
-                transpose_tile(values, lines[j:], top, strip, j, wide)
-            for y in range(top, min(top + TILE, height)):
-                line = out[height - 1 - y if row[FLIP_DOWN] else y].reshape(-1)
-                for j in range(n):
-                    line[j] = np.int32(strip[np.uint64((y - top) * wide + j)] + f32(0.5))
-        return
-    half = f32(0.5 if out.itemsize == 1 else 0)
-    for y in range(height):
-        for x in range(width):
-            down, across = (x, y) if row[TRANSPOSE] else (y, x)
-            down = height - 1 - down if row[FLIP_DOWN] else down
-            across = width - 1 - across if row[FLIP] else across
-            for c in range(channels):
-                out[y, x, c] = planes[c, across, down] + half
+def _transpose(square: Any) -> None:
+    for y in range(len(square)):
+        for x in range(y):
+            for c in range(square.shape[2]):
+                square[y, x, c], square[x, y, c] = square[x, y, c], square[y, x, c]
 
 
 @_compiled
@@ -300,27 +353,24 @@ def render(image: Any, reduction: int, row: Any, crop_only: bool, out: Any, gain
     `crop_only` stops after the crop and the flips, and leaves the rest to the device.
     """
     height, width, channels = out.shape
-    count = channels * width * height
-    padded = np.empty(count + TILE, f32)  # `_store` reads on
-    planes = padded[:count].reshape(channels, width, height)
     r = reduction
     box = row[TOP] / r, row[LEFT] / r, row[HEIGHT] / r, row[WIDTH] / r
-    _resize(image, box, f32(gain), f32(row[SLACK]), planes)
+    planes = _resize(image, box, f32(gain), f32(row[SLACK]), height, width)
     if not crop_only:
         if channels == 3:
-            _colour(planes, row)
+            _colour(planes, height * width, row)
         else:
             for c in range(channels):
-                _tone(planes[c].reshape(-1), row)
-        _blur(planes, row[SIGMA])
-        if row[SOLARIZE]:
-            values = planes.reshape(-1)
-            for i in range(len(values)):
-                values[i] = min(values[i], f32(255) - values[i])
-        if row[EQUALIZE]:
-            for c in range(channels):
-                _equalize(planes[c].reshape(-1))
-    _store(planes, row, out)
+                _tone(planes[c].reshape(-1), height * width, row)
+    weights = _gaussian(0.0 if crop_only else row[SIGMA], min(height, width) - 1)
+    if len(weights) > 1:
+        _blur_across(planes, width, weights)
+    _store(planes, row, weights, not crop_only and row[SOLARIZE] != 0, out)
+    if not crop_only and row[EQUALIZE]:
+        for c in range(channels):
+            _equalize(out.reshape(-1)[c::channels])
+    if row[TRANSPOSE]:  # only square views are
+        _transpose(out)
 
 
 @_compiled
