@@ -21,6 +21,7 @@ from solo.config.fields import AUTO
 from solo.config.schema import ResolvedView
 from solo.errors import ConfigError, log
 from solo.methods import BaseMethod
+from solo.nn.winograd import winograd_convolutions
 from solo.plan.stages import steps_by_stage
 from solo.train.launch.layout import Layout
 from solo.train.loop import cuda_graph
@@ -55,6 +56,8 @@ def tuned(model: BaseMethod, layout: Layout) -> Iterator[None]:
             machine.keep_freed_memory()
             if cfg.precision == "bf16-mixed" and not machine.has_amx():
                 _unfuse_attention(model)
+            if torch.backends.cpu.get_cpu_capability() == "AVX2":  # the kind where it is measured
+                stack.enter_context(winograd_convolutions(model))
         if wants_compiling(model, layout):
             compile_networks(model)
             stack.enter_context(_compiler_settings(cfg.deterministic))
