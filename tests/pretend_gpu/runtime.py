@@ -97,7 +97,9 @@ def replacements(gpu):
         return (lambda function: function) if model is None else model
 
     autocast = {name: _on_the_cpu(getattr(torch, name)) for name in _AUTOCAST.split()}
+    seeing_no_kernels = {"start": _always(None), "stop": _always(None), "events": _always([])}
     return [
+        mock.patch.multiple(torch.profiler.profile, **seeing_no_kernels),
         mock.patch.multiple(torch.cuda, **_cuda(gpu)),
         mock.patch.multiple(torch.accelerator, **_accelerator(gpu)),
         mock.patch.multiple(torch, compile=uncompiled, **autocast),
