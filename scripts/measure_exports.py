@@ -33,9 +33,10 @@ def photo(path: str) -> Image.Image:
 
 
 def with_timm(best: Path, out: Path, **instead: Any) -> Classify:
-    net = timm.create_model(f"local-dir:{solo.export(best, 'timm', out).path}", pretrained=True)
+    solo.export(best, "timm", out)
+    net: Any = timm.create_model(f"local-dir:{out}", pretrained=True)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(net) | instead)
-    names = net.eval().pretrained_cfg["label_names"]
+    names: list[str] = net.eval().pretrained_cfg["label_names"]
     return lambda path: names[net(transform(photo(path))[None]).argmax()]
 
 
@@ -85,11 +86,12 @@ def with_tensors(format: str, best: Path, out: Path) -> Classify:
     exported = solo.export(best, format, out.with_suffix(".pt"))
     about = json.loads(out.with_suffix(".predictor.json").read_text())
     name, count = exported.spec.architecture, len(about["names"])
+    net: Any
     if format == "torchvision":
         net = torchvision.models.get_model(name, num_classes=count)
         net.load_state_dict(torch.load(exported.path))
     else:
-        backbone = timm.create_model(name, num_classes=0)
+        backbone: Any = timm.create_model(name, num_classes=0)
         backbone.load_state_dict(torch.load(exported.path))
         net = torch.nn.Sequential(backbone, torch.nn.Linear(backbone.num_features, count))
         net[1].load_state_dict(safetensors.torch.load_file(out.with_suffix(".head.safetensors")))
@@ -111,8 +113,8 @@ WAYS: dict[str, Callable[[Path, Path], Classify]] = {
 
 
 def measure(args: argparse.Namespace, fit: str, scratch: Path) -> None:
-    running = {"workers": 0, "device": "cpu"}
-    fed = {"fit": fit, "size": args.size}
+    running: dict[str, Any] = {"workers": 0, "device": "cpu"}
+    fed: dict[str, Any] = {"fit": fit, "size": args.size}
     solo.evaluate(args.model, args.train, args.val, "all", out=scratch / "e", **fed, **running)
     best = scratch / "e" / "best"
     with solo.predict(best, args.val, scratch / "p.csv", **running).open() as file:

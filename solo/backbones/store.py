@@ -181,8 +181,8 @@ def _described(description: dict[str, Any], path: Path) -> Stored:
             raise DataError(f"{path} states {key} {description[key]}, but solo has only {only}.")
     others = ("format_version", HEAD_TENSORS, *_RESIZING, *_ORIGIN)
     spec = _spec({key: value for key, value in description.items() if key not in others}, path)
-    stored = Stored(spec, {}, *(description.get(key) for key in _ORIGIN))
-    return stored._replace(is_result=description["format_version"] >= 3)
+    origin: dict[str, Any] = {key: description.get(key) for key in _ORIGIN}
+    return Stored(spec, {}, **origin, is_result=description["format_version"] >= 3)
 
 
 def _without_head(tensors: Weights, description: dict[str, Any]) -> Weights:

@@ -204,7 +204,7 @@ def _preprocessing(onnx: Any, spec: BackboneSpec) -> Any:
             images = Div(centred, std)
         }}
     """)
-    constants = {
+    constants: dict[Any, dict[str, Any]] = {
         np.int64: {
             "first_axis": [0],
             "second_axis": [1],
@@ -237,7 +237,7 @@ def _preprocessing(onnx: Any, spec: BackboneSpec) -> Any:
     used = _names_read_in(graph)
     for dtype, values in constants.items():
         for name in sorted(used.intersection(values)):
-            constant = np.array(values[name], dtype)  # type: ignore[index]
+            constant = np.array(values[name], dtype)
             graph.initializer.append(onnx.numpy_helper.from_array(constant, name))
     return graph
 
