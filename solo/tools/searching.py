@@ -26,7 +26,7 @@ class Match(NamedTuple):
 
 
 @overload
-def search(  # type: ignore[overload-overlap]
+def search(
     model: Model, images: Places, query: Place, k: int = 10, **options: Any
 ) -> list[Match]: ...
 
