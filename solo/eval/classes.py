@@ -40,10 +40,18 @@ class ClassTally:
         counts = self.class_counts.to(targets.device)
         self.class_counts = counts.index_add(1, targets.clamp(min=0), counted)
 
-    def best(self, like: Tensor, balanced: bool) -> int | None:
-        """The most accurate probe, or None if there was no image. It uses up what was added."""
-        sums, class_counts = self._take(like)
-        return _best(sums, class_counts, balanced) if class_counts[-1].any() else None
+    def best(self, rates: list[float], like: Tensor, balanced: bool) -> int | None:
+        """The most accurate probe, or None if there was no image. It uses up what was added.
+
+        On few images many tie. The middle of their `rates` is the farthest from those that fail.
+        """
+        counts = self._take(like)[1]
+        if not counts[-1].any():
+            return None
+        accuracies = _balanced_accuracies(counts) if balanced else counts[:-1].sum(1).tolist()
+        highest = max(accuracies) - 1e-9
+        tied = sorted((i for i, a in enumerate(accuracies) if a > highest), key=rates.__getitem__)
+        return tied[len(tied) // 2]
 
     def metrics(
         self, rates: list[float], like: Tensor, chosen: int | None = None
@@ -59,7 +67,8 @@ class ClassTally:
         if not class_counts[-1].any():
             return 0, {}
         losses, top1, top5 = zip(*map(probe.summary, sums), strict=True)
-        best = _best(sums, class_counts, balanced=False) if chosen is None else chosen
+        best = max(range(len(sums)), key=lambda i: (top1[i], -round(losses[i], 6)))
+        best = best if chosen is None else chosen
         self.per_class = list(zip(*class_counts[[best, -1]].tolist(), strict=True))
         balanced = _balanced_accuracies(class_counts)[best]
         metrics = {
@@ -86,9 +95,3 @@ class ClassTally:
 def _balanced_accuracies(class_counts: Tensor) -> list[float]:
     present = class_counts[:, class_counts[-1] > 0].double()
     return (100 * present[:-1] / present[-1]).mean(1).tolist()
-
-
-def _best(sums: Tensor, class_counts: Tensor, balanced: bool) -> int:
-    losses, top1, _ = zip(*map(probe.summary, sums), strict=True)
-    accuracies = _balanced_accuracies(class_counts) if balanced else top1
-    return max(range(len(sums)), key=lambda i: (round(accuracies[i], 9), -round(losses[i], 6)))

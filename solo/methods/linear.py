@@ -254,7 +254,7 @@ class LinearModel(BaseMethod):
         """The probe to report, or None if the validation images have to decide."""
         rates = self._rates()
         if self.held_out is not None:
-            best = self.twins_tally.best(like, balanced=self.class_weights is not None)
+            best = self.twins_tally.best(rates, like, balanced=self.class_weights is not None)
             return rates.index(self.cfg.optimizer.lr) if best is None else best
         if self.twins and not self._has_warned:
             self._has_warned = True

@@ -87,6 +87,10 @@ def test_the_twin_that_is_best_on_held_out_images_names_the_rate():
     grid.held_out_step(solo.batch.Batch(labels, [feats], labels))
     metrics = grid.validation_metrics()
     assert (metrics["best_lr"], metrics["val_acc1"], metrics["val_acc1_lr_2"]) == (3, 25, 100)
+    grid.twins[0].weight.data = grid.twins[1].weight.data = grid.twins[2].weight.data / 2
+    grid.validation_step((feats, labels))
+    grid.held_out_step(solo.batch.Batch(labels, [feats], labels))
+    assert grid.validation_metrics()["best_lr"] == 2  # the middle of those that tie
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from tests.support import saved_backbone, tiny
 CLASSES = 4
 PATIENTS = 72
 HIGHEST = 50  # percent. Chance is 25, give or take 8 on the 30 or so patients that are scored.
+KNN = ["knn_eval.enabled=true", "knn_eval.k=1", "check_val_every_n_epoch=100"]
 
 LISTS = ("table", "curate", "pack", "curate, pack")
 MODELS = (
@@ -97,10 +98,10 @@ def scores(command, model, images, reading):
         return [solo.knn(model, images, images, k=1, workers=0, **reading)["acc1"]]
     if command == "pretrain":
         cfg = config("simclr", images, reading) | {"backbone": {"weights": str(model)}}
-        run = solo.pretrain(cfg, ["knn_eval.enabled=true", "knn_eval.k=1"])
+        run = solo.pretrain(cfg, KNN)
     else:
         data = {"val_fraction": 0.5, "split": "all"} if "val_fraction" in command else {}
-        run = linear(model, images, reading, "precompute=true", "max_epochs=8", **data)
+        run = linear(model, images, reading, "precompute=true", "max_epochs=4", *KNN, **data)
     summary = json.loads((run / "summary.json").read_text())
     return [summary[name] for name in ("val_acc1", "val_knn_acc1") if name in summary]
 

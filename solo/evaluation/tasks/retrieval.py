@@ -67,8 +67,8 @@ class Retrieval(Classes):
     def guessing(self) -> dict[Metric, float]:
         """The gallery in a random order."""
         shares = (np.bincount(self.train_labels) / len(self.train))[self.val_labels]
-        recalls = {metric: np.mean(1 - (1 - shares) ** k) for k, metric in RECALL_AT.items()}
-        return recalls | {MAP: shares.mean()}
+        recalls = {m: float(np.mean(1 - (1 - shares) ** k)) for k, m in RECALL_AT.items()}
+        return recalls | {MAP: float(shares.mean())}
 
     def findings(self, features: Features, head: Head) -> Findings:
         ranked = self._ranked(features, np.arange(len(self.train)))
