@@ -64,10 +64,10 @@ def _training_rows(args: Namespace) -> dict[str, tuple[str, list[str], int, int]
     on_small, on_large = f"data.train_path={small}", f"data.train_path={large}"
     rows = {}
     for method in ("simclr", "byol", "dino"):
-        sizes = (256, 50) if args.gpu else (64, 3)
+        sizes = (256, 50) if args.gpu else (32, 2)
         rows[f"{method}, ResNet-18, 32 px"] = f"cifar10/{method}", [on_small], *sizes
     for method in ("simclr", "byol", "dino"):
-        overrides, sizes = [on_large, "backbone.name=vit_tiny"], (128, 30) if args.gpu else (32, 3)
+        overrides, sizes = [on_large, "backbone.name=vit_tiny"], (128, 30) if args.gpu else (16, 2)
         rows[f"{method}, ViT-Tiny, 224 px"] = f"imagenet100/{method}", overrides, *sizes
     toy = "backbone={name: vit_tiny, kwargs: {patch_size: 32, depth: 1}}"
     heads = [f"method_kwargs.{name}_hidden_dim=256" for name in ("proj", "pred")]

@@ -8,10 +8,11 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 _TILE = 4
 _POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # and infinity; the usual ±1 and ±2 round twice as much
@@ -66,8 +67,9 @@ def _to_tiles(maps: Tensor, of_input: bool) -> Tensor:
     return x.reshape(_SIDE**2, -1, channels)
 
 
-def _from_tiles(tiles: Tensor, height: int, width: int, of_input: bool) -> Tensor:
+def _from_tiles(tiles: Tensor, size: torch.Size, of_input: bool) -> Tensor:
     """The transpose of `_to_tiles`, as a linear map. The result is channels-last."""
+    height, width = size
     down, across = _along(height, of_input, tiles.dtype), _along(width, of_input, tiles.dtype)
     x = tiles.view(_SIDE, _SIDE, len(down) // _SIDE, -1).transpose(1, 2)
     x = x.reshape(len(down), len(across), -1)
@@ -80,14 +82,14 @@ def _from_tiles(tiles: Tensor, height: int, width: int, of_input: bool) -> Tenso
 def convolve(images: Tensor, weight: Tensor) -> Tensor:
     """`conv2d(images, weight, padding=1)` for a 3×3 `weight`. The compiler calls it as it is."""
     products = _to_tiles(images, of_input=True) @ _transformed_filters(weight).mT
-    return _from_tiles(products, *images.shape[2:], of_input=False)
+    return _from_tiles(products, images.shape[2:], of_input=False)
 
 
 @torch.library.custom_op("solo::winograd_backward", mutates_args=())
 def _gradients(grad: Tensor, images: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """The transforms are made again, since they are larger than what they are made from."""
     grad = _to_tiles(grad, of_input=False)
-    of_images = _from_tiles(grad @ _transformed_filters(weight), *images.shape[2:], of_input=True)
+    of_images = _from_tiles(grad @ _transformed_filters(weight), images.shape[2:], of_input=True)
     of_filters = grad.mT @ _to_tiles(images, of_input=True)
     return of_images, (of_filters.flatten(1).T @ _of_filters(weight.dtype)).view(weight.shape)
 
@@ -107,8 +109,8 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
     images, weight = ctx.saved_tensors
     if torch.is_grad_enabled():  # for a second derivative, which torch's operators have
         return (
-            nn.grad.conv2d_input(images.shape, weight, grad, padding=1),
-            nn.grad.conv2d_weight(images, weight.shape, grad, padding=1),
+            conv2d_input(images.shape, weight, grad, padding=1),
+            conv2d_weight(images, weight.shape, grad, padding=1),
         )
     return _gradients(grad, images, weight)
 
@@ -167,5 +169,5 @@ def winograd_convolutions(net: nn.Module) -> Iterator[None]:
         yield
     finally:
         for layer in layers:
-            if type(layer) is WinogradConv2d:
-                layer.__class__ = nn.Conv2d
+            if layer.__class__ is WinogradConv2d:  # a parametrization would have changed it again
+                cast(Any, layer).__class__ = nn.Conv2d
