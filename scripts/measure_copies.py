@@ -1,8 +1,8 @@
 """How many copies `solo curate` finds in a collection, and what else it groups.
 
 Some of the images get one copy each. A group of different originals is listed, and `--sheet` draws
-those pairs, since a collection may hold copies of its own. The limits in solo/curation/copies.py
-were chosen with `--tuning`, which takes the other half of the images.
+those pairs, since a collection may hold copies of its own. To change a limit in
+solo/curation/copies.py, choose it with `--half first`, and report the second half.
 """
 
 import argparse
@@ -43,7 +43,8 @@ def measure(args: argparse.Namespace, scratch: Path) -> None:
     source = all_images(args.images, ReadOptions(label_type="none"))
     paths = sorted((Path(source.name(n)) for n in range(len(source))), key=last_number)
     middle = len(paths) // 2
-    paths = (paths[:middle] if args.tuning else paths[middle:])[: args.most]
+    paths = {"first": paths[:middle], "second": paths[middle:], "both": paths}[args.half]
+    paths = paths[: args.most]
     folder = scratch / "images"  # without labels, so that only the pixels can keep two apart
     folder.mkdir()
     for number, path in enumerate(paths):
@@ -83,7 +84,10 @@ def measure(args: argparse.Namespace, scratch: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("images", type=Path, help="a collection of image files")
-    parser.add_argument("--tuning", action="store_true")
+    explanation = "of the images, in the order of the last number in their names"
+    parser.add_argument(
+        "--half", choices=("first", "second", "both"), default="second", help=explanation
+    )
     parser.add_argument("--most", type=int, default=400, help="originals")
     parser.add_argument("--copies", type=int, default=30, help="of each kind")
     explanation = "files whose last numbers differ by less than this show one object"

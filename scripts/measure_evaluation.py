@@ -140,7 +140,7 @@ def main() -> None:
     parser.add_argument("--model", default=RESNET)
     parser.add_argument("--size", type=int)
     parser.add_argument("--precision", default="auto")
-    parser.add_argument("--counts", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("--counts", type=int, nargs="+", default=[25_000, 250_000])
     parser.add_argument("--width", type=int, default=384, help="of the synthetic embeddings")
     args = parser.parse_args()
     if args.images is None and args.section != "scale":

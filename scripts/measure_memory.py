@@ -35,10 +35,10 @@ WIDTH = 48  # of the ViT's features
 
 
 def make_images(folder: Path, count: int) -> Path:
-    """In two classes. Every ten share their coarse shapes, and each has a grain of its own."""
+    """In two classes. Every three share their coarse shapes, and each has a grain of its own."""
     random = np.random.default_rng(0)
     for number in range(count):
-        if number % 10 == 0:
+        if number % 3 == 0:
             shapes = Image.fromarray(random.integers(40, 216, (5, 5, 3), np.uint8))
             smooth = np.asarray(shapes.resize((SIDE, SIDE)))
         pixels = (smooth + random.normal(0, 25, smooth.shape)).clip(0, 255).astype(np.uint8)
@@ -75,14 +75,14 @@ def curate(images: Path) -> None:
 
 class Section(NamedTuple):
     work: Callable[[Path], None]
-    count: int  # the usual number of images
+    images: int  # the usual number
     bytes_each: int  # what the manual states for each image
     fixed: int  # the most that blocks of a bounded size add while they grow to it
 
 
 SECTIONS = {
     "validation": Section(validation, 400, 3 * SIDE**2 + 4 * WIDTH, 50_000_000),
-    "curate": Section(curate, 5_000, 5_000, 200_000_000),
+    "curate": Section(curate, 1_000, 4_000, 200_000_000),
 }
 
 
@@ -101,7 +101,7 @@ def main() -> int:
     parser.add_argument("--count", type=int, help="the smaller number of images")
     args = parser.parse_args()
     section = SECTIONS[args.section]
-    count = args.count or section.count
+    count = args.count or section.images
     peaks = []
     with tempfile.TemporaryDirectory(prefix="solo-measure-") as scratch:
         for size in (count, 10 * count):

@@ -75,7 +75,8 @@ def refined(
     smooth = smoothing(cells, 3)
 
     def unshaded(grids: Tensor) -> Tensor:
-        return F.normalize(_by_root(grids - smooth @ grids @ smooth.T), dim=(1, 2))
+        contrasts = _by_root(grids - smooth @ grids @ smooth.T)
+        return F.normalize(contrasts.flatten(1)).view_as(grids)
 
     wanted = unshaded(inner)
     places = (torch.arange(cells) + 0.5) / cells

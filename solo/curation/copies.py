@@ -32,7 +32,7 @@ _FROM_ANOTHER_START = 0.03  # the most that the others add to the correlation of
 _PAIRS_AT_A_TIME = 32
 _FINE_CELLS = 64  # on a side, at which close-ups are compared
 
-# Chosen with `scripts/measure_copies.py --tuning`. Pixel values are from 0 to 255.
+# scripts/measure_copies.py measures what these limits find. Pixel values are from 0 to 255.
 _LEAST_TEXTURE = 0.3
 _LEAST_SHAPES = 0.9  # for a smooth picture, whose texture compression has replaced
 _MOST_OWN_GRAIN = 0.14
