@@ -32,8 +32,8 @@ _WORTH_COMPILING = {"cpu": 2e15, "cuda": 5e17}
 # A network with fewer parameters, such as ResNet-18 or ViT-Tiny, is compiled whole. Its blocks
 # would be too quick to pay for a call each, and its stem would stay uncompiled.
 _WORTH_SPLITTING = 15e6
-# Device augmentation on an H100: what a graph takes to compile, and what it then saves, whichever
-# is more of the time to launch the plain operators and the time that they run.
+# Estimates for device augmentation on an H100: what a graph takes to compile, and what it then
+# saves, which is the longer of launching about 400 plain operators and moving 1.25 kB a pixel.
 _AUGMENTATION_SECONDS_TO_COMPILE = 15.0
 _AUGMENTATION_SECONDS_A_CALL = 3e-3
 _AUGMENTATION_SECONDS_A_PIXEL = 5e-10
