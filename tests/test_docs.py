@@ -20,7 +20,7 @@ from solo.config.experiment import INCIDENTAL
 from solo.config.sweep import load_sweep
 from tests.support import ROOT, make_folders, photo, saved_backbone, tiny
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page):
