@@ -15,8 +15,8 @@ from solo.nn.views import SyncedLayer, joined_views
 
 
 class _AsInForward:
-    """The context of a recomputation: the drop masks and views that `module` has now, and running
-    statistics that do not move again. A retained graph enters it more than once."""
+    """The context of a recomputation: the default dtype, drop masks and views that `module` has
+    now, and running statistics that do not move again. A retained graph enters it many times."""
 
     def __init__(self, module: nn.Module) -> None:
         layers = list(module.modules())
@@ -25,9 +25,12 @@ class _AsInForward:
         self.rows = [layer.row for layer in self.drops]
         self.synced = [layer for layer in layers if isinstance(layer, SyncedLayer)]
         self.views = self.synced[0].views if self.synced else 1
+        self.dtype = torch.get_default_dtype()  # Lightning sets it for the forward pass alone
         self.stack = contextlib.ExitStack()
 
     def __enter__(self) -> None:
+        self.stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(self.dtype)
         self.stack.enter_context(with_rows(self.drops, self.rows))
         self.stack.enter_context(joined_views(self.synced, self.views))
         self.stack.enter_context(statistics_kept(self.module))

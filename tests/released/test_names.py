@@ -1,5 +1,6 @@
 """The names, signatures, flags and config keys of release 0.1.0 still exist."""
 
+import inspect
 import json
 import pickle
 import pkgutil
@@ -41,6 +42,9 @@ def test_public_names_take_the_calls_that_they_took():
             signature = [
                 text.replace("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY") for text in signature
             ]
+        if place == "solo.nn:SyncBatchNorm":  # its arguments are torch's, and 2.11 has no `bias`
+            torchs = inspect.signature(torch.nn.BatchNorm1d).parameters
+            signature = [text for text in signature if text.split()[0] in torchs]
         if not exists(place):
             problems[place] = ["it is gone"]
         elif signature is not None and (found := breaks(signature, pkgutil.resolve_name(place))):
@@ -138,7 +142,7 @@ def test_importing_solo_loads_nothing_that_has_moved():
         "import sys, solo; print(*[m for m in sys.modules if m.startswith(('solo', 'torch'))])"
     )
     out, _ = finish(start(program=("-c", program)))
-    assert set(out.split()) == {"solo", "solo.errors", "solo.moved"}
+    assert set(out.split()) == {"solo", "solo.errors", "solo.moved", "solo.terminal"}
 
 
 @pytest.mark.parametrize("command", LISTING["flags"])

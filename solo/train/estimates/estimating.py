@@ -77,10 +77,10 @@ def _free_on_gpus(layout: Layout) -> int | None:
 def _obstacle_to_timing(run: Run, dataset: Dataset | None, estimate: Estimate) -> str | None:
     layout = run.layout
     remedies = MEMORY_REMEDIES.partition(" Add --estimate")[0]
-    if layout.gpus and max(layout.gpus) >= machine.usable_gpus():
-        return "this machine lacks the run's GPUs."
     if estimate.device_capacity is not None and estimate.device_bytes > estimate.device_capacity:
         return f"the run does not fit in the free memory of a GPU. {remedies}"
+    if layout.gpus and max(layout.gpus) >= machine.usable_gpus():
+        return "this machine lacks the run's GPUs."
     if estimate.host_bytes > estimate.host_capacity:
         return f"the run does not fit in the free memory of this machine. {remedies}"
     if dataset is None:
