@@ -88,7 +88,7 @@ class Measure(NamedTuple):
         if self.before - self.after > self.margin:
             return Verdict("worse", f"It got worse: {self.name} fell {change}.{rest}")
         if self.after - self.before <= self.margin:
-            chance = f"chance alone could move it by {self.margin:.1f} points"
+            chance = f"chance alone could move it by {min(self.margin, 100):.1f} points"
             text = f"Too close to call: {self.name} went {change}, and {chance}.{rest}"
             return Verdict("too close to call", text)
         if self.after <= (self.guessing or 0):
