@@ -40,7 +40,8 @@ def full_precision(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def _no_autocast(device_type: str) -> contextlib.AbstractContextManager[Any]:
-    if torch.amp.is_autocast_available(device_type):
+    # torch 2.11 cannot trace the question, and would compile the caller anew in every step.
+    if device_type in ("cpu", "cuda") or torch.amp.is_autocast_available(device_type):
         return torch.autocast(device_type, enabled=False)
     return contextlib.nullcontext()
 

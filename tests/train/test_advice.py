@@ -23,6 +23,7 @@ def test_suggested_commands_read_the_images_as_the_run_did(capsys):
         "label_column": "grade",
         "label_type": "classes",
         "group_column": "patient",
+        "group_views": 1,
         "fit": "whole",
     }
     cfg = tiny(None, data=data, max_steps=1, optimizer={"global_batch_size": 8})
