@@ -198,6 +198,8 @@ def test_wandb_continues_the_same_run(command):
 
     stop_after(3, "tiny.yaml", "wandb.enabled=true")
     solo.pretrain("tiny.yaml", ["wandb.enabled=true"])
+    # wandb's service may still be writing when the run returns.
+    wait_for(lambda: any(6 in steps for steps in wandb_history("run").values()), seconds=30)
     [steps] = wandb_history("run").values()
     assert sorted(steps) == [1, 2, 3, 4, 5, 6]
 
