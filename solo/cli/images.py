@@ -21,7 +21,7 @@ _READ_OPTIONS = {
     "empty_labels": ("MEANING", "an empty cell among several labels: absent or unknown"),
     "label_separator": ("TEXT", "what stands between the labels in a cell, such as ';'"),
     "decimal_mark": ("MARK", "point or comma, for numbers such as 12,500"),
-    "group_column": ("NAME", "a table's column of patients, videos or other groups"),
+    "group_column": ("NAME", "a table's column of patients, videos or other groups, or none"),
     "split_column": ("NAME", "a table's column of splits, or none"),
     "masks": ("PATTERN", "where an image's mask is, such as 'masks/{name}.png'; or none"),
     "mask_values": ("MAP", "what the masks' values mean, such as 0=road,1=car,255=ignore"),

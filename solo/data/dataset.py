@@ -15,7 +15,7 @@ from solo.config.auto import PUBLISHED, UNSEEN, Facts
 from solo.config.fields import AUTO
 from solo.config.tasks import TASKS, task_name
 from solo.data.decode.decoder import Decoder
-from solo.data.guard import Guard
+from solo.data.guard import Guard, SharedGroup
 from solo.data.infer.cells import DoubtfulLabels
 from solo.data.sources import builtin, holdout, identity
 from solo.data.sources.base import Source, Subset, share_of_each_class
@@ -55,6 +55,12 @@ class Dataset:
     guard: Guard = field(default_factory=lambda: Guard("data.train_path", "data.val_path"))
     # The training images as they were listed, if some were taken away because they would leak.
     unguarded: Source | None = None
+
+    def shared_unstated_group(self) -> SharedGroup | None:
+        """Between the validation images and those whose labels their classifier has."""
+        if self.val is None:
+            return None
+        return self.guard.shared_unstated_group(self.bank or self.train, self.val)
 
 
 def decoder_for(cfg: Config) -> Decoder:
@@ -162,11 +168,14 @@ def _open(cfg: Config, given: Given = (None, None), labelled_only: bool = False)
     if data.no_labels or len(train.classes) < 2:
         train.drop_labels()
     guard = Guard("data.train_path", _val_key(cfg, given))
+    guard.warnings += train.description.warnings(guard.train_key)
+    if val and data.val_path:
+        guard.warnings += val.description.warnings(guard.val_key)
     listed = train
     if data.val_fraction:
         train, val = _held_out(train, data.val_fraction)
     elif val and val.labelled and data.dataset == "custom":  # a published split stays as it is
-        train = guard.separated(train, val) if train.labelled else guard.pool(train, val)
+        train = guard.without_shared(train, val) if train.labelled else guard.pool(train, val)
     unguarded = None if train is listed else listed
     train = _used(train, cfg, labelled_only)
     bank = None

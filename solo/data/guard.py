@@ -16,10 +16,26 @@ from solo.data.infer.description import some
 from solo.data.provenance import TrainedOn
 from solo.data.sources import identity
 from solo.data.sources.base import NO_GROUP, Source, Subset
+from solo.data.sources.columns import unstated_groups
+from solo.data.sources.options import NO_COLUMN, option
 from solo.errors import ConfigError, DataError, log
 
 MAX_SKIPPED = 0.1  # the default of --max-skipped, as of data.max_skipped
 _MOST_LEFT_OUT = 0.5  # of the validation images; the rest would be another set than was asked for
+
+
+@dataclass(frozen=True)
+class SharedGroup:
+    """A column such as `patient_id` with values on both sides of a score, and a sentence on it."""
+
+    header: str
+    text: str
+
+    def refusal(self) -> ConfigError:
+        return ConfigError(
+            f"{self.text} Set {option('group_column')} to {self.header} to keep each group on one "
+            f"side, or to {NO_COLUMN} if that column is no group."
+        )
 
 
 @dataclass
@@ -41,6 +57,30 @@ class Guard:
         log.warning(text)
 
     def separated(self, train: Source, val: Source) -> Source:
+        """As `without_shared`, but it refuses sides that share a group which nobody has stated."""
+        train = self.without_shared(train, val)
+        if shared := self.shared_unstated_group(train, val):
+            raise shared.refusal()
+        return train
+
+    def shared_unstated_group(self, train: Source, val: Source) -> SharedGroup | None:
+        """If `train` is `val`, each of its images is scored against all others."""
+        theirs = unstated_groups(train)
+        for kind, (header, ids) in unstated_groups(val).items():
+            if kind not in theirs:
+                continue
+            known, counts = np.unique(theirs[kind][1], return_counts=True)
+            shared = np.isin(ids, known[counts > 1] if train is val else known) & (ids != NO_GROUP)
+            if shared.any():
+                return SharedGroup(
+                    header,
+                    f"{shared.sum()} of the {len(val)} validation images in {self.val_key} share "
+                    f"their {header} with an image that the classifier learns from, so scores "
+                    "would be too high.",
+                )
+        return None
+
+    def without_shared(self, train: Source, val: Source) -> Source:
         """`train` without the validation images, their copies and the members of their groups."""
         train_ids, val_ids = identity.copies_between(train, val)
         copies = train_ids >= 0
@@ -147,11 +187,11 @@ def check_max_skipped(share: float) -> None:
         raise ConfigError(f"--max-skipped must be from 0 to 1, not {share}.")
 
 
-def check_readable(key: str, readable: int, total: int, limit: float, option: str) -> None:
+def check_readable(key: str, readable: int, total: int, limit: float, setting: str) -> None:
     """Raise if more than the share `limit` of the images under `key` could not be read."""
     if total - readable > limit * total:
         raise DataError(
-            f"{total - readable} of the {total} images in {key} cannot be read, over {option} "
+            f"{total - readable} of the {total} images in {key} cannot be read, over {setting} "
             f"({limit:g}), so a score would not stand for them. `solo check` lists them."
         )
 

@@ -41,7 +41,8 @@ def check(images: Places, val: Places | None = None, **options: Any) -> dict[str
 
     Returns `splits` (each one's counts, classes, sizes, modes and unreadable files), `duplicates`
     (groups of images with the same pixels), `shared` (those groups that span splits),
-    `description` (how the collection is read) and, if it has any, `masks` (their classes).
+    `description` (how the collection is read) and, if it has any, `masks` (their classes) and
+    `missing` (the paths that its metadata lists in vain).
     `options` are the flags for reading images, such as `root` and `label_column`.
     """
     reading = ReadOptions(**options)
@@ -58,6 +59,8 @@ def check(images: Places, val: Places | None = None, **options: Any) -> dict[str
     named = [[sources[split].name(index) for split, index in group] for group in groups]
     shared = [names for names, group in zip(named, groups, strict=True) if len(dict(group)) > 1]
     report = {"splits": splits, "duplicates": named, "shared": shared}
+    if missing := dict.fromkeys(p for each in sources.values() for p in each.description.missing):
+        report["missing"] = list(missing)
     if isinstance(collection.targets, Masks):
         report["masks"] = _check_masks(sources.values(), collection.targets.stated_values)
     return report | {"description": collection.description.as_json()}
@@ -156,6 +159,9 @@ def as_text(report: dict[str, Any]) -> str:
         lines.append(f"  Modes: {', '.join(f'{mode} ({n})' for mode, n in split['modes'].items())}")
         lines.append(f"  Unreadable: {len(unreadable)}")
         lines += listed([f"{image}: {why}" for image, why in unreadable.items()])
+    if missing := report.get("missing"):
+        lines.append(f"Listed in the metadata, but without a file: {len(missing)}")
+        lines += listed(missing)
     if masks := report.get("masks"):
         lines.append(f"Masks: {masks['count']}")
         lines.append(f"  Classes ({len(masks['classes'])}): {some(masks['classes'], 30)}")

@@ -77,6 +77,22 @@ def with_stored_split(cfg: Config, dataset: Dataset) -> Dataset:
     return dataset
 
 
+def check_groups(cfg: Config, dataset: Dataset) -> None:
+    """Refuse a new run whose two sides share a patient or the like. A stored one goes on."""
+    shared = dataset.shared_unstated_group()
+    if shared is None:
+        return
+    listings = {dataset.train.fingerprint(), dataset.train.fingerprint(rootless=True)}
+    for folder in candidates(cfg):
+        with contextlib.suppress(DataError):
+            saved = read_manifest(folder)
+            is_ours = saved and listings & {saved.inputs.get(TRAIN), saved.rootless.get(TRAIN)}
+            if saved and is_ours and _may_be_resumed(saved, cfg):
+                dataset.guard.warn(f"{shared.text} The run in {folder} keeps these images.")
+                return
+    raise shared.refusal()
+
+
 def _may_be_resumed(saved: Manifest, cfg: Config) -> bool:
     """Whether `cfg` states what the stored run's command did. A new run must not take its split."""
     if cfg.run_dir or saved.asked is None:

@@ -46,6 +46,7 @@ def train(cfg: Config, layout: Layout, objects: UserObjects = NO_OBJECTS) -> Pat
         warnings = stack.enter_context(warnings_once(first_rank))
         dataset = resuming.with_stored_split(cfg, open_data(cfg, objects))
         dataset = lineage.without_seen_labels(cfg, objects, dataset)
+        resuming.check_groups(cfg, dataset)
         if objects.backbone is not None and layout.world_size > 1:
             _take_first_ranks_weights(objects.backbone)
         run, folder, manifest = _begin(cfg, layout, dataset, objects, stack)

@@ -118,7 +118,7 @@ def test_uneven_classes_get_balanced_accuracy(model, small):
 def test_groups_widen_the_interval(model, small):
     lists = tables(["label", "patient"], lambda path, _: [path.parent.name, path.parent])
     options = QUICK | {"shots": "all", "label_column": "label"}
-    alone = solo.evaluate(model, *lists, **options).score(model)
+    alone = solo.evaluate(model, *lists, group_column="none", **options).score(model)
     grouped = solo.evaluate(model, *lists, group_column="patient", **options).score(model)
     assert grouped.high - grouped.low > 1.5 * (alone.high - alone.low)
 

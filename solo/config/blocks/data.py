@@ -53,6 +53,7 @@ class Data(Block, Generic[A]):
     # The decimal mark of a table's numbers: with `comma`, 12,500 is twelve and a half.
     decimal_mark: DecimalMark = "auto"
     # Images with the same value in this column (a patient, a video) stay on one side of a split.
+    # `none` says that a column such as `patient` [is no group](data.md#splits).
     group_column: str | None = None
     # The column of a table that names each image's [split](data.md#splits), or `none`.
     split_column: str | None = None

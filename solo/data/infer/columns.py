@@ -13,19 +13,22 @@ from solo.data.infer.labels import Labels, are_flags, guess_labels, names_a_meas
 from solo.data.infer.words import MASK_WORDS
 from solo.data.sources.folders import is_image
 from solo.data.sources.list_format import NO_HINTS, Hints
-from solo.data.sources.options import ReadOptions, option
+from solo.data.sources.options import NO_COLUMN, ReadOptions, option
 from solo.data.sources.splits import are_splits, misspelt_split, role, split_word
 from solo.data.sources.text import Coded, words
 from solo.errors import ConfigError, DataError, did_you_mean
 
 Columns = Mapping[str, Iterable[str]]  # by their headers; each can be read many times
 
-NO_COLUMN = "none"  # as `data.split_column`
 _LABEL = re.compile(r"(label|class|category|target)(s|es|[ _]?(name|id))?", re.IGNORECASE)
 _SPLIT_WORDS = {"split", "set", "subset", "partition", "phase", "dataset", "usage"}
 _SPLIT_FLAG = re.compile(r"is[ _]?(train|training|val|valid|validation|test)", re.IGNORECASE)
 _NOT_LABELS = {"patient", "study", "video", "fold", "split", "date", "timestamp", "url", "caption"}
 _NOT_LABELS |= {"bbox", "boxes", "comment", "comments", "note", "notes"}
+_GROUP = re.compile(
+    r"(id|anon|source)?(?P<kind>patient|subject|participant|video)"
+    r"(id|uid|identifier|no|nr|num|number|code|name|file|filename|path)?"
+)
 _FEW_ROWS = 20  # too few to tell anything from how often values repeat
 _CELLS_TRIED = 200
 
@@ -40,6 +43,7 @@ class Roles:
         groups: the column of patients, videos or other groups.
         splits: the column that names each image's split.
         undecided: the columns that may hold labels, if none was chosen.
+        unstated_groups: the columns whose headers name a group, if the user has not spoken of any.
     """
 
     labels: Labels | None = None
@@ -47,6 +51,7 @@ class Roles:
     groups: str | None = None
     splits: str | None = None
     undecided: tuple[str, ...] = ()
+    unstated_groups: tuple[str, ...] = ()
 
 
 def guess_roles(
@@ -69,8 +74,8 @@ def guess_roles(
     options = hints.completing(options)
     asked = _asked_label_columns(headers, options, where)
     groups = None
-    if options.group_column:
-        groups = named_column(headers, options.group_column, "group_column", where)
+    if options.group_header:
+        groups = named_column(headers, options.group_header, "group_column", where)
     taken = {*asked, groups, hints.masks, hints.label_copy, *hints.ignored}
     free = {header: column for header, column in columns.items() if header not in taken}
     splits = _split_column(free, headers, options, where)
@@ -84,7 +89,15 @@ def guess_roles(
     elif chosen and options.label_type != "none":
         coded = {header: Coded.of(columns[header]) for header in chosen}
         labels = guess_labels(coded, options, where, semicolons)
-    return Roles(labels, masks, groups, splits, tuple(undecided))
+    used = {*chosen, splits, hints.label_copy}
+    unstated = [h for h in headers if not options.group_column and group_kind(h) and h not in used]
+    return Roles(labels, masks, groups, splits, tuple(undecided), tuple(unstated))
+
+
+def group_kind(header: str) -> str | None:
+    """`patient` for `Patientid` or `patient_no`, but None for `patient_age`."""
+    match = _GROUP.fullmatch(re.sub(r"[\W_]", "", header.casefold()))
+    return match["kind"] if match else None
 
 
 def named_column(
@@ -194,7 +207,9 @@ def _found_label_columns(
     usable = usable or [h for h in columns if names_a_measurement(h) and any(columns[h])]
     if len(usable) == 1:
         is_other = _NOT_LABELS.intersection(words(usable[0])) and not are_paths(columns[usable[0]])
-        return ([], usable) if is_other else (usable, [])
+        if is_other:
+            return [], usable if options.label_type != "none" else []
+        return usable, []
     if all(are_flags(set(columns[header]), options) for header in usable):
         return usable, []
     return [], usable if options.label_type != "none" else []

@@ -38,6 +38,8 @@ class Description:
         groups: where the patients, videos or other groups are.
         splits: what says which split an image is in.
         notes: sentences on what values mean, and on files that are left out.
+        missing: the paths that a folder's metadata lists, and at which there is no file. They are
+            not stored.
     """
 
     images: Part | None = None
@@ -46,6 +48,7 @@ class Description:
     groups: Part | None = None
     splits: Part | None = None
     notes: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()
 
     def parts(self) -> Iterator[tuple[str, Part]]:
         """The parts that are there, with their names."""
@@ -73,10 +76,20 @@ class Description:
         each = list(descriptions)
         parts = {name: _joined([getattr(one, name) for one in each]) for name in _PARTS}
         notes = dict.fromkeys(note for one in each for note in one.notes)
-        return cls(**parts, notes=tuple(notes)[:_LISTED])
+        missing = tuple(path for one in each for path in one.missing)
+        return cls(**parts, notes=tuple(notes)[:_LISTED], missing=missing)
+
+    def warnings(self, key: str) -> list[str]:
+        """What bears on every result from the collection that the user calls `key`."""
+        if not self.missing:
+            return []
+        return [
+            f"{key} is read without {len(self.missing):,} images that its metadata lists, because "
+            f"they have no file, such as {self.missing[0]}. `solo check` lists them."
+        ]
 
 
-_PARTS = tuple(each.name for each in fields(Description) if each.name != "notes")
+_PARTS = tuple(each.name for each in fields(Description) if each.name not in ("notes", "missing"))
 
 
 def _joined(parts: list[Part | None]) -> Part | None:

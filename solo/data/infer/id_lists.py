@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from solo.data.infer.description import Part
+from solo.data.infer.description import Part, some
 from solo.data.infer.listing import has_word, stem_of
 from solo.data.infer.words import MASK_WORDS
 from solo.data.sources.folders import is_image
@@ -21,6 +21,7 @@ _DEEPEST_ID = 3  # as `apple_pie/1005649` is two deep
 class ListedSplits(NamedTuple):
     splits: Coded
     part: Part
+    note: str  # on the ids that are in two lists
 
 
 def is_split_list(path: str) -> bool:
@@ -54,14 +55,15 @@ def listed_splits(
         return None
     readings = []
     for folder, found in usable.items():
-        splits = _splits({name: read(position) for name, position in found.items()}, index)
+        splits, note = _splits({name: read(position) for name, position in found.items()}, index)
         if splits:
             is_about_masks = has_masks and has_word(posixpath.basename(folder), MASK_WORDS)
-            readings.append((is_about_masks, np.count_nonzero(splits.codes), folder, splits))
+            readings.append((is_about_masks, np.count_nonzero(splits.codes), folder, splits, note))
     if not readings:
         return None
-    _, _, folder, splits = max(readings, key=lambda reading: reading[:2])
-    return ListedSplits(splits, Part("files", f"the lists in {folder}" if folder else "the lists"))
+    _, _, folder, splits, note = max(readings, key=lambda reading: reading[:2])
+    part = Part("files", f"the lists in {folder}" if folder else "the lists")
+    return ListedSplits(splits, part, note)
 
 
 class _Index(NamedTuple):
@@ -83,14 +85,21 @@ def _index(images: Sequence[str]) -> _Index | None:
     return None
 
 
-def _splits(contents: dict[str, bytes], index: _Index) -> Coded | None:
-    """None unless there are training images and others. One in two lists is not trained on."""
+def _splits(contents: dict[str, bytes], index: _Index) -> tuple[Coded | None, str]:
+    """None unless there are training images and others. With a note on those in two lists."""
     names = [_OTHER, TRAIN, TEST, VAL]
     codes = np.zeros(len(index.positions), np.int32)
+    moved: dict[tuple[str, str], list[str]] = defaultdict(list)
     for code, name in enumerate(names):
         for line in contents.get(name, b"").decode("utf-8-sig", "replace").splitlines():
             for cell in (line.strip(), *line.split()[:1]):
                 if (position := index.positions.get(_id(cell, index.depth))) is not None:
+                    if codes[position] not in (0, code):
+                        moved[names[codes[position]], name].append(_id(cell, index.depth))
                     codes[position] = code
                     break
-    return Coded(codes, names) if (codes == 1).any() and (codes > 1).any() else None
+    note = " ".join(
+        f"In both the {first} and the {last} list, and read as {last}: {some(ids)}."
+        for (first, last), ids in moved.items()
+    )
+    return Coded(codes, names) if (codes == 1).any() and (codes > 1).any() else None, note

@@ -11,12 +11,13 @@ from solo.data.sources.targets import Masks, MultiLabels, Numbers
 __all__ = ["announce", "summary"]
 
 
-def summary(source: Source, key: str) -> list[str]:
+def summary(source: Source, key: str, reads_labels: bool = True) -> list[str]:
     """The images and their splits; the labels, masks and groups; and any notes.
 
     Args:
         source: the collection, or one split of it.
         key: what the user calls it, such as `--train` or `data.train_path`.
+        reads_labels: false if the collection was opened without its labels.
     """
     about = source.description
     first = f"{key}: {_count(len(source), 'image')}{_from(about.images)}."
@@ -28,16 +29,17 @@ def summary(source: Source, key: str) -> list[str]:
         listed = some((f"{name} ({sizes[name]:,})" for name in names), 4)
         first += f" Splits{_from(about.splits)}: {listed}."
     advice = [part.advice for _, part in about.parts() if part.advice]
-    lines = [first, "  " + " ".join(_targets(source)), "  " + " ".join([*about.notes, *advice])]
+    targets = _targets(source, "No labels." if reads_labels else "Labels, if any, are not read.")
+    lines = [first, "  " + " ".join(targets), "  " + " ".join([*about.notes, *advice])]
     return [files.printable(line) for line in lines if line.strip()]
 
 
-def announce(source: Source, key: str) -> None:
+def announce(source: Source, key: str, reads_labels: bool = True) -> None:
     """Print the `summary` to stderr, which leaves stdout to a command's result."""
-    progress.note("\n".join(summary(source, key)))
+    progress.note("\n".join(summary(source, key, reads_labels)))
 
 
-def _targets(source: Source) -> list[str]:
+def _targets(source: Source, without: str) -> list[str]:
     about = source.description
     targets = source.targets
     sentences = []
@@ -52,7 +54,7 @@ def _targets(source: Source) -> list[str]:
         sentences.append(f"{_count(int(targets.known.sum()), 'mask')}{_from(about.masks)}.")
         if targets.stated_values:
             sentences.append(f"Their values are {targets.stated_values}.")
-    sentences = sentences or ["No labels."]
+    sentences = sentences or [without]
     if source.groups is not None:
         groups = len(np.unique(source.groups[source.groups != NO_GROUP]))
         sentences.append(f"{_count(groups, 'group')}{_from(about.groups)}.")

@@ -1,5 +1,6 @@
 """Images inside tar and zip files, read by position so that any order and any resume work."""
 
+import contextlib
 import os
 import struct
 import zipfile
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from solo.data.decode.decoder import UnreadableImage
+from solo.data.infer.cells import DoubtfulLabels
 from solo.data.infer.description import Description, Part
 from solo.data.infer.folders import CLASS_FOLDERS, SPLIT_FOLDERS
 from solo.data.infer.id_lists import is_split_list
@@ -27,7 +29,7 @@ from solo.data.sources.text import Coded, Names, composed, words
 from solo.errors import DataError
 
 Member = tuple[Any, ...]  # its name, and then where to find it
-_CLS_FILES = Part("files", "the .cls files")
+CLS_FILES = Part("files", "the .cls files")
 _PART_WORDS = {"part", "shard", "batch", "chunk", "images", "data"}
 
 
@@ -92,20 +94,22 @@ def read_tar(path: str, options: ReadOptions = DEFAULTS) -> Source:
     if not texts:
         return _organised(source, _of_members(TarImages, path, members, is_split_list), options)
     source.label_by([texts.get(sample_key(name), "") for name in source.names])
-    source.describe(labels=_CLS_FILES)
+    source.describe(labels=CLS_FILES)
     return _as_samples(source, options)
 
 
 def settle_labels(parts: Sequence[Source], options: ReadOptions, where: str) -> None:
     """Decide from the `.cls` files of all shards which texts, such as -1, mark a missing label."""
-    shards = [part for part in parts if part.description.labels == _CLS_FILES]
-    if not shards:
+    shards = [part for part in parts if part.description.labels == CLS_FILES]
+    if not shards or options.label_type == "numbers":  # which `labels.convert` reads as a column
         return
     whole = Chain(shards)
     whole.description = Description()  # to collect the notes on the labels alone
     codes, names = whole.class_names()
     cells = Names(names[code] for code in codes.tolist())
-    labels.label_from_text(whole, {".cls": cells}, replace(options, label_type="classes"), where)
+    as_classes = replace(options, label_type="classes")
+    with contextlib.suppress(*([DoubtfulLabels] if options.label_type == "none" else ())):
+        labels.label_from_text(whole, {".cls": cells}, as_classes, where)
     codes, names = whole.class_names()
     for shard, its_codes in zip(shards, np.split(codes, whole.starts[1:-1]), strict=True):
         shard.label_by(Coded(its_codes, names))

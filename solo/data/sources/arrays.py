@@ -132,7 +132,7 @@ def _annotate(
     def values(name: str) -> np.ndarray:
         return np.asarray(_read(stack.opener, *place(name)))
 
-    group = options.group_column and find(options.group_column, "group_column")
+    group = options.group_header and find(options.group_header, "group_column")
     if group:
         stack.groups = labels.group_ids(map(labels.as_text, values(group).ravel().tolist()))
         stack.describe(groups=Part("array", f"the array {group}", {"group_column": group}))
@@ -179,7 +179,7 @@ def read_npy(path: str, options: ReadOptions = DEFAULTS) -> Source:
         name: shape
         for name in sorted(os.listdir(folder))
         if name.endswith(".npy") and name != file and role(name) == role(file)
-        if (_is_target(name) or options.masks or options.label_column or options.group_column)
+        if (_is_target(name) or options.masks or options.label_column or options.group_header)
         and (shape := npy_shape(os.path.join(folder, name)))[:1] == (len(stack),)
     }
     _annotate(stack, beside, lambda name: (os.path.join(folder, name), ""), options)

@@ -1,16 +1,16 @@
 """Giving a source what the columns of its table say, as `infer/columns.py` reads them."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from solo.data.infer.cells import is_missing
-from solo.data.infer.columns import Columns, Roles, guess_roles, split_of_flag
+from solo.data.infer.columns import Columns, Roles, group_kind, guess_roles, split_of_flag
 from solo.data.infer.description import Part, some
 from solo.data.sources import labels
-from solo.data.sources.base import Chain, Source, Subset
+from solo.data.sources.base import NO_GROUP, Chain, Source, Subset
 from solo.data.sources.finder import Finder
 from solo.data.sources.folders import Files
 from solo.data.sources.list_format import NO_HINTS, Hints
@@ -30,6 +30,7 @@ class Table:
     roles: Roles
     label_copy: str | None
     load: Callable[[], Columns]
+    unstated_groups: Mapping[str, np.ndarray]  # each row's id, for each such column in `roles`
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,25 @@ def table_rows(source: Source, positions: np.ndarray) -> TableRows:
     return TableRows(tables, rows)
 
 
+def unstated_groups(source: Source) -> dict[str, tuple[str, np.ndarray]]:
+    """For `patient`, `video` and so on: the header of such a column, and each image's id in it."""
+    found: dict[str, tuple[str, np.ndarray]] = {}
+    if not any(table.unstated_groups for table in table_rows(source, np.arange(0)).tables):
+        return found
+    origin = table_rows(source, np.arange(len(source)))
+    assert origin.rows is not None
+    start = 0
+    for table in origin.tables:
+        inside = (origin.rows >= start) & (origin.rows < start + table.length)
+        for header, ids in reversed(list(table.unstated_groups.items())):
+            kind = str(group_kind(header))
+            known = found[kind][1] if kind in found else np.full(len(source), NO_GROUP)
+            known[inside] = ids[origin.rows[inside] - start]
+            found[kind] = (header, known)
+        start += table.length
+    return found
+
+
 def annotate(
     source: Source,
     columns: Columns,
@@ -89,7 +109,8 @@ def annotate(
     """
     roles = guess_roles(columns, options, where, hints, semicolons)
     load = reload or functools.partial(dict, columns)
-    source.table = TableRows([Table(where, len(source), roles, hints.label_copy, load)])
+    unstated = {header: labels.group_ids(columns[header]) for header in roles.unstated_groups}
+    source.table = TableRows([Table(where, len(source), roles, hints.label_copy, load, unstated)])
     if roles.groups:
         source.groups = labels.group_ids(columns[roles.groups])
         source.describe(groups=_part(roles.groups, "group_column"))

@@ -1,5 +1,6 @@
 """Tables that list images: text, CSV and JSON Lines files, with any labels beside the paths."""
 
+import contextlib
 import functools
 import os
 from collections import Counter
@@ -17,6 +18,7 @@ from solo.data.sources.base import Source, Subset
 from solo.data.sources.columns import annotate, table_rows
 from solo.data.sources.finder import Finder, IdFinder, MemberFinder, nearby_folders
 from solo.data.sources.folders import Files, is_image
+from solo.data.sources.late_rows import nearby_ids, rows_with_files
 from solo.data.sources.list_format import NO_HINTS, Hints, is_hint
 from solo.data.sources.options import DEFAULTS, ReadOptions, option
 from solo.data.sources.repeats import without_conflicts
@@ -233,22 +235,68 @@ def find_layout(samples: dict[str, Rows], path: str, options: ReadOptions) -> La
         return layout
     with activity(f"Looking for the images that {path} names"):
         few = {separator: rows[:_SEARCHED_ROWS] for separator, rows in samples.items()}
-        searched = dict.fromkeys(roots[:2] if options.root else roots[:1])
-        for root in searched:
-            for folders in ([""], nearby_folders(root)):
-                finder = IdFinder(root, folders)
-                layout = _best_layout([finder], few, wanted)
-                if layout:
-                    rows = few[layout.separator]
-                    finder.leave_out_rivals([_cell(c, layout.column) for _, c in rows], path)
-                    return layout
+        searched = list(dict.fromkeys(roots[:2] if options.root else roots[:1]))
+        layout = _layout_of_ids(searched, few, wanted, path)
+        layout = layout or _layout_of_late_rows(roots, searched, few, wanted, path, options)
+    if layout:
+        return layout
     if max(map(len, samples.values())) == 1 and not _mentions_images(samples):
         raise NotAboutImages(f"{path} has only one row, which names no image.")
     headers = {cell for rows in samples.values() for _, cells in rows[:1] for cell in cells}
     raise (DataError if _mentions_images(samples) or "file_name" in headers else NotAboutImages)(
-        f"{path} names no image that exists in {home}. Set {option('root')} to the folder in "
-        f"which its paths start, and {option('path_column')} to their column."
+        f"{path} names no image that exists in {home}, or up to two folders below it. Set "
+        f"{option('root')} to the folder in which its paths start, and {option('path_column')} "
+        "to their column."
     )
+
+
+def _layout_of_ids(
+    roots: list[str], samples: dict[str, Rows], wanted: set[tuple[str, int]], path: str
+) -> Layout | None:
+    for root in roots:
+        for folders in ([""], nearby_folders(root)):
+            finder = IdFinder(root, folders)
+            if layout := _best_layout([finder], samples, wanted):
+                rows = samples[layout.separator]
+                finder.leave_out_rivals([_cell(cells, layout.column) for _, cells in rows], path)
+                return layout
+    return None
+
+
+def _layout_of_late_rows(
+    roots: list[str],
+    id_roots: list[str],
+    first_rows: dict[str, Rows],
+    wanted: set[tuple[str, int]],
+    path: str,
+    options: ReadOptions,
+) -> Layout | None:
+    """For a table whose `first_rows` have no files."""
+    ids = nearby_ids(id_roots)
+    samples: dict[str, Rows] = {}
+    tried: list[Rows] = []
+    for separator, rows in first_rows.items():
+        if len(rows) < _SEARCHED_ROWS or rows in tried:
+            continue
+        tried.append(rows)
+        rest = islice(rows_of(path, separator), len(rows), None)
+        with contextlib.suppress(DataError):  # which a wrong separator may cause
+            if found := list(islice(rows_with_files(rest, roots, ids), _SEARCHED_ROWS)):
+                samples[separator] = rows + found
+    layout = _best_layout([Finder(root) for root in roots], samples, wanted)
+    layout = layout or _layout_of_ids(id_roots, samples, wanted, path)
+    if not layout:
+        return None
+    late = [(line, _cell(cells, layout.column)) for line, cells in samples[layout.separator]]
+    line, cell = next((line, cell) for line, cell in late if cell and layout.finder.existing(cell))
+    # Some age or count in a long table is bound to be the name of a numbered file.
+    if cell.isdecimal() and not options.path_column:
+        remedy = f"If that column holds the images' ids, name it with {option('path_column')}."
+    elif layout.first_line > first_rows[layout.separator][-1][0]:
+        remedy = "Put a row that has a file first."
+    else:
+        return layout
+    raise NotAboutImages(f"{path}: no row has a file until {cell!r} in line {line}. {remedy}")
 
 
 def _with_hinted_paths(samples: dict[str, Rows], options: ReadOptions) -> ReadOptions:

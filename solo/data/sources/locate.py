@@ -92,14 +92,19 @@ def open_collection(
             f"{key}: Parquet cannot be read in a shuffled order. Run `{command}` once, and give "
             "the folder packed."
         )
-    if options.group_column and source.groups is None and not options.for_validation:
+    if options.group_header and source.groups is None and not options.for_validation:
         raise ConfigError(f"{option('group_column')} is set, but {key} has no table of columns.")
     if unused := unused_options(options, source):
         log.warning(f"{key} is no table, so it is read without {some(map(option, unused))}.")
     labels.convert(source, options, key)
     source.splits = source.splits and unified(source.splits)
     source.opened = source.opened or Opened.of(given, options)
-    announce(source, key)
+    if missing := source.description.missing:
+        name = os.path.basename(missing[0])
+        source.describe(f"{len(missing):,} images in the metadata have no file, such as {name}.")
+    announce(source, key, reads_labels=options.label_type != "none")
+    for warning in source.description.warnings(key):
+        log.warning(warning)
     return source
 
 

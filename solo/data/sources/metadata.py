@@ -33,12 +33,14 @@ def with_metadata(images: Source, root: str, paths: Sequence[str], options: Read
     table = Chain(tables)
     if isinstance(table.targets, Masks):  # which the folder's listing took for images
         return table
-    rows = _rows_of(images, table)
+    image_ids, listed_ids = name_ids(images), name_ids(table)
+    rows = _rows_of(image_ids, listed_ids)
     about = table.description
     images.table = table_rows(table, rows)
     images.describe(" ".join(about.notes))
     if unlisted := int((rows == ABSENT).sum()):
         images.describe(f"The metadata lists all images but {unlisted:,}.")
+    _describe_other_rows(images, table, np.flatnonzero(~np.isin(listed_ids, image_ids)))
     if table.labelled or table.targets:
         images.labels = rows_at(table.labels, rows, NO_LABEL)
         images.classes = table.classes
@@ -54,10 +56,19 @@ def with_metadata(images: Source, root: str, paths: Sequence[str], options: Read
     return images
 
 
-def _rows_of(images: Source, table: Source) -> np.ndarray:
-    """Each image's row in the table."""
-    listed = name_ids(table)
+def _describe_other_rows(images: Source, table: Source, rows: np.ndarray) -> None:
+    """`rows` name none of the `images`."""
+    paths = dict.fromkeys(os.path.normpath(table.name(row)) for row in rows.tolist())
+    images.describe(missing=tuple(path for path in paths if not os.path.isfile(path)))
+    if others := [path for path in paths if os.path.isfile(path)]:
+        images.describe(
+            f"The metadata also lists {len(others):,} files that are not among the folder's "
+            f"images, such as {others[0]}."
+        )
+
+
+def _rows_of(wanted: np.ndarray, listed: np.ndarray) -> np.ndarray:
+    """The position of each `wanted` id among the `listed` ones."""
     order = np.argsort(listed, kind="stable")
-    wanted = name_ids(images)
     rows = order[np.searchsorted(listed, wanted, sorter=order).clip(max=len(order) - 1)]
     return np.where(listed[rows] == wanted, rows, ABSENT)

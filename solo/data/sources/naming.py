@@ -66,7 +66,7 @@ def split_by_lists(images: Source, lists: Source) -> None:
     paths, list_paths = ([each.name(i) for i in range(len(each))] for each in (images, lists))
     if found := listed_splits(paths, list_paths, read, isinstance(images.targets, Masks)):
         images.splits = found.splits
-        images.describe(splits=found.part)
+        images.describe(found.note, splits=found.part)
 
 
 class Overlaid(Source):

@@ -10,6 +10,7 @@ from solo.errors import ConfigError
 
 __all__ = ["ReadOptions"]
 
+NO_COLUMN = "none"  # as `data.split_column` or `data.group_column`
 _CHOICES = {"label_type": LabelType, "empty_labels": EmptyLabels, "decimal_mark": DecimalMark}
 
 
@@ -74,6 +75,11 @@ class ReadOptions:
         if isinstance(self.label_column, str):
             return [self.label_column]
         return list(self.label_column or ())
+
+    @property
+    def group_header(self) -> str | None:
+        """`group_column`, if it names a column."""
+        return None if self.group_column == NO_COLUMN else self.group_column
 
     @functools.cached_property
     def missing_marks(self) -> frozenset[str]:

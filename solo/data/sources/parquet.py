@@ -12,7 +12,7 @@ import numpy as np
 
 from solo.config.blocks.data import LabelType
 from solo.data.decode.decoder import read_file
-from solo.data.infer.columns import named_column
+from solo.data.infer.columns import group_kind, named_column
 from solo.data.infer.description import Part, some
 from solo.data.infer.listing import has_word
 from solo.data.infer.looks import Looks
@@ -141,10 +141,11 @@ def _annotate(images: "ParquetImages", file: Any, options: ReadOptions, masks: s
     usual = [name for name in _LABEL_COLUMNS if name in plain and (name in named or not masks)]
     chosen = chosen or usual[:1]
     chosen = chosen or (named if len(named) == 1 and not masks else [])
-    group = find(options.group_column, "group_column")
+    group = find(options.group_header, "group_column")
     split = next((n for n in plain if n.lower() == (options.split_column or "split").lower()), None)
     columns = {}
-    for name in filter(None, [*chosen, group, split]):
+    unstated = [] if options.group_column else filter(group_kind, plain)
+    for name in filter(None, [*chosen, group, split, *unstated]):
         cells = file.read([name])[0].to_pylist()
         columns[name] = Names(as_text(_named(cell, classes[name])) for cell in cells)
     options = replace(options, label_column=chosen)

@@ -2,12 +2,15 @@
 
 import numpy as np
 
+from solo.data.sources.archives import CLS_FILES
 from solo.data.sources.base import Source
 from solo.data.sources.columns import table_rows
-from solo.data.sources.options import DEFAULTS, ReadOptions, option
+from solo.data.sources.options import DEFAULTS, NO_COLUMN, ReadOptions, option
 from solo.errors import ConfigError
 
 _FOR_PATHS = ("root", "path_column")  # which can do no harm where the images are found without them
+_FOR_CELLS = ("missing_labels", "decimal_mark")  # which `.cls` files have too
+_MAY_BE_NONE = ("group_column", "split_column")
 _FOR_TABLES = (
     *_FOR_PATHS,
     "label_column",
@@ -25,8 +28,9 @@ def unused_options(options: ReadOptions, source: Source) -> list[str]:
     stated = [name for name in _FOR_TABLES if getattr(options, name) != getattr(DEFAULTS, name)]
     if options.masks and options.root:  # where the pattern of the masks starts
         stated.remove("root")
-    if options.split_column == "none":
-        stated.remove("split_column")
+    stated = [n for n in stated if not (n in _MAY_BE_NONE and getattr(options, n) == NO_COLUMN)]
+    if source.description.labels == CLS_FILES:
+        stated = [name for name in stated if name not in _FOR_CELLS]
     origins = {part.origin for _, part in source.description.parts()}
     if origins & {"column", "array", "pack"} or table_rows(source, np.arange(0)).tables:
         return [name for name in stated if name == "group_column" and source.groups is None]

@@ -1,0 +1,101 @@
+"""A column of patients that nobody has named must not leak into a score."""
+
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+import solo
+from solo import runs
+from solo.data.guard import Guard
+from tests.data.test_tables import KINDS, pictures, png, read, table
+from tests.support import saved_backbone, tiny
+from tests.train.test_resume import stopped_after
+
+REFUSAL = r"data\.group_column.* to Patientid.* none"
+
+
+def visits(path, numbers, header="Patientid"):
+    """Each patient has two images."""
+    names = pictures("images/{n}.png", numbers)
+    rows = [[name, KINDS[n // 2 % 3], n // 2] for name, n in zip(names, numbers, strict=True)]
+    return table(path, ["path", "label", header], rows)
+
+
+def sides(header="Patientid", **options):
+    tables = visits("train.csv", range(13), header), visits("val.csv", range(13, 20), header)
+    return [read(path, **options) for path in tables]
+
+
+@pytest.mark.parametrize("header", ["patient", "Patient ID", "subject_id", "videoName", "id_video"])
+def test_headers_that_name_a_group(header):
+    with pytest.raises(solo.SoloError, match=f"1 of the 7 .* to {header}"):
+        Guard().separated(*sides(header))
+    Guard().separated(*sides(header, group_column="none"))
+    Guard().separated(*sides(header, label_column=header))
+
+
+@pytest.mark.parametrize("header", ["patient_age", "Patient Sex", "video_fps", "site", "id"])
+def test_other_headers_do_not_count(header):
+    Guard().separated(*sides(header))
+
+
+def test_separate_patients_pass():
+    Guard().separated(read(visits("a.csv", range(6))), read(visits("b.csv", [6, 7])))
+
+
+def test_parquet_with_images():
+    arrow = pytest.importorskip("pyarrow")
+    parquet = pytest.importorskip("pyarrow.parquet")
+    for n in range(2):
+        images = [{"bytes": png(2 * n + k), "path": ""} for k in range(2)]
+        columns = {"image": images, "label": [0, 0], "Patientid": [7, 7]}
+        parquet.write_table(arrow.table(columns), f"{n}.parquet")
+    with pytest.raises(solo.SoloError, match=REFUSAL):
+        Guard().separated(read("0.parquet"), read("1.parquet"))
+    assert read("0.parquet", group_column="none").groups is None
+
+
+@pytest.mark.parametrize("command", [solo.evaluate, solo.knn])
+def test_commands_ask_for_the_key(command):
+    sides()
+    model = saved_backbone(Path("model"), "resnet18")
+    with pytest.raises(solo.SoloError, match=REFUSAL) as error:
+        command(model, "train.csv", "val.csv", workers=0)
+    assert error.value.exit_status == 2
+
+
+def run(**data):
+    return tiny(None, data={"train_path": visits("t.csv", range(60))} | data, max_steps=3)
+
+
+@pytest.mark.parametrize(
+    "data", [{"val_fraction": 0.2}, {"val_path": "v.csv"}, {"val_path": "v.csv", "no_labels": True}]
+)
+def test_runs_ask_for_the_key(data):
+    visits("v.csv", range(59, 70))  # image 58 stays in training, and is of the same patient
+    with pytest.raises(solo.SoloError, match=REFUSAL):
+        solo.pretrain(run(**data))
+
+
+def test_none_says_that_the_column_is_no_group():
+    solo.pretrain(run(val_fraction=0.2, group_column="none") | {"run_dir": "run"})
+    assert runs.is_finished(Path("run"))
+
+
+def test_a_stopped_run_resumes_and_says_so(capsys):
+    cfg = run(val_fraction=0.2) | {"run_dir": "run"}
+    with mock.patch("solo.train.resuming.check_groups"), stopped_after(2):
+        solo.pretrain(cfg)
+    solo.pretrain(cfg)
+    assert "Resuming from step 2" in capsys.readouterr().out
+    assert "Patientid" in str(runs.read_summary(Path("run")))
+
+
+def test_a_pack_keeps_the_column():
+    sides()
+    packs = [solo.pack(f"{side}.csv", out=side, workers=1) for side in ("train", "val")]
+    with pytest.raises(solo.SoloError, match=REFUSAL):
+        Guard().separated(*map(read, packs))
+    for column, kept in (("none", 13), ("patientid", 12)):
+        assert len(Guard().separated(*(read(p, group_column=column) for p in packs))) == kept
