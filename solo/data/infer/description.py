@@ -67,7 +67,7 @@ class Description:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         """The reverse of `as_json`."""
-        parts = {name: Part(**stored[name]) for name in _PARTS if name in stored}
+        parts: dict[str, Any] = {name: Part(**stored[name]) for name in _PARTS if name in stored}
         return cls(**parts, notes=tuple(stored.get("notes", ())))
 
     @classmethod
