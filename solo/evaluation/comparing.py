@@ -34,6 +34,7 @@ from solo.files import Place, Places
 from solo.progress import activity
 from solo.tools.features import Extractor
 from solo.tools.intervals import Estimate, Interval
+from solo.tools.model_input import ModelInput
 from solo.tools.predictors import Head, Predictor, save_predictor
 
 _OF_THE_MODEL = ("network", "backbone", "method", "size", "value_range", "nodata")
@@ -116,7 +117,10 @@ def evaluate(
             skipped_train_images=len(training) - len(problem.train),
             skipped_val_images=len(validation) - len(problem.val),
             data={side: source.description.as_json() for side, source in listed.items()},
-            inputs={name: extractor.input.as_json() for name, extractor in extractors.items()},
+            inputs={
+                name: ModelInput.of(problem.fed(extractor), extractor.network).as_json()
+                for name, extractor in extractors.items()
+            },
         )
         if output:
             best = next(each for each in candidates if each.name == evaluation.best)
@@ -277,8 +281,10 @@ def _scaled(interval: Interval, metric: Metric) -> Interval:
 def _write(folder: Path, evaluation: Evaluation, task: Task, best: _Candidate) -> None:
     extractor = best.extractor
     head = best.head or task.fit(best.features, np.arange(len(task.train)))
-    described = replace(task.outputs(extractor), fit=extractor.fit, tile_size=extractor.tile_size)
-    save_predictor(folder / "best", extractor.stored(), Predictor(head, described))
+    spec = task.fed(extractor)
+    described = replace(task.outputs(extractor), fit=spec.fit, tile_size=spec.tile_size)
+    backbone = extractor.stored()._replace(spec=spec)
+    save_predictor(folder / "best", backbone, Predictor(head, described))
     trained_on(best.name).save(folder / "best")
     files.write_json(folder / page.RESULTS, {"format_version": 1, **evaluation.as_json()})
     page.write_report(folder, evaluation, task, task.findings(best.features, head), extractor)

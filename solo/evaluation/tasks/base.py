@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from solo import files
+from solo.backbones.spec import BackboneSpec
 from solo.data.sources.base import Source
 from solo.evaluation.metrics import Metric, Scores
 from solo.evaluation.probe import moved
@@ -110,6 +111,10 @@ class Task(ABC):
 
     @abstractmethod
     def outputs(self, extractor: Extractor) -> Outputs: ...
+
+    def fed(self, extractor: Extractor) -> BackboneSpec:
+        """The model's spec, with the input that `encode` gives it."""
+        return extractor.spec
 
     def step(self, metric: Metric) -> float:
         """How far one validation image, or one group, can move `metric`. See `Estimate`."""

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 
 from solo import rng
+from solo.backbones.build import at_size
+from solo.backbones.spec import BackboneSpec
 from solo.data.infer.legend import stored_value
 from solo.data.sources.base import Source
 from solo.errors import DataError
@@ -17,6 +19,7 @@ from solo.evaluation.storage import DiskArrays
 from solo.evaluation.tasks.base import Features, Findings, Segmented, Task, listing
 from solo.tools import whole_images
 from solo.tools.features import Extractor
+from solo.tools.model_input import with_fit
 from solo.tools.predictors import Head, Outputs
 
 # A head is fitted on a sample of the patches, which is at most this large.
@@ -151,12 +154,16 @@ class Segmentation(Task):
         by_name = {"IoU, %": (100 * metrics.ratio(*_overlap(total))).tolist()}
         return Findings(confusion=total, by_name=by_name, masks=shown)
 
+    def fed(self, extractor: Extractor) -> BackboneSpec:
+        shape = whole_images.input_shape(extractor, self.aspect)
+        return with_fit(at_size(extractor.spec, shape), "whole")
+
     def outputs(self, extractor: Extractor) -> Outputs:
         return Outputs(
             "segmentation",
             self.names,
             mask_values=list(map(stored_value, self.values.codes)),
-            input_shape=list(whole_images.input_shape(extractor, self.aspect)),
+            input_shape=list(self.fed(extractor).input_shape),
         )
 
 
