@@ -8,6 +8,7 @@ This file imports nothing of solo's, so copy it to wherever the export runs:
 
 import math
 import os
+import re
 from typing import Any
 
 import numpy as np
@@ -78,6 +79,11 @@ def _resized_and_cropped(image: Image.Image, view: tuple[int, int], crop_pct: fl
 
 def _read(path: str | os.PathLike[str], channels: int) -> np.ndarray:
     with Image.open(path) as stored:
+        if len(stored.getbands()) > 1 and re.search(";16[BLN]", str(stored.tile)):
+            raise ValueError(
+                f"Pillow cuts {path} to 8 bits. Read it with tifffile or OpenCV, and give its "
+                "values as an array, in RGB order."
+            )
         image = ImageOps.exif_transpose(stored)
     if image.mode.startswith(("I", "F")):  # one band of over 8 bits
         return np.asarray(image)

@@ -19,7 +19,7 @@ from solo.backbones.store import read_model
 from solo.cli import main
 from solo.data.preprocess import prepare
 from solo.data.sources.folders import one_image
-from solo.tools.exports import formats, onnx_preprocessing
+from solo.tools.exports import following, formats, onnx_preprocessing
 from solo.tools.features import Extractor
 from solo.tools.predictors import Head, Outputs, Predictor, save_predictor
 from tests.support import photo, saved_backbone
@@ -40,11 +40,11 @@ def pictures():
     return paths
 
 
-def predictor(name="vit_tiny", kwargs=VIT, **fed):
+def predictor(name="vit_tiny", kwargs=VIT, task="classes", **fed):
     stored = read_model(saved_backbone("backbone", name, 16, **kwargs))
     width = solo.load_backbone("backbone")(torch.zeros(1, 3, 16, 16)).shape[1]
     weight = torch.randn(3, width, generator=torch.Generator().manual_seed(0)) / width**0.5
-    found = Predictor(Head(weight, torch.zeros(3)), Outputs("classes", NAMES))
+    found = Predictor(Head(weight, torch.zeros(3)), Outputs(task, NAMES))
     save_predictor(Path("best"), stored._replace(spec=replace(stored.spec, **fed)), found)
     return "best"
 
@@ -175,14 +175,136 @@ def test_onnx_can_hold_the_preprocessing(fed, pictures):
     assert_predicts(np.concatenate(logits), predicted(model), 3e-4)
 
 
-@MATRIX
-def test_onnx_applies_the_value_range():
+DEEP = {"eight_bit": False, "nodata": "detect", "resizer": "pillow"}
+WINDOW = {"value_range": [-160.0, 4000.0]}
+
+
+def mixed_depths(fed):
+    """A folder with a file of each depth. Returns each one's values, by its path."""
+    Path("pictures").mkdir()
+    black, white = fed.get("value_range", (0, 1))
+    grey = photo(40, 60)[..., 0]
+    values = {
+        "pictures/0.png": grey,
+        "pictures/1.png": grey.astype(np.uint16) * (16 if "value_range" in fed else 257),
+        "pictures/2.tif": (black + grey / 255 * (white - black)).astype(np.float32),
+    }
+    for path, pixels in values.items():
+        Image.fromarray(pixels).save(path)
+    return values
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fed",
+    [{}, *(pytest.param(WINDOW | {"fit": fit}, marks=MATRIX) for fit in ("center", "tiles"))],
+    ids=str,
+)
+def test_onnx_takes_each_depth_as_its_file_holds_it(fed):
     runtime = pytest.importorskip("onnxruntime")
-    model = predictor(value_range=[-160.0, 240.0], eight_bit=False, nodata="detect")
-    values = photo(40, 60).astype(np.float32) * 3 - 300
-    tifffile.imwrite("ct.tif", values, photometric="rgb")
-    session = runtime.InferenceSession(solo.export(model, "onnx", "n.onnx", preprocess=True).path)
-    assert_predicts(session.run(["logits"], {"image": values})[0], predicted(model, "ct.tif"), 3e-4)
+    model = predictor("small_cnn", {}, **DEEP, **fed)
+    arrays = [np.dstack([grey] * 3) for grey in mixed_depths(fed).values()]
+    exported = solo.export(model, "onnx", "n.onnx", preprocess=True)
+    session = runtime.InferenceSession(exported.path)
+    names = ["image", "image_uint16", "image_float32"]
+    logits = [session.run(["logits"], {n: x})[0] for n, x in zip(names, arrays, strict=True)]
+    assert_predicts(np.concatenate(logits), predicted(model), 3e-4)
+    for text in (str(exported), session.get_modelmeta().custom_metadata_map["usage"]):
+        assert all(f"`{name}`" in text for name in names)
+    with pytest.raises(Exception, match="data type"):
+        session.run(["logits"], {"image": arrays[0].astype(np.float32)})
+
+
+@pytest.mark.parametrize("depth", [np.uint8, np.uint16, np.float32])
+def test_an_export_is_checked_with_a_file_of_each_depth(depth):
+    spec = solo.load_backbone(predictor("small_cnn", {}, **DEEP)).spec
+
+    def follow(_, pixels):
+        return prepare(pixels // 2 if pixels.dtype == depth else pixels, spec.to_dict())
+
+    following.check_input("onnx", spec, lambda _, pixels: prepare(pixels, spec.to_dict()))
+    with pytest.raises(solo.ConfigError, match="would answer differently"):
+        following.check_input("onnx", spec, follow)
+
+
+def run_model_card(path):
+    code = Path("out/README.md").read_text().split("```python")[1].split("```")[0]
+    names = {}
+    exec(code.replace("FOLDER", "out").replace("photo.jpg", path), names)
+    return names
+
+
+@pytest.mark.parametrize("fed", [{}, WINDOW], ids=str)
+def test_the_model_card_reads_each_depth(fed):
+    model = predictor(**DEEP, **fed)
+    paths = mixed_depths(fed)
+    assert "8-bit values divided by 255" in str(solo.export(model, "timm", "out"))
+    assert_predicts([run_model_card(path)["logits"][0] for path in paths], predicted(model))
+
+
+def test_prepare_refuses_a_file_that_pillow_cuts_to_8_bits():
+    tifffile.imwrite("deep.tif", photo(20, 20).astype(np.uint16) * 16, photometric="rgb")
+    description = solo.load_backbone(predictor("small_cnn", {}, **DEEP, **WINDOW)).spec.to_dict()
+    with pytest.raises(ValueError, match="as an array"):
+        prepare("deep.tif", description)
+
+
+@pytest.mark.parametrize(
+    ("task", "result"), [("classes", "label"), ("multilabel", "labels"), ("regression", "targets")]
+)
+def test_the_model_card_says_what_the_head_returns(task, result, pictures):
+    model = predictor(task=task)
+    solo.export(model, "timm", "out")
+    card = Path("out/README.md").read_text()
+    assert json.dumps(NAMES) in card and "features" not in card
+    names = run_model_card(pictures[0])
+    with solo.predict(model, pictures[0], "p.csv", workers=0).open() as file:
+        [row] = csv.DictReader(file)
+    if task == "classes":
+        assert names[result] == row["label"]
+    elif task == "multilabel":
+        assert names[result] == [name for name in NAMES if float(row[name]) > 0.5]
+    else:
+        assert names[result] == pytest.approx({n: float(row[n]) for n in NAMES}, abs=0.01)
+
+
+@pytest.mark.parametrize(("name", "kwargs"), [("small_cnn", {}), ("vit_tiny", VIT)])
+def test_a_segmentation_stores_the_input_that_it_saw(name, kwargs):
+    for side, numbers in (("train", range(3)), ("val", range(3, 5))):
+        for number in numbers:
+            pixels = photo(32, 48, number)
+            mask = (pixels[..., 0] > np.median(pixels[..., 0])).astype(np.uint8)
+            for kind, values in (("images", pixels), ("masks", mask)):
+                Path(side, kind).mkdir(parents=True, exist_ok=True)
+                Image.fromarray(values).save(f"{side}/{kind}/{number}.png")
+    model = str(saved_backbone("model", name, 16, **kwargs))
+    solo.evaluate(model, "train", "val", "all", out="e", workers=0, fit="center")
+    in_results = json.loads(Path("e/results.json").read_text())["inputs"][model]
+    for stated in (in_results, json.loads(Path("e/best/config.json").read_text())):
+        assert (stated["input_size"], stated["input_width"], stated["fit"]) == (16, 24, "whole")
+    masks = solo.predict("e/best", "val/images", "masks", workers=0)
+    assert Image.open(masks / "3.png").size == (48, 32)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fed",
+    [{"fit": "whole"}, {"fit": "center", "crop_pct": 0.875}, {"fit": "center", "input_width": 24}],
+    ids=str,
+)
+def test_transformers_processor_makes_a_predictors_very_pixels(fed):
+    transformers = pytest.importorskip("transformers")
+    model = predictor(resizer="pillow", **fed)
+    solo.export(model, "transformers", "out")
+    processor = transformers.AutoImageProcessor.from_pretrained("out")
+    extractor = Extractor(model, workers=0)
+    for shape in [(48, 130), (101, 50), (54, 63), (200, 200)]:
+        noise = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
+        Image.fromarray(noise).save("photo.png")
+        [(_, ours)] = extractor.images(one_image("photo.png"), np.arange(1))
+        theirs = processor(Image.open("photo.png"), return_tensors="pt").pixel_values
+        torch.testing.assert_close(theirs, ours, atol=1e-4, rtol=0)
+    assert solo.load_backbone("out").spec.input_shape == extractor.spec.input_shape
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,18 @@ def refusal(format: str, spec: BackboneSpec, why: str = "") -> ConfigError:
     )
 
 
+def knows_deep_images(spec: BackboneSpec) -> bool:
+    """Whether the model has one scale for images of over 8 bits."""
+    return bool(spec.value_range) or not spec.eight_bit
+
+
 def values_in_words(spec: BackboneSpec) -> str:
+    usual = "with 8-bit values divided by 255"
     if spec.value_range:
-        return "with {:g} as 0 and {:g} as 1, and clipped to that".format(*spec.value_range)
-    return "from 0 to 1"
+        black, white = spec.value_range
+        return (
+            f"{usual}, and deeper ones clipped and scaled so that {black:g} is 0 and {white:g} is 1"
+        )
+    if knows_deep_images(spec):
+        return f"{usual}, unsigned 16-bit ones by 65,535 and others taken as they are"
+    return usual

@@ -18,7 +18,7 @@ from solo.backbones.store import EXPORTED, describe
 from solo.errors import ConfigError, extra
 from solo.tools.exports import following
 from solo.tools.exports.comparing import Written, difference, gap, random_images
-from solo.tools.exports.onnx_preprocessing import add_preprocessing, pixels_in_words, takes_floats
+from solo.tools.exports.onnx_preprocessing import INPUTS, add_preprocessing, pixels_in_words
 
 FORMAT = "onnx"
 
@@ -61,6 +61,12 @@ def to_onnx(
     called = _Called(net, preprocess and spec.fit == "tiles").eval()
     program = _traced(called, spec, outputs)
     program.model.metadata_props[EXPORTED] = json.dumps(describe(stored))
+    usage = (
+        f"It does all of its preprocessing itself, and gives `features` (1, D). It takes "
+        f"{pixels_in_words(spec)}."
+    )
+    if preprocess:
+        program.model.metadata_props["usage"] = usage
     if classes is not None:
         program.model.metadata_props["classes"] = json.dumps(classes)
     for node in program.model.graph.all_nodes():
@@ -76,12 +82,11 @@ def to_onnx(
         alone = runtime.InferenceSession(first_part, providers=["CPUExecutionProvider"])
         found = _gap_from_pixels(
             ours,
-            lambda pixels: session.run(outputs[-1:], {"image": pixels})[0],
-            lambda pixels: alone.run(None, {"image": pixels})[0],
+            lambda pixels: session.run(outputs[-1:], {INPUTS[pixels.dtype.name]: pixels})[0],
+            lambda pixels: alone.run(None, {INPUTS[pixels.dtype.name]: pixels})[0],
             spec,
         )
-        takes = f"one image's pixels, `image` (height, width, C), as {pixels_in_words(spec)}"
-        return found, f"It does all of that itself. It maps {takes}, to `features` (1, D)."
+        return found, usage
     description = json.loads(session.get_modelmeta().custom_metadata_map[EXPORTED])
     following.check_description(FORMAT, spec, description)
     found = gap(ours, lambda x: session.run(outputs[-1:], {"images": x.numpy()})[0], spec)
@@ -122,9 +127,6 @@ def _gap_from_pixels(
     gaps = []
 
     def follow(_: Path, pixels: np.ndarray) -> np.ndarray:
-        if takes_floats(spec):
-            black, white = spec.value_range or (0, 1)
-            pixels = (black + pixels / 255 * (white - black)).astype(np.float32)
         views = preprocess(pixels)
         gaps.append(difference(source(torch.from_numpy(views)), torch.from_numpy(run(pixels))))
         return views

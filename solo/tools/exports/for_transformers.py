@@ -53,10 +53,8 @@ def to_transformers(net: Any, stored: Stored, folder: Path) -> Written:
     difference = gap(_tokens(net), _their_tokens(loaded, call), spec, counts=(1,))
     if len(spec.mean) in (1, 3):  # Pillow has no other images
         processor = transformers.AutoImageProcessor.from_pretrained(folder)
-        following.check_input(
-            FORMAT,
-            spec,
-            lambda path, _: processor(following.opened(path), return_tensors="pt").pixel_values,
+        following.check_transform(
+            FORMAT, spec, lambda image: processor(image, return_tensors="pt").pixel_values
         )
     advice = (
         'Load it: transformers.AutoModel.from_pretrained("PATH"), and AutoImageProcessor likewise. '
@@ -64,7 +62,10 @@ def to_transformers(net: Any, stored: Stored, folder: Path) -> Written:
     )
     if is_resized:
         advice += " Call it with interpolate_pos_encoding=True."
-    return difference, advice
+    if spec.resizer == "pillow" and not following.needs_prepare(spec):
+        mode = "L" if len(spec.mean) == 1 else "RGB"
+        advice += f' The processor needs timm, and 8-bit images after .convert("{mode}").'
+    return difference, advice + following.add_prepare(FORMAT, spec, folder)
 
 
 def _size(size: Any) -> int | Shape:
@@ -229,6 +230,13 @@ def _dinov3(net: Any, weights: Weights, spec: BackboneSpec) -> Config:
 
 
 def _preprocessing(spec: BackboneSpec) -> Config:
+    if spec.resizer == "pillow":
+        # A head was fitted on these very pixels. transformers' other processors resize with
+        # torchvision, which rounds differently, and put some central crops one pixel apart.
+        return {
+            "image_processor_type": "TimmWrapperImageProcessor",
+            "pretrained_cfg": following.for_timm(spec),
+        }
     height, width = spec.input_shape
     shape = {"height": height, "width": width}
     is_whole = spec.fit == "whole"

@@ -15,8 +15,7 @@ import torch
 import torchvision
 from torch import nn
 
-import solo
-from solo import checkpoints, files, rng
+from solo import checkpoints, rng
 from solo.backbones.build import family_of, timm_arguments
 from solo.backbones.families import adapter_for
 from solo.backbones.families.timm_network import TimmNetwork
@@ -28,11 +27,11 @@ from solo.config.blocks.views import as_size
 from solo.config.convert import plain
 from solo.nn.positions import RESIZINGS
 from solo.tools.exports import following
-from solo.tools.exports.comparing import Written, gap, refusal, values_in_words
+from solo.tools.exports.comparing import Written, gap, refusal
 from solo.tools.exports.for_onnx import to_onnx
 from solo.tools.exports.for_transformers import to_transformers
+from solo.tools.exports.model_card import write_model_card
 from solo.tools.exports.positions import positions_for
-from solo.tools.model_input import ModelInput
 
 FOLDERS = ("timm", "transformers")  # the other formats are files
 _RESNETS = re.compile(r"resnet(18|34|50|101|152)|wide_resnet(50|101)_2|resnext\d+_\d+x\d+d")
@@ -76,68 +75,27 @@ def to_timm(net: nn.Module, stored: Stored, folder: Path) -> Written:
         spec = replace(spec, kwargs=kept)
     known = timm.get_pretrained_cfg(name)
     channels = len(spec.mean)
-    inputs = {"input_size": [channels, *spec.input_shape], "mean": spec.mean}
-    inputs |= {"std": spec.std, "crop_pct": spec.crop_pct, "interpolation": "bicubic"}
-    inputs["crop_mode"] = "squash" if spec.fit == "whole" else "center"
     layers = {"classifier": getattr(known, "classifier", None)}
     # Named, timm would convert it as if it had three channels.
     layers["first_conv"] = getattr(known, "first_conv", None) if channels == 3 else None
     stored = stored._replace(spec=spec, weights=weights, released=stored.network)
     config = {"architecture": name, "num_classes": 0, "model_args": arguments}
-    config |= {"pretrained_cfg": {**inputs, **layers, "num_classes": 0}, EXPORTED: describe(stored)}
+    config |= {"pretrained_cfg": following.for_timm(spec) | layers | {"num_classes": 0}}
+    config[EXPORTED] = describe(stored)
     save_backbone(folder, stored, config)
-    files.write_text(folder / "README.md", _model_card(net, stored, name))
+    write_model_card(folder, net, stored)
     with rng.seeded("load"):
         loaded = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
     _check_timms_transform(loaded, spec)
-    return gap(net, loaded, spec), 'Load it: timm.create_model("local-dir:PATH", pretrained=True)'
+    advice = 'Load it: timm.create_model("local-dir:PATH", pretrained=True)'
+    return gap(net, loaded, spec), advice + following.add_prepare("timm", spec, folder)
 
 
 def _check_timms_transform(loaded: nn.Module, spec: BackboneSpec) -> None:
-    """As the model card says to use it. Pillow has no images with other numbers of channels."""
+    """Pillow has no images with other numbers of channels."""
     if len(spec.mean) in (1, 3):
         transform = timm.data.create_transform(**timm.data.resolve_model_data_config(loaded))
-        following.check_input("timm", spec, lambda path, _: transform(following.opened(path))[None])
-
-
-def _model_card(net: nn.Module, stored: Stored, name: str) -> str:
-    spec = stored.spec
-    count = sum(param.numel() for param in net.parameters())
-    method = re.sub(r"[^\w.-]", "", stored.method or "") or "not stated"
-    height, width = spec.input_shape
-    mode = "L" if len(spec.mean) == 1 else "RGB"
-    return f"""---
-library_name: timm
-pipeline_tag: image-feature-extraction
-tags: [timm, self-supervised-learning]
----
-
-# {name}
-
-An image backbone, exported by solo {solo.__version__}.
-
-| | |
-| --- | --- |
-| Method | {method}{f" (the {stored.network})" if stored.network else ""} |
-| Parameters | {count:,} |
-| Input | {len(spec.mean)} × {height} × {width}, {values_in_words(spec)} |
-| Mean | {spec.mean} |
-| Standard deviation | {spec.std} |
-| It sees | {ModelInput.of(spec)} |
-| Resizing | Bicubic, with antialiasing, as Pillow does it |
-
-```python
-import timm
-from PIL import Image, ImageOps
-
-model = timm.create_model("local-dir:FOLDER", pretrained=True).eval()  # num_classes=N to fine-tune
-transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-image = ImageOps.exif_transpose(Image.open("photo.jpg")).convert("{mode}")
-features = model(transform(image)[None])
-```
-
-Before you share it, add the training data, the intended use and a licence.
-"""
+        following.check_transform("timm", spec, lambda image: transform(image)[None])
 
 
 def _trunk(net: nn.Module) -> Weights:

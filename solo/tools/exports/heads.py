@@ -16,6 +16,7 @@ from solo.errors import ConfigError
 from solo.tools.exports import formats
 from solo.tools.exports.comparing import Written, gap
 from solo.tools.exports.for_onnx import to_onnx
+from solo.tools.exports.model_card import write_model_card
 from solo.tools.model_input import ModelInput
 from solo.tools.predictors import DESCRIPTION, HEAD, Head, Predictor, save_head
 
@@ -66,7 +67,9 @@ def write_with_head(
             with rng.seeded("load"):
                 loaded = timm.create_model(f"local-dir:{path}", pretrained=True).eval()
             difference = gap(lambda images: head(net(images)), loaded, stored.spec)
-            beside = "It returns logits, in the order of `label_names` in config.json."
+            write_model_card(path, net, stored, predictor.outputs)
+            returned = "the targets" if predictor.outputs.task == "regression" else "logits"
+            beside = f"It returns {returned}, in the order of `label_names` in config.json."
         elif format == "torchvision" and "resne" in stored.spec.architecture:
             _add_torchvision_classifier(head, stored, path)
             name = stored.spec.architecture.rpartition("/")[2]

@@ -7,18 +7,44 @@ import numpy as np
 
 from solo.backbones.spec import BackboneSpec
 from solo.data.preprocess import MOST_TILES
+from solo.tools.exports.comparing import knows_deep_images
 from solo.tools.model_input import ModelInput
+
+# The graph's input for each type of pixels. The type says what the values mean, so none is cast.
+INPUTS = {"uint8": "image", "uint16": "image_uint16", "float32": "image_float32"}
 
 # These follow `data/preprocess.py`, in ONNX's text syntax. Each pair is (down, across).
 _PLANES = """
-    values = Cast<to = 1>(image)
+    values = Cast<to = 1>({pixels})
     {levels}
     channels_first = Transpose<perm = [2, 0, 1]>(levels)
     planes = Unsqueeze(channels_first, first_axis)
-    sides = Shape<end = 2>(image)
+    sides = Shape<end = 2>({pixels})
     size = Cast<to = 11>(sides)
     in_units = Div(size, unit)
     largest = ReduceMin(in_units)
+"""
+_BY_DEPTH = """
+    is_uint8 = OptionalHasElement(image)
+    finished = If(is_uint8) <
+        then_branch = of_uint8 () => (float[?, ?, ?, ?] from_uint8) {{
+            pixels = OptionalGetElement(image)
+            {uint8}
+        }},
+        else_branch = deeper () => (float[?, ?, ?, ?] from_deeper) {{
+            is_uint16 = OptionalHasElement(image_uint16)
+            from_deeper = If(is_uint16) <
+                then_branch = of_uint16 () => (float[?, ?, ?, ?] from_uint16) {{
+                    pixels = OptionalGetElement(image_uint16)
+                    {uint16}
+                }},
+                else_branch = of_float32 () => (float[?, ?, ?, ?] from_float32) {{
+                    pixels = OptionalGetElement(image_float32)
+                    {float32}
+                }}
+            >
+        }}
+    >
 """
 _WINDOW = """
     raised = Sub(values, black)
@@ -128,16 +154,16 @@ _TILES = """
 """
 
 
-def takes_floats(spec: BackboneSpec) -> bool:
-    """Whether the model learned from images of over 8 bits."""
-    return bool(spec.value_range) or (not spec.eight_bit and spec.nodata is not None)
-
-
 def pixels_in_words(spec: BackboneSpec) -> str:
-    if not takes_floats(spec):
-        return "uint8"
-    values = "the file's own values" if spec.value_range else "16-bit values divided by 65,535"
-    return f"float32 ({values}, with any missing ones filled by their band's mean)"
+    pixels = f"one upright image's pixels (height, width, {len(spec.mean)})"
+    if not knows_deep_images(spec):
+        return f"`image`, {pixels} as uint8"
+    return (
+        f"{pixels}, unscaled, in the one input for the file's type: `image` if it is 8-bit, "
+        "`image_uint16` if it is unsigned 16-bit, and else `image_float32`. Read deep files with "
+        "tifffile or OpenCV, since Pillow cuts or clips their values to make RGB. Repeat a grey "
+        "band, keep colours in RGB order, and fill any missing values with their band's mean"
+    )
 
 
 def add_preprocessing(path: Path, spec: BackboneSpec) -> bytes:
@@ -157,10 +183,10 @@ def add_preprocessing(path: Path, spec: BackboneSpec) -> bytes:
     return onnx.helper.make_model(first, **versions).SerializeToString()
 
 
-def _resizing(spec: BackboneSpec, source: str, result: str, size: str = "view_size") -> str:
+def _resizing(rounds: bool, source: str, result: str, size: str = "view_size") -> str:
     """Pillow rounds 8-bit images between its two passes, so their order shows. Version 13 goes
     across first, unless the image loses over twice as many rows as columns."""
-    if spec.resizer != "pillow" or takes_floats(spec):
+    if not rounds:
         return _RESIZE.format(source=source, result=result, size=size)
     return (
         _FIRST_PASS_SIZE.format(source=source, size=size)
@@ -170,16 +196,32 @@ def _resizing(spec: BackboneSpec, source: str, result: str, size: str = "view_si
     )
 
 
-def _views(spec: BackboneSpec) -> str:
+def _views(spec: BackboneSpec, depth: str) -> str:
     """The nodes from `planes` to `views`."""
+    rounds = spec.resizer == "pillow" and depth == "uint8"
     if spec.fit == "whole":
-        return _resizing(spec, "planes", "views")
+        return _resizing(rounds, "planes", "views")
     if spec.fit == "tiles":
-        return _TILES.format(view=_BOX + _resizing(spec, "box", "view"))
+        return _TILES.format(view=_BOX + _resizing(rounds, "box", "view"))
     if spec.resizer != "pillow":
-        return _CENTRE + _BOX + _resizing(spec, "box", "views")
+        return _CENTRE + _BOX + _resizing(rounds, "box", "views")
     size = _TIMMS_OBLONG_SIZE if spec.input_width else _TIMMS_SQUARE_SIZE
-    return size + _resizing(spec, "planes", "resized", "resized_size") + _TIMMS_CROP
+    return size + _resizing(rounds, "planes", "resized", "resized_size") + _TIMMS_CROP
+
+
+def _finished_views(spec: BackboneSpec, depth: str, pixels: str, result: str) -> str:
+    """The nodes from `pixels` of this depth to views with black at 0 and white at 255."""
+    finish = f"{result} = Clip(views, darkest, brightest)"
+    if depth == "uint8":
+        levels = "levels = Identity(values)"
+        finish = _AS_8_BITS.format(source="views", result=result)
+    elif spec.value_range:
+        levels = _WINDOW
+    elif depth == "uint16":
+        levels = "levels = Div(values, steps_in_a_level)"
+    else:
+        levels, finish = "levels = Mul(values, brightest)", f"{result} = Identity(views)"
+    return _PLANES.format(pixels=pixels, levels=levels) + _views(spec, depth) + finish
 
 
 def _preprocessing(onnx: Any, spec: BackboneSpec) -> Any:
@@ -187,19 +229,19 @@ def _preprocessing(onnx: Any, spec: BackboneSpec) -> Any:
     channels = len(spec.mean)
     height, width = seen.shape
     black, white = spec.value_range or (0, 1)
-    if not takes_floats(spec):
-        levels = "levels = Identity(values)"
-        finish = _AS_8_BITS.format(source="views", result="finished")
-    elif spec.value_range:
-        levels, finish = _WINDOW, "finished = Clip(views, darkest, brightest)"
+    shape = f"[height, width, {channels}]"
+    if knows_deep_images(spec):
+        inputs = ", ".join(
+            f"optional({depth.removesuffix('32')}{shape}) {name}" for depth, name in INPUTS.items()
+        )
+        nodes = _BY_DEPTH.format_map(
+            {depth: _finished_views(spec, depth, "pixels", f"from_{depth}") for depth in INPUTS}
+        )
     else:
-        levels, finish = "levels = Mul(values, gain)", "finished = Identity(views)"
-    kind = "float" if takes_floats(spec) else "uint8"
+        inputs, nodes = f"uint8{shape} image", _finished_views(spec, "uint8", "image", "finished")
     graph = onnx.parser.parse_graph(f"""
-        preprocessing ({kind}[height, width, {channels}] image) => (float[?, ?, ?, ?] images) {{
-            {_PLANES.format(levels=levels)}
-            {_views(spec)}
-            {finish}
+        preprocessing ({inputs}) => (float[?, ?, ?, ?] images) {{
+            {nodes}
             centred = Sub(finished, mean)
             images = Div(centred, std)
         }}
@@ -226,6 +268,7 @@ def _preprocessing(onnx: Any, spec: BackboneSpec) -> Any:
         np.float32: {
             "black": black,
             "gain": 255 / (white - black),
+            "steps_in_a_level": 257,
             "darkest": 0,
             "half": 0.5,
             "brightest": 255,
@@ -251,7 +294,7 @@ def _rename(graph: Any) -> None:
     """Keep the names in the preprocessing apart from the network's, except where they meet."""
 
     def renamed(name: str) -> str:
-        return name if name in ("", "image", "images") else f"preprocess/{name}"
+        return name if name in ("", "images", *INPUTS.values()) else f"preprocess/{name}"
 
     for value in (*graph.input, *graph.output, *graph.initializer):
         value.name = renamed(value.name)
