@@ -45,8 +45,8 @@ def sample_files(
     depths = DEPTHS if knows_deep_images(spec) and not only_8_bits else DEPTHS[:1]
     shapes = ((height, 2 * width), (2 * height, width))
     with tempfile.TemporaryDirectory() as scratch:
-        for shape, depth in itertools.product(shapes, depths):
-            pixels = _at_depth(_pattern(*shape, channels), depth, spec)
+        for (rows, columns), depth in itertools.product(shapes, depths):
+            pixels = _at_depth(_pattern(rows, columns, channels), depth, spec)
             if channels in (1, 3) and depth == "uint8":
                 path = Path(scratch, "image.png")
                 Image.fromarray(pixels.squeeze(2) if channels == 1 else pixels).save(path)
