@@ -1,10 +1,11 @@
 """What solo raises, and how it warns."""
 
+import contextlib
 import difflib
 import logging
 import re
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib import import_module
 from typing import Any
 
@@ -83,6 +84,17 @@ def exhausted_memory(error: BaseException | None) -> str | None:
             return "GPU"
         error = error.__cause__
     return None
+
+
+@contextlib.contextmanager
+def without_logging() -> Iterator[None]:
+    """Drop the warnings and errors that solo or any library logs in the block."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 def extra(module: str, name: str, what: str) -> Any:

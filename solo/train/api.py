@@ -131,12 +131,13 @@ def check_before_launch(cfg: Config) -> None:
 
 def _train(cfg: Config, quiet: bool, objects: UserObjects, layout: Layout) -> Path:
     with machine.importing():
-        from solo.train.estimates.refusal import refuse_what_cannot_fit
         from solo.train.run import train
 
     output = contextlib.redirect_stdout(io.StringIO()) if quiet else contextlib.nullcontext()
     with output, explaining_out_of_memory():
         if layout.gpus:
+            from solo.train.estimates.refusal import refuse_what_cannot_fit
+
             refuse_what_cannot_fit(cfg, layout, objects)
         else:
             machine.hide_unusable_gpus()

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import io
-import logging
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,7 +11,7 @@ from solo.config import Config
 from solo.config.auto import LARGE_SIDE, PUBLISHED
 from solo.config.blocks.views import as_shape
 from solo.config.fields import AUTO
-from solo.errors import SoloError
+from solo.errors import SoloError, without_logging
 from solo.train.launch.layout import Layout
 from solo.train.objects import UserObjects
 from solo.train.preparation import Run, open_data, prepare_run
@@ -46,10 +45,10 @@ def most_pixels(cfg: Config) -> int:
 @contextlib.contextmanager
 def _silent() -> Iterator[None]:
     """The real run says all of it again."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(before)
+    discarded = io.StringIO()
+    with (
+        without_logging(),
+        contextlib.redirect_stdout(discarded),
+        contextlib.redirect_stderr(discarded),
+    ):
+        yield

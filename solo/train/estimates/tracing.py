@@ -6,7 +6,6 @@ The tensors are on the CPU even for a run on GPUs, because CUDA's autograd needs
 
 import contextlib
 import copy
-import logging
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -24,7 +23,7 @@ from solo.batch import Batch, Geometry
 from solo.data.augment import draws
 from solo.data.augment.executor import plain_views, size_groups
 from solo.data.augment.views import Augmented
-from solo.errors import SoloError, log
+from solo.errors import SoloError, log, without_logging
 from solo.methods import BaseMethod
 from solo.train.estimates.tracking import LiveBytes, bytes_of
 from solo.train.loop.compile import _unfuse_attention
@@ -58,7 +57,8 @@ def validation_batch_size(run: Run) -> int:
 
 def trace(run: Run) -> TensorSizes:
     """`run.model` stays as it is."""
-    with _as_first_of(run.layout.world_size), torch.random.fork_rng([]), _quiet():
+    # Warnings about a made-up batch, and torch's about fake tensors, would only confuse.
+    with _as_first_of(run.layout.world_size), torch.random.fork_rng([]), without_logging():
         try:
             return measure(run, run.local_batch_size, FakeTensorMode(allow_non_fake_inputs=True))
         except SoloError:
@@ -201,14 +201,3 @@ def _as_first_of(world_size: int) -> Iterator[None]:
             dist.init_process_group("fake", rank=0, world_size=world_size, store=FakeStore())
             stack.callback(dist.destroy_process_group)
         yield
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Warnings about a made-up batch, and torch's about fake tensors, would only confuse."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        yield
-    finally:
-        logging.disable(before)
