@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from solo.errors import ConfigError, DataError, Interrupted, SoloError, TrainingError
 
 if TYPE_CHECKING:
-    from solo.api import estimate, linear, load_config, pretrain, verify
+    from solo.api import estimate, finetune, linear, load_config, pretrain, verify
     from solo.backbones import load_backbone
     from solo.curation import curate
     from solo.curation.check import check
@@ -35,6 +35,7 @@ __all__ = [
     "estimate",
     "evaluate",
     "export",
+    "finetune",
     "knn",
     "linear",
     "load_backbone",
@@ -56,6 +57,7 @@ _HOMES = {
     "load_backbone": "backbones",
     "pretrain": "api",
     "linear": "api",
+    "finetune": "api",
     "estimate": "api",
     "verify": "api",
     "evaluate": "evaluation",

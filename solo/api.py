@@ -13,7 +13,7 @@ from solo.config.declaration import Declaration
 from solo.config.fields import Options
 from solo.config.load import ConfigSource, read_config
 from solo.config.overrides import Override
-from solo.config.schema import LINEAR, Config
+from solo.config.schema import FINETUNE, LINEAR, Config
 from solo.config.tasks import PRETRAIN, task_name
 from solo.errors import ConfigError, did_you_mean
 from solo.train.estimates.result import Estimate
@@ -134,6 +134,36 @@ def linear(
     return launch(config_for(LINEAR, cfg, overrides), objects=objects)
 
 
+def finetune(
+    cfg: ConfigSource = None,
+    overrides: Iterable[str] | None = None,
+    *,
+    dataset: Any = None,
+    val_dataset: Any = None,
+    backbone: Any = None,
+    transform: Any = None,
+    callbacks: Any = None,
+    logger: Any = None,
+) -> Path:
+    """Train `backbone.weights` on classes, several labels, numbers, masks or boxes.
+
+    The task follows from the targets, and so do the input size, the batch size and the length.
+
+    Args:
+        cfg: a YAML file, a dict, a DictConfig or a Config; or None for the defaults.
+        overrides: `KEY=VALUE` texts, as on the command line.
+        dataset, val_dataset, backbone, transform, callbacks, logger: as for `solo.pretrain`.
+
+    Returns:
+        The run folder, which `solo.predict`, `solo.evaluate` and `solo.export` take.
+
+    Example:
+        run = solo.finetune({"backbone": {"weights": "run"}, "data": {"train_path": "cells"}})
+    """
+    objects = UserObjects(dataset, val_dataset, backbone, transform, callbacks, logger)
+    return launch(config_for(FINETUNE, cfg, overrides), objects=objects)
+
+
 def estimate(
     cfg: ConfigSource,
     overrides: Iterable[str] | None = None,
@@ -150,7 +180,7 @@ def estimate(
     Args:
         cfg: a recipe's name, a YAML file, a dict, a DictConfig or a Config.
         overrides: `KEY=VALUE` texts, as on the command line.
-        task: "linear" estimates `solo.linear` instead.
+        task: "linear" or "finetune" estimates that function instead.
         timed: whether to run a few steps for the time, if they fit in this machine.
         dataset, val_dataset, backbone, transform: as for `solo.pretrain`. The network is not
             changed.

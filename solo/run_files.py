@@ -19,6 +19,8 @@ CONFIG = "config.yaml"
 METRICS = "metrics.csv"
 SUMMARY = "summary.json"
 REPORT = "report.html"
+PREDICTOR = "predictor.json"  # with the next, the head that `solo finetune` has trained
+HEAD = "head.safetensors"
 VIEW_CACHE = "frozen-outputs"  # a folder, until the run has finished
 
 

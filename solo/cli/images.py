@@ -24,6 +24,8 @@ READ_OPTIONS = {
     "split_column": ("NAME", "a table's column of splits, or none"),
     "masks": ("PATTERN", "where an image's mask is, such as 'masks/{name}.png'; or none"),
     "mask_values": ("MAP", "what the masks' values mean, such as 0=road,1=car,255=ignore"),
+    "boxes": ("PATH", "the annotations of boxes, where they are not found unaided; or none"),
+    "box_format": ("FORMAT", "xyxy, xywh or cxcywh, for a table whose headers do not say"),
     "split": ("NAME", "which split of a collection that holds several, or all"),
     "val_split": ("NAME", "which split of the validation images (val, or else test)"),
 }

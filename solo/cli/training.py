@@ -1,4 +1,4 @@
-"""`solo pretrain`, `solo linear` and `solo verify`."""
+"""`solo pretrain`, `solo linear`, `solo finetune` and `solo verify`."""
 
 import argparse
 import os
@@ -7,8 +7,8 @@ from typing import Any
 from solo import api, terminal
 from solo.cli.next_steps import next_steps
 from solo.config.overrides import multirun_points
-from solo.config.schema import Config
-from solo.config.tasks import PRETRAIN, TASKS, trains_classifier
+from solo.config.schema import LINEAR, Config
+from solo.config.tasks import PRETRAIN, TASKS
 from solo.errors import ConfigError
 from solo.terminal import say
 from solo.train.start import launch
@@ -23,7 +23,7 @@ def add_commands(commands: Any) -> None:
         parser.add_argument("--estimate", action="store_true", help=explanation)
         explanation = "train each combination of values, as in seed=1,2, one after another"
         parser.add_argument("--multirun", "-m", action="store_true", help=explanation)
-        if trains_classifier(task):
+        if task == LINEAR:
             explanation = "classify the features of this block, as probe.layer=N does"
             parser.add_argument("--layer", type=int, metavar="N", help=explanation)
         parser.set_defaults(run=_train, task=task, layer=None)

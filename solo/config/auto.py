@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from solo.config.blocks.views import as_shape
+from solo.config.blocks.views import Shape, as_shape
 from solo.config.checks import global_batch_size
 from solo.config.fields import AUTO
-from solo.config.schema import DEFAULT_EPOCHS, Config, View
+from solo.config.schema import DEFAULT_EPOCHS, Config, Task, View
 from solo.errors import ConfigError
 
 LARGE_SIDE = 224
@@ -22,6 +22,19 @@ UNKNOWN_STEPS = 10**12  # the length of a user's own loop, until it says how lon
 
 IMAGENET_MEAN = [0.485, 0.456, 0.406]
 IMAGENET_STD = [0.229, 0.224, 0.225]
+
+
+@dataclass(frozen=True)
+class TargetStats:
+    """What `solo finetune` needs to know of the training images' targets."""
+
+    task: Task
+    names: list[str]  # of the classes, labels or numbers
+    shape: Shape  # of the median image
+    # In the median image's pixels: the side of the smallest class's boxes, or the thickness of the
+    # thinnest class's regions.
+    object_size: float | None = None
+    most_boxes: int = 0  # in one image
 
 
 @dataclass(frozen=True)
@@ -39,6 +52,7 @@ class DatasetStats:
     value_range: list[float] | None = None  # in which deep images look like 8-bit photographs
     only_knn: bool = False  # an unlabelled pool, which kNN on a labelled set validates
     own_views: list[View] | None = None  # those that the caller's `transform` makes
+    targets: TargetStats | None = None
 
 
 PUBLISHED = {

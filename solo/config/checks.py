@@ -94,7 +94,8 @@ def _check_task(cfg: Config) -> None:
     for name, entry in TASKS.items():
         for key in entry.keys:
             if key not in own_keys and getattr(cfg, key) != getattr(defaults, key):
-                raise ConfigError(f"{key} is for `solo {name}`, with pretrained_feature_extractor.")
+                weights = ", with pretrained_feature_extractor" * (cfg.method not in TASKS)
+                raise ConfigError(f"{key} is for `solo {name}`{weights}.")
     classifies = trains_classifier(cfg.method)
     if classifies:
         supervised.check(cfg)

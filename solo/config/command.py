@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from solo.config import files, merge
-from solo.config.convert import leaves, plain
+from solo.config.convert import is_under, leaves, plain
 from solo.config.files import Tree
 from solo.config.overrides import Override
 from solo.config.schema import Config
@@ -71,6 +71,12 @@ def command_of(cfg: Config) -> Command:
         if key not in command.loaded or command.loaded[key] != value
     }
     return Command(command.recipes, command.keys | _storable(assigned))
+
+
+def is_stated(cfg: Config, key: str) -> bool:
+    """Whether the user gave this dotted key a value, or a block that holds it."""
+    keys = command_of(cfg).keys
+    return any(is_under(key, name) for name, value in keys.items() if value != REMOVED)
 
 
 def _is_shipped(path: Path) -> bool:

@@ -14,7 +14,7 @@ from solo.config.blocks.optimizer import optimizer_family
 from solo.config.command import REMOVED, command_of
 from solo.config.convert import is_under, leaves, plain
 from solo.config.fields import AUTO
-from solo.config.schema import LINEAR, Config, Momentum, View
+from solo.config.schema import FINETUNE, LINEAR, Config, Momentum, View
 from solo.errors import ConfigError, log
 
 _VALIDATION = ("val_check_interval", "limit_val_batches", "knn_eval")
@@ -162,8 +162,11 @@ def _of_training(cfg: Config) -> Iterator[_Idle]:
     else:
         key = "backbone.weights"
         yield _Idle(("backbone.network", "pretrain_method"), key, cause=key)
+    probe = ("optimizer.classifier_lr", "optimizer.scale_classifier_lr")
+    if cfg.method == FINETUNE:
+        key = "method_kwargs.head_lr_factor"
+        yield _Idle(probe, f"pretraining: here {key} gives the head's learning rate", cause=key)
     if cfg.method == LINEAR:
-        probe = ("optimizer.classifier_lr", "optimizer.scale_classifier_lr")
         need = "pretraining: here the classifier's learning rate is optimizer.lr"
         yield _Idle(probe, need, cause="optimizer.lr")
         if not cfg.finetune:

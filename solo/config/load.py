@@ -16,7 +16,7 @@ from solo.config.files import Tree
 from solo.config.imports import run_imports
 from solo.config.interpolation import resolved, templates
 from solo.config.overrides import Override, apply, parse_override
-from solo.config.schema import DEFAULT_EPOCHS, OPTIMIZER_OPTIONS, Config, Momentum
+from solo.config.schema import DEFAULT_EPOCHS, FINETUNE, OPTIMIZER_OPTIONS, Config, Momentum
 from solo.config.tasks import PRETRAIN, trains_classifier
 from solo.errors import ConfigError
 from solo.storage import Place
@@ -82,7 +82,7 @@ def _load(
         tree = merge.merge(tree, layer)
     if task not in (None, PRETRAIN):
         if tree.get("method") not in (None, task) and trains_classifier(task):
-            tree = supervised.borrow(tree)
+            tree = supervised.borrow(tree, task)
         last["method"] = task
     apply(tree, (o for o in parsed if not o.in_list and o.remove))
     tree = merge.merge(tree, last)
@@ -204,5 +204,5 @@ def _complete(cfg: Config) -> None:
         cfg.backbone.frozen_share = _HEAD_WARMUP_SHARE if has_new_heads else 0.0
     if classifies:
         supervised.complete(cfg)
-    if cfg.max_steps is None and cfg.max_epochs is None:
+    if cfg.max_steps is None and cfg.max_epochs is None and cfg.method != FINETUNE:
         cfg.max_epochs = DEFAULT_EPOCHS

@@ -46,11 +46,13 @@ from solo.config.fields import (
 from solo.config.freezing import Block, read_only
 
 LINEAR = "linear"  # the `method` of a linear evaluation
+FINETUNE = "finetune"  # the `method` of `solo finetune`
 DEFAULT_EPOCHS = 100
 PRECOMPUTED_EPOCHS = 20
 
 
 Precision = Literal["32-true", "64-true", "bf16-mixed", "16-mixed"]
+Task = Literal["classes", "multilabel", "regression", "segmentation", "detection"]
 Strategy = Literal[
     "auto",
     "ddp",
@@ -236,6 +238,7 @@ class Config(Block, Generic[A]):
     # The random seed of the initial weights, the order of the data and the augmentations.
     seed: int = 5
     # The length of the run in epochs. If no length is given, it is 100, or 20 with `precompute`.
+    # `solo finetune` [chooses its own](finetuning.md#defaults).
     max_epochs: PositiveInt | None = None
     # The length of the run, and so of every schedule, in optimizer steps. It replaces `max_epochs`.
     max_steps: PositiveInt | None = None
@@ -256,13 +259,15 @@ class Config(Block, Generic[A]):
 
     # The method that trained a solo-learn checkpoint, if its `args.json` is missing.
     pretrain_method: str | None = None
+    # In `solo finetune`: [what to learn](finetuning.md#tasks). `auto` follows from the targets.
+    task: Task | Auto = AUTO
     # In `solo linear`: the [protocol](linear.md#protocols), which is what the classifier reads.
     probe: Probe = field(default_factory=Probe)
     # In `solo linear`: fine-tune the backbone together with the classifier.
     finetune: bool = False
     # In `solo linear`: extract the features once, without augmentation, and train on those.
     precompute: bool = False
-    # In `solo linear`: the label smoothing of the cross-entropy loss.
+    # In `solo linear` and `solo finetune`: the label smoothing of the cross-entropy loss.
     label_smoothing: Probability = 0.0
     # In `solo linear`: the alpha of mixup, or 0 for none. It needs an even batch on each GPU.
     mixup: NonNegative = 0.0

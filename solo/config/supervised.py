@@ -3,7 +3,7 @@
 from solo.config import merge
 from solo.config.command import command_of
 from solo.config.files import Tree
-from solo.config.schema import PRECOMPUTED_EPOCHS, Config, ResizedCrop, View
+from solo.config.schema import FINETUNE, LINEAR, PRECOMPUTED_EPOCHS, Config, ResizedCrop, View
 from solo.errors import ConfigError, log
 
 _NOT_BORROWED = (
@@ -14,12 +14,15 @@ _BORROWED_OF_BACKBONE = ("name", "kwargs", "stem", "weights", "network")
 _RAND_AUGMENT = "rand-m9-mstd0.5-inc1"
 
 
-def borrow(tree: Tree) -> Tree:
-    """The keys to keep of a config that was written for pretraining."""
+def borrow(tree: Tree, task: str | None) -> Tree:
+    """The keys that `task` keeps of a config that was written for pretraining."""
+    if tree["method"] in (LINEAR, FINETUNE):
+        raise ConfigError(f"This config is for another task: run it with `solo {tree['method']}`.")
     log.warning(
-        "This is a pretraining config (method: %s). Linear evaluation takes its data, batch "
+        "This is a pretraining config (method: %s). %s takes its data, batch "
         "size, length and devices, and uses its own optimizer and views.",
         tree["method"],
+        "Fine-tuning" if task == FINETUNE else "Linear evaluation",
     )
     optimizer = merge.block(tree, "optimizer")
     backbone = merge.block(tree, "backbone")
@@ -61,6 +64,40 @@ def check(cfg: Config) -> None:
     if cfg.precompute and cfg.strategy == "fsdp":
         raise ConfigError("precompute cannot go with strategy=fsdp.")
     _check_protocol(cfg)
+    if cfg.method == FINETUNE:
+        _check_finetuning(cfg)
+
+
+def _check_finetuning(cfg: Config) -> None:
+    """It runs again once the targets have decided the task."""
+    if not cfg.finetune:
+        raise ConfigError(
+            "finetune=false is for `solo linear`. To train only the head here, set "
+            "backbone.frozen_share=1."
+        )
+    if cfg.knn_eval.enabled:
+        raise ConfigError("knn_eval.enabled is for pretraining and `solo linear`. Leave it out.")
+    if cfg.scheduler.name == "reduce":
+        raise ConfigError(
+            "scheduler.name=reduce would let the validation images steer training. Choose another "
+            "schedule."
+        )
+    if cfg.label_smoothing and cfg.task in ("multilabel", "regression", "detection"):
+        raise ConfigError(f"label_smoothing is for classes and masks, and the task is {cfg.task}.")
+    if cfg.task not in ("segmentation", "detection"):
+        return
+    for key, is_set in {
+        "augmentations.0.rand_augment": any(view.rand_augment for view in cfg.augmentations),
+        "transform=": any(view.transform for view in cfg.augmentations),
+        "view_schedule": cfg.view_schedule,
+        "backbone.token_dropout": cfg.backbone.token_dropout,
+        "data.fit=center": cfg.data.fit == "center",
+    }.items():
+        if is_set:
+            raise ConfigError(
+                f"{key} cannot be used for {cfg.task}, whose targets must stay in line with the "
+                "pixels. Leave it out."
+            )
 
 
 def _check_protocol(cfg: Config) -> None:

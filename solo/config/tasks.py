@@ -10,8 +10,8 @@ PRETRAIN = "pretrain"
 class TaskTraits:
     summary: str  # for `solo --help`
     keys: tuple[str, ...] = ()  # top-level config keys that only this task reads
-    # On top of stored weights. The rules of `supervised.py` then apply to its config, and a report
-    # judges it by its accuracy.
+    # Or another supervised head, on top of stored weights. The rules of `supervised.py` then apply
+    # to its config, and a report judges it by its score.
     trains_classifier: bool = False
 
 
@@ -20,6 +20,11 @@ TASKS = {
     "linear": TaskTraits(
         "train a linear classifier on a backbone, or fine-tune it",
         ("finetune", "precompute", "label_smoothing", "mixup", "cutmix", "auto_augment", "probe"),
+        trains_classifier=True,
+    ),
+    "finetune": TaskTraits(
+        "train a backbone on classes, labels, numbers, masks or boxes",
+        ("task", "finetune", "label_smoothing"),
         trains_classifier=True,
     ),
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from solo.data.decode.decoder import Decoder
 from solo.data.groups import GroupLeak, find_group_leak
 from solo.data.guard import Guard
 from solo.data.infer.cells import AmbiguousLabels
+from solo.data.labelled import kind_of
 from solo.data.mixture import Mixture, check_weights
 from solo.data.sources import builtin, extra_columns, holdout, identity
 from solo.data.sources.base import Source, Subset, share_of_each_class
@@ -55,10 +57,12 @@ class Dataset:
     # The training images as they were listed, if some were taken away because they would leak.
     unguarded: Source | None = None
     mixture: Mixture | None = None  # with `data.weights`
+    # Of the training images' targets that are not classes, by the key that names them.
+    target_digests: dict[str, str] = field(default_factory=dict)
 
     def digests(self) -> dict[str, str]:
         """Of what `data.extra_columns` and `data.weights` refer to, for a run's identity."""
-        found = {}
+        found = dict(self.target_digests)
         if self.train.extras:
             found["data.extra_columns"] = self.train.extras.digest()
         if self.mixture:
@@ -96,7 +100,10 @@ def open_dataset(cfg: Config, given: Given = (None, None), labelled_only: bool =
 
     `labelled_only` leaves out the training images that have no label.
     """
-    open_here = functools.partial(_open, cfg, given, labelled_only)
+    return on_every_rank(cfg, given, functools.partial(_open, cfg, given, labelled_only))
+
+
+def on_every_rank(cfg: Config, given: Given, open_here: Callable[[], Dataset]) -> Dataset:
     in_memory = any(own is not None for own in given) or cfg.data.dataset == "sample"
     if in_memory or builtin.is_download(cfg.data):
         first: list[Dataset] = []
@@ -105,12 +112,20 @@ def open_dataset(cfg: Config, given: Given = (None, None), labelled_only: bool =
     return distributed.on_first_rank(open_here)
 
 
-def _sources(cfg: Config, given: Given, labelled_only: bool) -> tuple[Source, Source | None]:
+def open_sources(
+    cfg: Config, given: Given, labelled_only: bool, kind: str | None = None
+) -> tuple[Source, Source | None]:
+    """The training and the validation images as they are listed.
+
+    `kind` is that of the targets which a task needs, or `auto` for those of the training images.
+    """
     data = cfg.data
     for own, key in zip(given, ("train_path", "val_path"), strict=True):
         if own is not None and (getattr(data, key) or data.dataset != "custom"):
             raise ConfigError(f"A Dataset was given, so leave out data.{key} and data.dataset.")
     options = ReadOptions.of(data)
+    if kind and kind != AUTO:
+        options = options.for_targets(kind)
     if options.extra_columns and (data.dataset == "sample" or builtin.is_download(data)):
         raise ConfigError(
             f"data.extra_columns is set, but data.dataset={data.dataset} has no table."
@@ -139,6 +154,8 @@ def _sources(cfg: Config, given: Given, labelled_only: bool) -> tuple[Source, So
         raise ConfigError(
             "data.train_path is not set. Give a folder of images, or try data.dataset=sample."
         )
+    if kind == AUTO:  # a few rows may not show what the whole column is
+        options = options.for_targets(kind_of(train, "data.train_path"))
     if given[1] is not None:
         val = TorchImages(given[1])
     elif data.val_path:
@@ -189,19 +206,19 @@ def _splits(collection: Source, cfg: Config) -> tuple[Source, Source | None]:
 def _open(cfg: Config, given: Given = (None, None), labelled_only: bool = False) -> Dataset:
     data = cfg.data
     check_weights(cfg)
-    train, val = _sources(cfg, given, labelled_only)
+    train, val = open_sources(cfg, given, labelled_only)
     if train.targets and not (train.classes or data.no_labels):
         log.warning(explain_targets(train, "data.train_path"))
     if data.no_labels or len(train.classes) < 2:
         train.drop_labels()
-    guard = Guard("data.train_path", _val_key(cfg, given))
+    guard = Guard("data.train_path", val_key(cfg, given))
     guard.warnings += train.description.warnings(guard.train_key)
     if val and data.val_path:
         guard.warnings += val.description.warnings(guard.val_key)
     whole = train
     if data.val_fraction:
-        train, val = _held_out(train, data.val_fraction)
-    elif val and val.labelled and not _is_published_split(cfg, train):
+        train, val = held_out(train, data.val_fraction)
+    elif val and val.labelled and not is_published_split(cfg, train):
         train = guard.without_shared(train, val) if train.labelled else guard.pool(train, val)
     unguarded = None if train is whole else whole
     train = images_in_use(train, cfg, labelled_only)
@@ -231,13 +248,13 @@ def _open(cfg: Config, given: Given = (None, None), labelled_only: bool = False)
     return Dataset(train, val, stats, bank, guard, unguarded, mixture)
 
 
-def _is_published_split(cfg: Config, train: Source) -> bool:
+def is_published_split(cfg: Config, train: Source) -> bool:
     """Those stay as they are. But a recipe's `data.dataset` may stand beside anyone's images."""
     stats = PUBLISHED.get(cfg.data.dataset)
     return builtin.is_download(cfg.data) or (stats is not None and len(train) == stats.num_images)
 
 
-def _val_key(cfg: Config, given: Given) -> str:
+def val_key(cfg: Config, given: Given) -> str:
     if cfg.data.val_fraction:
         return "data.val_fraction"
     return "data.val_path" if cfg.data.val_path or given[1] is not None else "data.val_split"
@@ -252,7 +269,7 @@ def images_in_use(train: Source, cfg: Config, labelled_only: bool) -> Source:
     return train
 
 
-def _held_out(whole: Source, share: float) -> tuple[Source, Source | None]:
+def held_out(whole: Source, share: float) -> tuple[Source, Source | None]:
     """The training images and the validation images."""
     held = holdout.held_units(whole, share)
     if not len(held):

@@ -64,7 +64,7 @@ class Pipeline:
     same_class_views: bool = False  # as `data.same_class_views`, if the method learns from labels
     transform: Any = None  # the caller's own, which then makes training's views
     reads_masks: bool = False  # training's batches then have the regions of images with masks
-    _kept: dict[tuple[Source, Centred, int], resident.KeptBatches] = field(
+    _kept: dict[tuple[Source, ViewSet, int], resident.KeptBatches] = field(
         default_factory=dict, init=False, repr=False
     )
     _resident: dict[Source, Tensor | None] = field(default_factory=dict, init=False, repr=False)
@@ -103,7 +103,8 @@ class Pipeline:
                 f"The dataset gives {1 + len(source.companions)} images for each sample, but only "
                 f"the first {len(view_set.shapes)} are used, since there are no more views."
             )
-        if self.executor == "device" and not (source.companions or self._with_regions(source)):
+        needs_workers = source.companions or self._with_regions(source) or view_set.makes_targets
+        if self.executor == "device" and not needs_workers:
             if source not in self._resident:  # each stage of `view_schedule` comes here
                 images = resident.load_training_images(source, self.decoder)
                 self._resident[source] = None if images is None else images.to(self.device)
@@ -113,12 +114,12 @@ class Pipeline:
         return self._on_side_stream(self.streamed(source, view_set, jobs))
 
     def evaluation(
-        self, source: Source, view_set: Centred, batch_size: int, indexes: np.ndarray | None = None
+        self, source: Source, view_set: ViewSet, batch_size: int, indexes: np.ndarray | None = None
     ) -> Batches:
         """This rank's share of `indexes`, by default of the labelled images."""
         return self.streamed(source, view_set, _evaluation_jobs(source, batch_size, indexes))
 
-    def validation(self, source: Source, view_set: Centred, batch_size: int) -> Batches:
+    def validation(self, source: Source, view_set: Centred | ByPillow, batch_size: int) -> Batches:
         """As `evaluation`, for a set that is read again and again.
 
         The views of the first whole pass stay on the device if they fit into what is left of
@@ -162,6 +163,7 @@ class Pipeline:
                 extras = self._extras(
                     source, raw.shown if isinstance(view_set, Augmented) else None
                 )
+                extras |= {name: self.send(made) for name, made in (raw.extras or {}).items()}
                 yield Batch(raw.indexes, views, raw.targets, geometry, extras=extras)
 
     def send(self, tensor: Tensor) -> Tensor:

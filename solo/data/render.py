@@ -32,6 +32,7 @@ class RawBatch(NamedTuple):
     skipped: skipping.Skipped
     regions: Tensor | None = None  # as in Geometry
     shown: np.ndarray | None = None  # `indexes`, with stand-ins for the unreadable images
+    extras: dict[str, Tensor] | None = None  # the view set's `targets`
 
 
 @dataclass(eq=False)
@@ -77,7 +78,13 @@ class Renderer:
         batch = parts[0] if len(parts) == 1 else _interleaved(parts, origins)
         if isinstance(self.view_set, Augmented):
             self.view_set.rand_augment(job, [view.numpy() for view in batch.views])
-        return batch
+        return self.with_targets(batch)
+
+    def with_targets(self, batch: RawBatch) -> RawBatch:
+        if not isinstance(self.view_set, Augmented) or batch.shown is None:
+            return batch
+        made = self.view_set.targets(batch.shown, batch.rows.numpy())
+        return batch._replace(extras={name: torch.from_numpy(v) for name, v in made.items()})
 
     def _render_from(self, origin: Origin, job: Job) -> RawBatch:
         batch = _Rendering(self, job, origin)

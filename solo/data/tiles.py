@@ -33,7 +33,7 @@ class TileRenderer(Renderer):
                 targets[position] = NO_LABEL
                 pixels = np.zeros((1, 1, self.channels), np.uint8)
             if isinstance(self.view_set, ByPillow):
-                tiles.append(_by_pillow(self.view_set, pixels))
+                tiles.append(by_pillow(self.view_set, pixels))
                 rows.append(draws.plain_rows(np.tile(pixels.shape[:2], (len(tiles[-1]), 1))))
             else:
                 rows.append(self.view_set.rows_of(*pixels.shape[:2]))
@@ -57,7 +57,8 @@ class TileRenderer(Renderer):
         return tiles
 
 
-def _by_pillow(view_set: ByPillow, pixels: np.ndarray) -> np.ndarray:
+def by_pillow(view_set: ByPillow, pixels: np.ndarray) -> np.ndarray:
+    """The views of an image of any depth, with values from 0 to 255."""
     if pixels.dtype == np.uint8:
         return view_set.views_of(pixels)
     views = view_set.views_of(pixels * np.float32(255 / full_scale(pixels)))

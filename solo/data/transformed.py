@@ -86,7 +86,7 @@ class TransformRenderer(Renderer):
                 shown[position] = images[0].index
                 samples.append(self._views(images, key))
         views = [np.stack([sample[number] for sample in samples]) for number in range(len(shapes))]
-        return RawBatch(
+        batch = RawBatch(
             indexes=torch.from_numpy(job.indexes),
             views=[torch.from_numpy(view).contiguous() for view in views],
             targets=torch.from_numpy(self.source.labels[shown].astype(np.int64)),
@@ -94,6 +94,7 @@ class TransformRenderer(Renderer):
             skipped=skipped,
             shown=shown,
         )
+        return self.with_targets(batch)
 
     def _views(self, images: list[_Image], key: int) -> list[np.ndarray]:
         shapes = self.view_set.shapes

@@ -32,10 +32,14 @@ def scorecard(val: Source, now: str, before: str = "") -> dict[str, Any]:
     last, first = (np.frombuffer(text.encode(), np.uint8) for text in (now, before))
     scored = last != UNSCORED
     labels = val.labels[scored]
-    majority, chance = guessing(labels)
     card: dict[str, Any] = {
         "val_images": int(scored.sum()),
         "skipped_val_images": int((val.labels != NO_LABEL).sum() - scored.sum()),
+    }
+    if not val.classes:  # the images have other targets
+        return card
+    majority, chance = guessing(labels)
+    card |= {
         "val_majority_acc1": majority,
         "val_chance_balanced_acc": chance,
         "val_is_uneven": is_uneven(np.bincount(labels)),

@@ -6,11 +6,10 @@ from typing import cast
 import numpy as np
 
 from solo.data import prefetch
-from solo.data.decode.decoder import UnreadableImage
+from solo.data.class_masks import check_size
 from solo.data.infer.mask_values import IGNORED, MaskValues, Survey, read_values, survey
 from solo.data.sources.base import Source
 from solo.data.sources.targets import Masks
-from solo.errors import DataError
 from solo.evaluation.disk_arrays import DiskArrays
 from solo.progress import activity
 
@@ -29,7 +28,7 @@ class MaskSet:
             for index in prefetch.each(source, np.arange(len(source))):
                 work.detail = f"{index:,} of {len(source):,}"
                 found, positions = survey(masks.open(index), masks.name(index))
-                _check_size(source, index, positions)
+                check_size(source, index, positions.shape)
                 self.surveys.append(found)
                 self.shapes.append(positions.shape)
                 self._positions.append(positions)
@@ -46,16 +45,3 @@ def find_classes(train: MaskSet, val: MaskSet, ignored: Sequence[int]) -> MaskVa
     train.tables = tables[: len(train.surveys)]
     val.tables = tables[len(train.surveys) :]
     return values
-
-
-def _check_size(source: Source, index: int, mask: np.ndarray) -> None:
-    try:
-        height, width = source.read(index).shape[:2]
-    except UnreadableImage:
-        return  # it is left out, with a warning, when the features are computed
-    if mask.shape[:2] != (height, width):
-        raise DataError(
-            f"The mask {cast(Masks, source.targets).name(index)} is {mask.shape[1]} × "
-            f"{mask.shape[0]} px, but its image {source.name(index)} is {width} × {height} px. "
-            "Give each mask the size of its image."
-        )

@@ -1,6 +1,7 @@
-"""A PREDICTOR: a backbone with a fitted linear head, and the names of the head's outputs.
+"""A PREDICTOR: a backbone with a fitted head, and the names of the head's outputs.
 
-`solo evaluate` stores one as a MODEL's folder with two more files. A run of `solo linear` is one.
+`solo evaluate` stores one as a MODEL's folder with two more files. A run of `solo finetune` has
+those files too, and a run of `solo linear` is one without them.
 """
 
 from dataclasses import asdict, dataclass, replace
@@ -12,25 +13,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from solo import checkpoints, storage
+from solo import checkpoints, rng, run_files, storage
 from solo.backbones.families import adapter_for
 from solo.backbones.layers import earlier_block
-from solo.backbones.spec import Resizer, Stored
-from solo.backbones.store import Model, save_backbone
+from solo.backbones.spec import Resizer, Stored, Weights
+from solo.backbones.store import Model, load_backbone, save_backbone
 from solo.config.convert import convert
 from solo.errors import ConfigError, DataError
 from solo.eval.classifier import Classifier, is_classifier, load_classifier
+from solo.inference.dense import DenseNetwork, DenseSpec
 from solo.inference.model_input import ModelInput, check_fit_for_masks, overridden
 from solo.serialization import read_json, write_json
 
 # Version 1 lacks `resizer`, and an export's `input`. Version 3 adds `layer`, and only a head that
-# has one is marked so, since older readers can open the others.
-FORMAT_VERSION = 3
-DESCRIPTION = "predictor.json"
-HEAD = "head.safetensors"
+# has one is marked so, since older readers can open the others. Likewise, version 4 adds the
+# fields from `dense` on.
+FORMAT_VERSION = 4
+DESCRIPTION = run_files.PREDICTOR
+HEAD = run_files.HEAD
+_SINCE = {"layer": 3, "dense": 4, "stated_mask_values": 4, "threshold": 4}
 _LOGITS_AT_A_TIME = 1 << 22
 
-HeadTask = Literal["classes", "multilabel", "regression", "segmentation"]
+HeadTask = Literal["classes", "multilabel", "regression", "segmentation", "detection"]
 
 
 @dataclass(frozen=True)
@@ -72,11 +76,14 @@ class Outputs:
     tile_size: int | None = None
     resizer: Resizer | None = None  # where it is not the backbone's
     layer: int | None = None  # the block whose features the head reads, unless it is the last
+    dense: DenseSpec | None = None  # of a decoder or a detector, in place of a linear head
+    stated_mask_values: str | None = None  # the `data.mask_values` that it was trained with
+    threshold: float | None = None  # the confidence from which a box is predicted
 
     def input_options(self, given: dict[str, Any]) -> dict[str, Any]:
         """The options that feed the backbone as it was for this head, under those `given`."""
         stored = {"fit": self.fit, "tile_size": self.tile_size, "resizer": self.resizer}
-        if self.task != "segmentation":
+        if self.task not in ("segmentation", "detection"):
             return overridden(stored, given)
         check_fit_for_masks(given.get("fit"))
         return overridden(stored | {"size": self.input_shape}, given | {"fit": "whole"})
@@ -87,6 +94,7 @@ class Predictor:
     head: Head | None  # on the backbone's features, or on its patches for segmentation
     outputs: Outputs
     classifier: Classifier | None = None  # in place of a head that is not just that
+    network: DenseNetwork | None = None  # likewise, with `outputs.dense`
 
 
 def save_predictor(folder: Path, backbone: Stored, predictor: Predictor) -> None:
@@ -98,12 +106,22 @@ def save_head(
     folder: Path, predictor: Predictor, prefix: str = "", seen: ModelInput | None = None
 ) -> None:
     """`prefix` goes before the names of both files. `seen` is for readers other than solo."""
-    tensors = {name: tensor.contiguous() for name, tensor in vars(predictor.head).items()}
+    weights = predictor.network.head.state_dict() if predictor.network else vars(predictor.head)
+    write_head(folder, weights, predictor.outputs, prefix, seen)
+
+
+def write_head(
+    folder: Path,
+    weights: Weights,
+    outputs: Outputs,
+    prefix: str = "",
+    seen: ModelInput | None = None,
+) -> None:
+    tensors = {name: tensor.contiguous() for name, tensor in weights.items()}
     storage.write_bytes(folder / f"{prefix}{HEAD}", safetensors.torch.save(tensors))
-    description = {"format_version": FORMAT_VERSION, **asdict(predictor.outputs)}
-    if predictor.outputs.layer is None:
-        del description["layer"]
-        description["format_version"] = 2
+    fields = {k: v for k, v in asdict(outputs).items() if k not in _SINCE or v is not None}
+    version = max(_SINCE.get(name, 2) for name in fields)
+    description = {"format_version": version, **fields}
     if seen:
         description |= {"fit": seen.fit, "tile_size": seen.tile_size, "input": seen.as_json()}
     write_json(folder / f"{prefix}{DESCRIPTION}", description)
@@ -119,6 +137,10 @@ def read_predictor(model: Model, **hints: Any) -> Predictor | None:
         return _of_linear_run(load_classifier(folder, **hints))
     if not storage.is_file(folder / DESCRIPTION):
         return None
+    if storage.exists(folder / run_files.MANIFEST) and not run_files.is_finished(folder):
+        raise DataError(
+            f"{folder} has not finished, so its head does not fit its weights. Resume it."
+        )
     description = read_json(folder / DESCRIPTION, FORMAT_VERSION)
     del description["format_version"]
     description.pop("input", None)  # the backbone's spec has it too
@@ -127,11 +149,30 @@ def read_predictor(model: Model, **hints: Any) -> Predictor | None:
     except ConfigError as error:
         raise DataError(f"{folder / DESCRIPTION} does not describe a head: {error}") from error
     tensors = checkpoints.read_tensors(folder / HEAD)
+    if outputs.dense:
+        return Predictor(None, outputs, network=_dense_network(folder, outputs, tensors, hints))
     count = len(outputs.names)
     lengths = {name: tensor.shape[:1] for name, tensor in tensors.items()}
     if lengths != {"weight": (count,), "bias": (count,)}:
         raise DataError(f"{folder / HEAD} does not have the {count} outputs of {DESCRIPTION}.")
     return Predictor(Head(**tensors), outputs)
+
+
+def _dense_network(
+    folder: Path, outputs: Outputs, tensors: Weights, hints: dict[str, Any]
+) -> DenseNetwork:
+    assert outputs.dense and outputs.input_shape
+    backbone = load_backbone(folder, **hints)
+    height, width = outputs.input_shape
+    shape = (len(vars(backbone)["spec"].mean), height, width)
+    task: Any = outputs.task
+    with rng.seeded("load"):
+        network = DenseNetwork(backbone, task, outputs.dense, shape, len(outputs.names))
+    try:
+        network.head.load_state_dict(tensors)
+    except RuntimeError as error:
+        raise DataError(f"{folder / HEAD} is not the head that {DESCRIPTION} describes.") from error
+    return network.eval()
 
 
 @torch.no_grad()

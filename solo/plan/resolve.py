@@ -13,6 +13,7 @@ from solo.backbones.own import own_network
 from solo.backbones.spec import BackboneSpec, OwnSpec, Stored
 from solo.config import supervised
 from solo.config.auto import (
+    SMALLEST_VIEW,
     UNKNOWN_STEPS,
     UNSEEN,
     DatasetStats,
@@ -23,10 +24,11 @@ from solo.config.auto import (
 )
 from solo.config.checks import global_batch_size
 from solo.config.fields import AUTO, Options
-from solo.config.schema import Config, Momentum, ResolvedConfig, frozen
+from solo.config.schema import FINETUNE, Config, Momentum, ResolvedConfig, frozen
 from solo.config.tasks import trains_classifier
 from solo.errors import log
 from solo.nn.batchnorm import batch_norms
+from solo.plan.finetuning import fit_to_targets
 from solo.plan.rules import WIDE, fit_to_images, fit_to_length
 
 _BATCHES_TO_LEARN = 50  # after which BatchNorm's running statistics have forgotten their start
@@ -149,12 +151,17 @@ def resolve_views(
     user's own ViT.
     """
     if start is None:
+        if asked.method == FINETUNE:
+            named = patch or patch_size(asked.backbone.name, asked.backbone.kwargs)
+            asked = fit_to_targets(asked, stats, (SMALLEST_VIEW, SMALLEST_VIEW), named)
         return fit_to_images(asked, stats, patch=patch)
     spec = start.spec
     if _channels(asked, stats, spec) == len(spec.mean):
         stats = replace(stats, mean=spec.mean, std=spec.std)
         asked = _with_value_range_of(spec, asked, stats)
     patch = patch or patch_size(spec.architecture, spec.kwargs)
+    if asked.method == FINETUNE:
+        asked = fit_to_targets(asked, stats, spec.input_shape, patch)
     return fit_to_images(asked, stats, spec.input_shape, patch)
 
 

@@ -55,6 +55,8 @@ DESCRIPTIVE = (
     "data.decimal_mark",
     "data.split_column",
     "data.masks",
+    "data.boxes",
+    "data.box_format",
     "limit_val_batches",
 )
 FORK = "fork_from"

@@ -9,10 +9,12 @@ from solo.config.dump import to_yaml
 from solo.config.fields import AUTO
 from solo.config.schema import Config
 from solo.data.dataset import Dataset, is_at_hand
+from solo.data.infer.description import some
 from solo.optim.schedule import frozen_steps, peak_lr, warmup_steps
 from solo.runs.manifest import Manifest
 from solo.runs.parent import Parent, find_parent, with_parents_choices
 from solo.runs.resume import read_start
+from solo.terminal import printable
 from solo.train.elastic import with_idle_ranks
 from solo.train.forking import as_fork
 from solo.train.gpu_count import with_useful_gpus
@@ -39,6 +41,7 @@ def describe(run: Run, dataset: Dataset | None) -> str:
         "Steps": f"{length.total_steps} ({length.steps_per_epoch} in an epoch, "
         f"{warmup_steps(cfg, length)} of warmup)",
     }
+    lines |= run.task.overview(run.model)
     lines |= dataset.overview() if dataset else {}
     if dataset and dataset.train.groups is not None and cfg.data.group_views and cfg.num_views > 1:
         group = cfg.data.group_column or "group"
@@ -69,6 +72,8 @@ def describe(run: Run, dataset: Dataset | None) -> str:
 def _data(run: Run, dataset: Dataset | None) -> str:
     stats = run.plan.stats
     classes = f"{stats.num_classes} classes" if stats.num_classes else "no labels"
+    if stats.targets:
+        classes = f"with the targets {printable(some(stats.targets.names))}"
     name = run.cfg.data.train_path or run.cfg.data.dataset
     text = f"{name}: {stats.num_images} images, {classes}"
     if dataset is None:

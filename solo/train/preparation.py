@@ -12,7 +12,7 @@ from solo.backbones.spec import OwnSpec
 from solo.config.auto import DatasetStats, RunLength
 from solo.config.fields import AUTO
 from solo.config.idle import report_if_stated
-from solo.config.schema import Config, ResolvedConfig
+from solo.config.schema import FINETUNE, Config, ResolvedConfig
 from solo.config.tasks import trains_classifier
 from solo.data.dataset import Dataset
 from solo.data.statistics import is_off_scale
@@ -135,7 +135,7 @@ def _refuse_ties_to_layout(run: Run) -> None:
     """Whatever today's number of processes is, since the next start may have another."""
     cfg, model = run.cfg, run.model
     batch = run.length.global_batch_size
-    if batch != run.plan.asked.optimizer.global_batch_size:
+    if batch != run.plan.asked.optimizer.global_batch_size and cfg.method != FINETUNE:
         raise elastic.refusal(
             "the default batch is cut to fit these few images and that number",
             f"Set optimizer.global_batch_size={batch}.",

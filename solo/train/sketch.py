@@ -10,7 +10,7 @@ from torch.utils.data import Subset
 
 from solo.config.auto import PUBLISHED
 from solo.config.fields import AUTO
-from solo.config.schema import Config
+from solo.config.schema import FINETUNE, Config
 from solo.data.sources.extras import Extras
 from solo.data.sources.options import ReadOptions
 from solo.data.sources.torch_datasets import TorchImages, check_indexable
@@ -29,6 +29,8 @@ def sketch(cfg: Config, layout: Layout, objects: UserObjects) -> Run | None:
     """
     objects = replace(objects, backbone=copy.deepcopy(objects.backbone))  # a method changes it
     sizes_are_stated = objects.transform is None and cfg.augmentations[0].crop_size != AUTO
+    # Opening its data would read every mask. A classifier is the least that it can need.
+    sizes_are_stated |= cfg.method == FINETUNE
     with contextlib.suppress(SoloError), _silent():
         if cfg.data.dataset in PUBLISHED and objects.transform is None:
             stats = PUBLISHED[cfg.data.dataset]

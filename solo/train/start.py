@@ -9,7 +9,8 @@ from typing import Any
 
 from solo import launchers, machine, storage, torchrun
 from solo.config.checks import global_batch_size
-from solo.config.schema import Config
+from solo.config.command import is_stated
+from solo.config.schema import FINETUNE, Config
 from solo.config.tasks import trains_classifier
 from solo.errors import ConfigError, extra
 from solo.train import elastic
@@ -75,7 +76,13 @@ def check_before_launch(cfg: Config) -> None:
 
 def check_weights_are_named(cfg: Config) -> None:
     """A run needs them, though a model that is built by hand does not."""
-    if trains_classifier(cfg.method) and not cfg.backbone.weights:
+    if cfg.method == FINETUNE:
+        if not (cfg.backbone.weights or is_stated(cfg, "backbone.name")):
+            raise ConfigError(
+                "backbone.weights is not set. Give the run folder, checkpoint, export or hub name "
+                "to fine-tune, or set backbone.name to start from random weights."
+            )
+    elif trains_classifier(cfg.method) and not cfg.backbone.weights:
         raise ConfigError(
             "pretrained_feature_extractor is not set. Give the run folder, checkpoint, export "
             "or hub name to evaluate."

@@ -10,6 +10,7 @@ from typing import Any
 from solo import run_files
 from solo.backbones.spec import names_a_function
 from solo.backbones.store import read_model, save_backbone
+from solo.config.schema import FINETUNE
 from solo.data.dataset import Dataset
 from solo.data.provenance import trained_on
 from solo.errors import log
@@ -34,7 +35,7 @@ def finish(
     latest = history.latest
     save_backbone(folder / "backbone", read_model(work.last_checkpoint))
     trained_on(folder).save(folder / "backbone")
-    entries, lines = run.task.summarise(folder, dataset, latest, history.per_class)
+    entries, lines = run.task.summarise(run.model, work, dataset, latest, history.per_class)
     ranks = ranks_of_run(run, dataset.train, work.last_checkpoint)
     versions = {"solo": __version__, "python": platform.python_version()}
     versions |= {name: metadata.version(name) for name in ("torch", "lightning", "timm")}
@@ -56,7 +57,7 @@ def finish(
     verdict = Report.read(folder, summary).verdict
     view_cache.remove_files(folder)
     _write_summary(folder, summary, verdict)
-    for line in (*_accuracies(summary), *lines):
+    for line in lines if run.cfg.method == FINETUNE else (*_accuracies(summary), *lines):
         say(line)
     if ranks.get("rankme"):
         say(f"Without labels: RankMe {ranks['rankme']:.1f}, LiDAR {ranks['lidar']:.1f}.")

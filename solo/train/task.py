@@ -1,6 +1,5 @@
 """What the trainer asks of a kind of training."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from solo.data.provenance import TrainedOn
 from solo.data.sources.identity import digests
 from solo.data.sources.targets import Masks
 from solo.methods import BaseMethod
+from solo.runs.work_folder import WorkFolder
 from solo.train.mixing.images import LabelledImages
 
 
@@ -43,6 +43,14 @@ class TrainingTask:
         """A subclass of the trainer's `DataModule`, or None for that class itself."""
         return None
 
+    def overview(self, model: Any) -> dict[str, str]:
+        """More lines for the start of the run, by their headings."""
+        return {}
+
+    def blank_targets(self, model: Any, batch_size: int) -> dict[str, Any]:
+        """`batch.extras` of the shapes that the task's loader adds, for estimating memory."""
+        return {}
+
     # At the end.
 
     def validation_details(self, model: Any) -> list[Any]:
@@ -50,7 +58,12 @@ class TrainingTask:
         return []
 
     def summarise(
-        self, folder: Path, dataset: Dataset, metrics: dict[str, float], details: list[Any]
+        self,
+        model: Any,
+        work: WorkFolder,
+        dataset: Dataset,
+        metrics: dict[str, float],
+        details: list[Any],
     ) -> tuple[dict[str, Any], list[str]]:
         """Write the task's own files. Returns more entries for summary.json, and lines to print."""
         return {}, []

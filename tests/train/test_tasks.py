@@ -26,7 +26,7 @@ class Brightness(BaseMethod):
 class BrightnessTask(TrainingTask):
     model_class = Brightness
 
-    def summarise(self, folder, dataset, metrics, details):
+    def summarise(self, model, work, dataset, metrics, details):
         return {"images_seen": len(dataset.train)}, ["A line of its own"]
 
 

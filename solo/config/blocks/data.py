@@ -24,6 +24,7 @@ Dataset = Literal["custom", "sample", "cifar10", "cifar100", "stl10", "imagenet1
 LabelType = Literal["auto", "classes", "multilabel", "numbers", "none"]
 EmptyLabels = Literal["auto", "absent", "unknown"]
 DecimalMark = Literal["auto", "point", "comma"]
+BoxFormat = Literal["auto", "xyxy", "xywh", "cxcywh"]
 
 
 @dataclass(slots=True)
@@ -69,6 +70,11 @@ class Data(Block, Generic[A]):
     # [Which values or colours of the masks are which class](data.md#what-a-masks-values-mean), such
     # as `0=road,1=car,255=ignore`.
     mask_values: str | None = None
+    # [The annotations of boxes](boxes.md), where they are not found unaided: a file or a folder; or
+    # `none`.
+    boxes: str | None = None
+    # [What the four numbers of a box in a table are](boxes.md#tables), if its headers do not say.
+    box_format: BoxFormat = "auto"
     # The [split](data.md#splits) of `train_path` to train on, or `all`. The default is `train`.
     split: str | None = None
     # The split to validate on. The default is `val`.

@@ -38,6 +38,15 @@ class Augmented:
         each = self.each
         return np.stack([draws.draw(each[n], n, keys, sizes) for n in numbers or range(len(each))])
 
+    @property
+    def makes_targets(self) -> bool:
+        return type(self).targets is not Augmented.targets
+
+    def targets(self, shown: np.ndarray, rows: np.ndarray) -> dict[str, np.ndarray]:
+        """For a supervised task: entries of `batch.extras`, from the positions of the images and
+        the (V, B, columns) parameters of their views. It runs in the loader's workers."""
+        return {}
+
     def rand_augment(self, job: Job, rendered: list[np.ndarray]) -> None:
         for number, (view, pixels) in enumerate(zip(self.each, rendered, strict=True)):
             if view.rand_augment:

@@ -6,13 +6,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Any, get_args
 
-from solo.config.blocks.data import Data, DecimalMark, EmptyLabels, LabelType
+from solo.config.blocks.data import BoxFormat, Data, DecimalMark, EmptyLabels, LabelType
 from solo.errors import ConfigError
 
 __all__ = ["ReadOptions"]
 
 NO_COLUMN = "none"  # as `data.split_column` or `data.group_column`
-_CHOICES = {"label_type": LabelType, "empty_labels": EmptyLabels, "decimal_mark": DecimalMark}
+_CHOICES = {
+    "label_type": LabelType,
+    "empty_labels": EmptyLabels,
+    "decimal_mark": DecimalMark,
+    "box_format": BoxFormat,
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,8 @@ class ReadOptions:
     decimal_mark: DecimalMark = "auto"
     masks: str | None = None
     mask_values: str | None = None
+    boxes: str | None = None
+    box_format: BoxFormat = "auto"
     split: str | None = None
     val_split: str | None = None
     # Validation images may be stored in another way than the training images: their paths may
@@ -64,6 +71,12 @@ class ReadOptions:
     def with_label_type(self, label_type: Any) -> "ReadOptions":
         """Unless the user has stated one."""
         return replace(self, label_type=label_type) if self.label_type == "auto" else self
+
+    def for_targets(self, kind: str) -> "ReadOptions":
+        """For a task that needs this kind of targets, of which a collection may have several."""
+        if kind == "boxes":
+            return replace(self, masks=self.masks or NO_COLUMN)
+        return self if kind == "masks" else self.with_label_type(kind)
 
     def stated(self, names: Iterable[str]) -> list[str]:
         """Those of these options that the user has set."""

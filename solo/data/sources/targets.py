@@ -1,11 +1,11 @@
-"""Targets that are not one class for each image: numbers, several labels, and masks.
+"""Targets that are not one class for each image: numbers, several labels, masks and boxes.
 
 Pretraining ignores them, and evaluation uses them.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Protocol, Self
+from typing import ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from solo.data.decode.formats import Samples
 from solo.data.decode.masks import Mask, decode_mask
 from solo.errors import DataError
 
-__all__ = ["Masks", "MultiLabels", "Numbers", "Targets"]
+__all__ = ["Boxes", "ImageBoxes", "Masks", "MultiLabels", "Numbers", "Targets"]
 
 ABSENT = -1  # as a position: no row
 
@@ -132,4 +132,76 @@ class Masks:
         return cls(sources, np.concatenate(places), max(part.stated_values for part in parts))
 
 
-Targets = Numbers | MultiLabels | Masks
+class ImageBoxes(NamedTuple):
+    """The boxes of one image. Each lies inside it, and has an area."""
+
+    corners: np.ndarray  # (M, 4) float xmin, ymin, xmax and ymax, in the upright image's pixels
+    classes: np.ndarray  # (M,) positions in `names`
+    is_crowd: np.ndarray  # (M,) a region of many objects, where no answer is right or wrong
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """Any number of boxes for each image."""
+
+    kind: ClassVar = "boxes"
+    names: list[str]
+    spans: np.ndarray  # (N, 2) the first row of an image's boxes and their number; -1 if unknown
+    corners: np.ndarray  # (rows, 4) xmin, ymin, xmax and ymax
+    classes: np.ndarray  # (rows,)
+    is_crowd: np.ndarray  # (rows,)
+    is_relative: np.ndarray  # (rows,) whether the corners are fractions of the sides, not pixels
+
+    @property
+    def known(self) -> np.ndarray:
+        """Also true for an image that is known to show no object."""
+        return self.spans[:, 1] >= 0
+
+    @property
+    def counts(self) -> np.ndarray:
+        return np.maximum(self.spans[:, 1], 0)
+
+    def of(self, index: int, height: int, width: int) -> ImageBoxes:
+        """For an image of this size. A box that crosses the edge is cut there."""
+        first, count = self.spans[index].tolist()
+        rows = slice(first, first + count)
+        sides = np.array([width, height] * 2, np.float64)
+        corners = (self.corners[rows] * np.where(self.is_relative[rows, None], sides, 1)).clip(
+            0, sides
+        )
+        has_area = (corners[:, 2:] > corners[:, :2]).all(1)
+        return ImageBoxes(
+            corners[has_area], self.classes[rows][has_area], self.is_crowd[rows][has_area]
+        )
+
+    def rows(self) -> np.ndarray:
+        """Those of the images' boxes, image by image."""
+        starts = np.cumsum(self.counts) - self.counts
+        return np.repeat(self.spans[:, 0] - starts, self.counts) + np.arange(self.counts.sum())
+
+    def take(self, positions: np.ndarray) -> "Boxes":
+        return replace(self, spans=rows_at(self.spans, positions, ABSENT))
+
+    def with_names(self, names: list[str]) -> "Boxes":
+        """With the classes as positions in `names`, which must hold all of ours."""
+        numbers = np.array([names.index(name) for name in self.names], np.int64)
+        return replace(self, names=names, classes=numbers[self.classes])
+
+    def as_masks(self) -> Masks | None:
+        """From the polygons of the annotations, if they have any."""
+        return None
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        names = list(dict.fromkeys(name for part in parts for name in part.names))
+        each = [part.with_names(names) for part in parts]
+        starts = np.cumsum([0, *(len(part.corners) for part in parts)])
+        spans = [
+            part.spans + np.array([start, 0]) for part, start in zip(parts, starts, strict=False)
+        ]
+        columns = ("corners", "classes", "is_crowd", "is_relative")
+        joined = (np.concatenate([getattr(part, name) for part in each]) for name in columns)
+        return cls(names, np.concatenate(spans), *joined)
+
+
+Targets = Numbers | MultiLabels | Masks | Boxes

@@ -1,6 +1,5 @@
 """Linear evaluation and fine-tuning: a classifier on top of stored weights."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from solo.data.provenance import TrainedOn
 from solo.errors import ConfigError
 from solo.eval.intervals import balanced_interval
 from solo.methods import LinearModel
+from solo.runs.work_folder import WorkFolder
 from solo.serialization import write_csv
 from solo.tasks.classification.datamodule import ClassifierDataModule
 from solo.tasks.classification.precomputed import PrecomputedDataModule
@@ -48,7 +48,12 @@ class LinearEvaluation(TrainingTask):
         return model.tally.per_class
 
     def summarise(
-        self, folder: Path, dataset: Dataset, metrics: dict[str, float], details: list[Any]
+        self,
+        model: LinearModel,
+        work: WorkFolder,
+        dataset: Dataset,
+        metrics: dict[str, float],
+        details: list[Any],
     ) -> tuple[dict[str, Any], list[str]]:
         lines = []
         for name, accuracy in metrics.items():
@@ -64,7 +69,7 @@ class LinearEvaluation(TrainingTask):
         entries: dict[str, Any] = {"classes": list(dataset.train.classes)}
         if not classes:
             return entries, lines
-        write_csv(folder / "per_class.csv", [("class", "images", "acc1"), *classes])
+        write_csv(work.path / "per_class.csv", [("class", "images", "acc1"), *classes])
         hardest = sorted(classes, key=lambda row: row[2])[:_CLASSES_SHOWN]
         names = ", ".join(f"{printable(name)} {share:.1f}%" for name, _, share in hardest)
         lines.append(f"Hardest classes: {names}. All are in per_class.csv.")

@@ -98,6 +98,7 @@ def measure(
         if extras:
             first = np.arange(batch_size) % len(extras.rows)
             batch.extras = extras.batch(first, dtype_of(run), torch.clone)
+        batch.extras |= run.task.blank_targets(model, batch_size)
         with LiveBytes() as passes:
             with _autocast(run):
                 loss = model.training_step(batch)

@@ -15,6 +15,7 @@ from solo import distributed, rng
 from solo.backbones.families.base import probing
 from solo.batch import NO_LABEL, Batch
 from solo.config.auto import limited
+from solo.config.schema import ResolvedView
 from solo.data.augment.views import Augmented, Centred, Whole
 from solo.data.dataset import Dataset
 from solo.data.loader import Batches, Pipeline, worker_count
@@ -135,7 +136,7 @@ class DataModule(LightningDataModule):
     def shuffled(self, order: TrainOrder) -> Batches:
         stages = self.run.model.view_stages
         for stage, steps in steps_by_stage(stages, order.steps, self.run.length.total_steps):
-            view_set = Augmented(stage.views, self.run.cfg.seed)
+            view_set = self.augmented(stage.views)
             jobs = replace(order, steps=steps)
             batches = self.pipeline.training(self.dataset.train, view_set, jobs)
             with contextlib.closing(batches):
@@ -143,6 +144,9 @@ class DataModule(LightningDataModule):
                     if self.cache:
                         batch.cached = self.cache.lookup(job, self.pipeline.send)
                     yield batch
+
+    def augmented(self, views: list[ResolvedView]) -> Augmented:
+        return Augmented(views, self.run.cfg.seed)
 
     def in_order(self, source: Source) -> Batches:
         """This rank's share of the labelled images, for a validation."""

@@ -111,7 +111,7 @@ class RunValidation(ValidationMetrics):
     def _keep(self, model: Any, metrics: Row) -> None:
         """Refuse metrics that rest on too few images, and note how each image fared."""
         has_classifier = model.cfg.data.num_classes and not model.cfg.backbone.mixes_weights
-        if has_classifier and "val_loss" not in metrics:
+        if has_classifier and all(name.startswith("val_knn_") for name in metrics):
             raise self._nothing_readable("validation")
         if model.cfg.knn_eval.enabled and "val_knn_acc1" not in metrics:
             raise self._nothing_readable("labelled")
