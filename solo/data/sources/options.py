@@ -36,7 +36,7 @@ class ReadOptions:
     decimal_mark: DecimalMark = "auto"
     masks: str | None = None
     mask_values: str | None = None
-    boxes: str | None = None
+    boxes: str | list[str] | None = None
     box_format: BoxFormat = "auto"
     split: str | None = None
     val_split: str | None = None
@@ -46,6 +46,9 @@ class ReadOptions:
     # Set by the reader of a table with semicolons, as saved in countries that write 1.234 for 1234.
     semicolons: bool = False
     extra_columns: tuple[str, ...] = ()  # only training reads them, so this is no flag
+    # For what annotations are sought: `boxes`, `masks` (their polygons), or `auto` for boxes where
+    # there are no other targets. Commands that cannot use them leave it empty, and read none.
+    sought: str = ""
 
     def __post_init__(self) -> None:
         for name, kind in _CHOICES.items():
@@ -73,10 +76,29 @@ class ReadOptions:
         return replace(self, label_type=label_type) if self.label_type == "auto" else self
 
     def for_targets(self, kind: str) -> "ReadOptions":
-        """For a task that needs this kind of targets, of which a collection may have several."""
-        if kind == "boxes":
-            return replace(self, masks=self.masks or NO_COLUMN)
-        return self if kind == "masks" else self.with_label_type(kind)
+        """For a task that needs this kind of targets, of which a collection may have several.
+
+        `auto` is for a task that takes any kind.
+        """
+        if kind in ("boxes", "masks", "auto"):
+            return replace(self, sought=kind)
+        return replace(self.with_label_type(kind), sought="")
+
+    @property
+    def box_paths(self) -> list[str]:
+        """What `boxes` names."""
+        return [os.fspath(p) for p in _as_list(self.boxes) if os.fspath(p).lower() != NO_COLUMN]
+
+    @property
+    def needs_boxes(self) -> bool:
+        """Whether boxes go before any masks."""
+        return bool(self.box_paths) or self.sought == "boxes"
+
+    @property
+    def reads_boxes(self) -> bool:
+        """Whether boxes are read where there are any."""
+        is_open = not (self.boxes or self.label_type != "auto")
+        return bool(self.box_paths) or (is_open and self.sought in ("boxes", "auto"))
 
     def stated(self, names: Iterable[str]) -> list[str]:
         """Those of these options that the user has set."""
@@ -104,7 +126,9 @@ class ReadOptions:
 
 
 NAMES = tuple(
-    f.name for f in fields(ReadOptions) if f.type is not bool and f.name != "extra_columns"
+    f.name
+    for f in fields(ReadOptions)
+    if f.type is not bool and f.name not in ("extra_columns", "sought")
 )
 DEFAULTS = ReadOptions()
 
