@@ -26,6 +26,12 @@ class Metric:
     def scale(self) -> int:
         return 100 if self.is_percentage else 1
 
+    def step(self, jackknife: Jackknife, labels: np.ndarray | None = None) -> float:
+        """How far one image, or one group, can move it. See `Estimate`."""
+        if self == BALANCED_ACCURACY and labels is not None:
+            return jackknife.balanced_step(labels)
+        return 1 / jackknife.group_count if self.is_rate else 0.0
+
     def text(self, value: float, sign: str = "") -> str:
         """`value` is in the reported unit. `sign` is "+" to show a gain as such."""
         if self.is_percentage:
@@ -41,6 +47,8 @@ R2 = Metric("r2", "R²", is_rate=False, lowest=-math.inf)
 MAE = Metric("MAE", "MAE", is_rate=False, higher_is_better=False, highest=math.inf)
 MIOU = Metric("mIoU", "mIoU", is_percentage=True, is_rate=False)
 PIXEL_ACCURACY = Metric("pixel_accuracy", "pixel accuracy", is_percentage=True, is_rate=False)
+BOX_MAP = Metric("mAP", "mAP", is_percentage=True, is_rate=False)
+BOX_MAP50 = Metric("mAP50", "mAP50", is_percentage=True, is_rate=False)
 RECALL_AT = {k: Metric(f"recall@{k}", f"recall@{k}") for k in (1, 5, 10)}
 
 _SIDES: tuple[Literal["left", "right"], ...] = ("left", "left", "right")
@@ -52,7 +60,7 @@ def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
     return numerator / np.where(denominator > 0, denominator, np.nan)
 
 
-def _mean_of_known(values: np.ndarray) -> np.ndarray:
+def mean_of_known(values: np.ndarray) -> np.ndarray:
     return ratio(np.nansum(values, axis=1), np.isfinite(values).sum(1))
 
 
@@ -65,7 +73,7 @@ def of_classes(jackknife: Jackknife, labels: np.ndarray, predicted: np.ndarray) 
     size = int(labels.max()) + 1
     right = jackknife.histogram(hits, labels[hits], size)
     recalls = ratio(right, jackknife.histogram(slice(None), labels, size))
-    return {ACCURACY: mean(jackknife, hits), BALANCED_ACCURACY: _mean_of_known(recalls)}
+    return {ACCURACY: mean(jackknife, hits), BALANCED_ACCURACY: mean_of_known(recalls)}
 
 
 def of_labels(jackknife: Jackknife, truth: np.ndarray, scores: np.ndarray) -> Scores:
@@ -88,22 +96,22 @@ def of_labels(jackknife: Jackknife, truth: np.ndarray, scores: np.ndarray) -> Sc
         wrong_pairs = (positives * (false + above.cumsum(1))).sum(1) / 2
         areas.append(1 - ratio(wrong_pairs, true[:, -1] * false[:, -1]))
     return {
-        MAP: _mean_of_known(np.stack(precisions, 1)),
-        AUROC: _mean_of_known(np.stack(areas, 1)),
+        MAP: mean_of_known(np.stack(precisions, 1)),
+        AUROC: mean_of_known(np.stack(areas, 1)),
     }
 
 
 def of_numbers(jackknife: Jackknife, truth: np.ndarray, predicted: np.ndarray) -> Scores:
     """Means over the columns of (N, K) numbers. `truth` is NaN where unknown."""
     counts = jackknife.sums(np.isfinite(truth).astype(float))
-    errors = np.nan_to_num(predicted - truth)
+    errors = np.where(np.isfinite(truth), predicted - truth, 0)
     centred = np.nan_to_num(truth - np.nanmean(truth, axis=0))
     squares = jackknife.sums(centred**2)
     variation = squares - ratio(jackknife.sums(centred) ** 2, counts)
     variation[variation < 1e-12 * squares[0]] = 0  # what rounding leaves of a constant
     return {
-        R2: _mean_of_known(1 - ratio(jackknife.sums(errors**2), variation)),
-        MAE: _mean_of_known(ratio(jackknife.sums(np.abs(errors)), counts)),
+        R2: mean_of_known(1 - ratio(jackknife.sums(errors**2), variation)),
+        MAE: mean_of_known(ratio(jackknife.sums(np.abs(errors)), counts)),
     }
 
 
@@ -113,6 +121,6 @@ def of_masks(jackknife: Jackknife, intersections: np.ndarray, unions: np.ndarray
     either = jackknife.sums(unions)
     pixels = (right + either).sum(1) / 2  # a wrong pixel is in two unions
     return {
-        MIOU: _mean_of_known(ratio(right, either)),
+        MIOU: mean_of_known(ratio(right, either)),
         PIXEL_ACCURACY: ratio(right.sum(1), pixels),
     }
