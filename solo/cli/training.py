@@ -7,7 +7,7 @@ from typing import Any
 from solo import api, terminal
 from solo.cli.next_steps import next_steps
 from solo.config.overrides import multirun_points
-from solo.config.schema import LINEAR, Config
+from solo.config.schema import FINETUNE, LINEAR, Config
 from solo.config.tasks import PRETRAIN, TASKS
 from solo.errors import ConfigError
 from solo.terminal import say
@@ -80,7 +80,7 @@ def _train_one(cfg: Config, args: argparse.Namespace) -> None:
         say(dry_run(cfg), end="")
         return
     folder = launch(cfg)
-    if args.task == PRETRAIN and _is_first_process():
+    if args.task in (PRETRAIN, FINETUNE) and _is_first_process():
         say(next_steps(cfg, folder))
 
 

@@ -124,7 +124,7 @@ def open_sources(
         if own is not None and (getattr(data, key) or data.dataset != "custom"):
             raise ConfigError(f"A Dataset was given, so leave out data.{key} and data.dataset.")
     options = ReadOptions.of(data)
-    if kind and kind != AUTO:
+    if kind:
         options = options.for_targets(kind)
     if options.extra_columns and (data.dataset == "sample" or builtin.is_download(data)):
         raise ConfigError(

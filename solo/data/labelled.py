@@ -33,7 +33,8 @@ def kind_of(source: Source, key: str) -> str:
     if not source.labelled:
         raise DataError(
             f"{key} has no labels. Give a folder with a folder for each class, a folder with "
-            "images/ and masks/, or a table with a column of labels (--label-column)."
+            "images/ and masks/, a table with a column of labels (--label-column), or annotations "
+            "of boxes (--boxes)."
         )
     return "classes"
 

@@ -54,8 +54,7 @@ def fit_to_targets(cfg: Config, stats: DatasetStats, start: Shape, patch: int | 
     elif cfg.task == "detection":
         if view.crop_size == AUTO:
             view.crop_size = _detector_input(targets, patch)
-        if options.max_boxes == AUTO:
-            options.max_boxes = max(_USUAL_BOXES, 2 * targets.most_boxes)
+        options.max_boxes = max_boxes(cfg, targets)
         _warn_of_small_boxes(targets, as_shape(view.crop_size))
     if cfg.task in ("segmentation", "detection") and cfg.data.fit == AUTO:
         cfg.data.fit = "whole"
@@ -65,6 +64,11 @@ def fit_to_targets(cfg: Config, stats: DatasetStats, start: Shape, patch: int | 
         _fit_batch_size(cfg, stats.num_images)
     _fit_length(cfg, max(stats.num_images, 1), targets)
     return cfg
+
+
+def max_boxes(cfg: Config, targets: TargetStats) -> int:
+    asked = cfg.method_kwargs.max_boxes
+    return max(_USUAL_BOXES, 2 * targets.most_boxes) if asked == AUTO else int(asked)
 
 
 def _tile(image: Shape, start: Shape, patch: int | None) -> int:

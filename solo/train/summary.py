@@ -123,7 +123,10 @@ def write_report(
         own = name if names_a_function(name) else run.objects.backbone
         folder = work.path
         path = folder / run_files.REPORT
-        verdict, galleries = write_run_report(folder, path, dataset.train, run.layout.device, own)
+        device = run.layout.device
+        verdict, galleries = write_run_report(
+            folder, path, dataset.train, device, own, val=dataset.val
+        )
         summary = run_files.read_summary(folder)
         if summary.get("verdict", verdict.text) != verdict.text:
             _write_summary(folder, summary, verdict)

@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from solo import rng
-from solo.config.auto import PUBLISHED, TargetStats
+from solo.config.auto import PUBLISHED, DatasetStats, TargetStats
 from solo.config.fields import AUTO
 from solo.config.schema import Config
 from solo.data import labelled, prefetch
@@ -32,6 +32,7 @@ from solo.data.sources.base import Source
 from solo.data.sources.targets import Boxes, MultiLabels, Numbers
 from solo.data.statistics import measure_images
 from solo.errors import ConfigError, DataError
+from solo.plan.finetuning import max_boxes
 
 _TRAIN = "data.train_path"
 _IMAGES_MEASURED = 256  # for their sizes, and those of their boxes
@@ -67,6 +68,7 @@ def open_labelled(cfg: Config, given: Given) -> Dataset:
         num_images=len(train),
         targets=_measured(task, names, train, decoder),
     )
+    _warn_of_many_boxes(cfg, stats, sides, guard)
     return Dataset(train, val, stats, guard=guard, target_digests=_digests(train))
 
 
@@ -124,6 +126,19 @@ def _check_classes(task: str, names: list[str], sides: dict[str, Source], guard:
             lack = "only one value of" if task == "regression" else "no example of"
             effect = "it cannot be learned" if key == _TRAIN else "the scores say little of it"
             guard.warn(f"{key} has {lack} {lacking}, so {effect}.")
+
+
+def _warn_of_many_boxes(
+    cfg: Config, stats: DatasetStats, sides: dict[str, Source], guard: Guard
+) -> None:
+    for key, source in sides.items():
+        if isinstance(source.targets, Boxes) and stats.targets:
+            most, limit = int(source.targets.counts.max()), max_boxes(cfg, stats.targets)
+            if most > limit:
+                guard.warn(
+                    f"An image of {key} has {most} boxes, and at most {limit} are predicted. Raise "
+                    "method_kwargs.max_boxes."
+                )
 
 
 def _presence(source: Source, count: int) -> np.ndarray:

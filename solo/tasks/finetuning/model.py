@@ -49,7 +49,7 @@ class FineTuner(BaseMethod):
         # For classes and masks: weigh the loss so that rare classes count too.
         balance_classes: bool = True
         # For masks and boxes: the width of the feature pyramid, which is a multiple of 32.
-        channels: Annotated[int, Range(GROUPS, 2048)] | Auto = AUTO
+        channels: Annotated[int, Range(2 * GROUPS, 2048)] | Auto = AUTO
         # For masks: the factor by which an image is resized before it is cut into tiles.
         scale: Annotated[float, Range(0, 64, open_low=True)] | Auto = AUTO
         # For boxes: the most that one image gets.

@@ -97,11 +97,11 @@ class Segmentation(Dense):
         coarse, feats = self.run(model, batch.views[0])
         logits = F.interpolate(widened(coarse), self.shape, mode="bilinear")
         losses = F.cross_entropy(
-            logits,
-            batch.extras[_MASKS].long(),
+            logits.movedim(1, -1).flatten(0, 2),  # on maps, a GPU has no deterministic form
+            batch.extras[_MASKS].long().flatten(),
             batch.extras[_WEIGHTS].to(logits.dtype),
             ignore_index=self.outputs,
-            reduction="none",  # the others have no deterministic form on a GPU
+            reduction="none",
             label_smoothing=self.cfg.label_smoothing,
         )
         return Output(self.share_of_mean(losses.sum(), batch), [feats])

@@ -1,0 +1,361 @@
+"""`solo finetune`: its views and targets, its defaults, its guarantees and its refusals."""
+
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch import Callback
+from PIL import Image
+
+import solo
+from solo import checkpoints, storage
+from solo.api import config_for
+from solo.cli import main
+from solo.config.auto import DatasetStats, TargetStats
+from solo.data.augment import draws
+from solo.data.augment.supervised import Supervised
+from solo.data.order import Job
+from solo.errors import ConfigError, DataError, Interrupted
+from solo.nn.detector import Locations
+from solo.plan.finetuning import fit_to_targets
+from solo.tasks.finetuning.model import FineTuner
+from tests.shapes import TASKS, learning, tiny_finetuning, write_shapes
+from tests.support import assert_same_run, checkpoint, on_ranks, saved_backbone
+
+DENSE = ["segmentation", "detection"]
+NARROW = {"method_kwargs": {"channels": 64}}
+ALL_TURNS = {
+    "crop_size": 32,
+    "rrc": {"crop_min_scale": 0.5},
+    **{name: {"prob": 0.5} for name in ("horizontal_flip", "vertical_flip", "rotate90")},
+}
+
+
+@pytest.fixture(scope="module")
+def shapes(tmp_path_factory):
+    root = tmp_path_factory.mktemp("shapes")
+    return {task: write_shapes(root / task, task) for task in TASKS}
+
+
+def config(shapes, task, backbone="cnn", **changes):
+    return tiny_finetuning(shapes[task], backbone, **(NARROW if task in DENSE else {}) | changes)
+
+
+def summary(run):
+    return json.loads(Path(run, "summary.json").read_text())
+
+
+class Keep(Callback):
+    def __init__(self):
+        self.batches = []
+
+    def on_train_batch_start(self, trainer, model, batch, _):
+        mean, std = (torch.tensor(v).view(3, 1, 1) for v in (model.spec.mean, model.spec.std))
+        red, green, _ = (batch.views[0] * std + mean).unbind(1)
+        seen = (red - green > 0.35) + 2 * (green - red > 0.3)  # the class that each pixel shows
+        self.batches.append((seen, batch.extras))
+
+
+def seen_and_targets(shapes, task, executor):
+    keep = Keep()
+    changes = {"augmentations": [ALL_TURNS], "data": {"executor": executor}, "max_steps": 6}
+    solo.finetune(config(shapes, task, check_val_every_n_epoch=0, **changes), callbacks=keep)
+    return keep.batches
+
+
+@pytest.mark.parametrize("executor", ["workers", "device"])
+def test_a_mask_moves_with_its_image(shapes, executor):
+    for seen, extras in seen_and_targets(shapes, "segmentation", executor):
+        masks = extras["solo/masks"]
+        assert extras["solo/count"] == (masks < 3).sum()
+        objects = ((masks > 0) | (seen > 0)) & (masks < 3)
+        assert (masks == seen)[objects].double().mean() > 0.95  # a pixel's shift gives 0.87
+
+
+@pytest.mark.parametrize("executor", ["workers", "device"])
+def test_a_box_moves_with_its_image(shapes, executor):
+    centres, strides, _ = Locations.of((32, 32))
+    overlaps = []
+    for seen, extras in seen_and_targets(shapes, "detection", executor):
+        names = [2, 1]  # disc and square
+        for image, place in (extras["solo/labels"] >= 0).nonzero():
+            sides = extras["solo/distances"][image, place] * strides[place]
+            box = torch.cat([centres[place] - sides[:2], centres[place] + sides[2:]])
+            left, top, right, bottom = box.round().int().tolist()
+            shown = seen[image] == names[extras["solo/labels"][image, place]]
+            inside = shown[top:bottom, left:right]
+            overlaps.append((inside.any(0).double().mean() * inside.any(1).double().mean()).item())
+    assert len(overlaps) > 50
+    assert np.mean(overlaps) > 0.95
+
+
+def test_crops_lie_in_the_image_and_find_rare_classes():
+    view = solo.load_config({"augmentations": [{"crop_size": 64, "num_crops": 2}]}).augmentations[0]
+    view.num_crops, view.rrc.crop_min_scale = 1, 0.6
+    sizes = np.random.default_rng(0).integers(1, 3000, (3000, 2))
+    points = sizes * 9 // 10
+    job = Job(0, np.arange(len(sizes)))
+    rows = Supervised([view], 0, 1.0, lambda index: points[index][None]).rows(job, sizes)[0]
+    corner, extent = rows[:, : draws.HEIGHT], rows[:, draws.HEIGHT : draws.WIDTH + 1]
+    assert (corner >= 0).all() and (extent >= 1).all() and (corner + extent <= sizes).all()
+    large = sizes.min(1) > 1000
+    holds = ((corner <= points) & (points < corner + extent)).all(1)
+    assert 0.29 < holds[large].mean() < 0.38
+    assert 0.57 < extent[large].prod(1).min() / 64**2 < 0.63
+
+
+def resolved(task, names=("a", "b"), shape=(480, 640), size=None, images=205, overrides=()):
+    stats = DatasetStats(480, [0.5] * 3, [0.2] * 3, 2, images)
+    stats = DatasetStats(
+        **vars(stats) | {"targets": TargetStats(task, list(names), shape, size, 70)}
+    )
+    cfg = config_for("finetune", None, ["backbone.weights=MODEL", *overrides])
+    return fit_to_targets(cfg, stats, (224, 224), None)
+
+
+def test_the_defaults_follow_from_the_targets():
+    cells = resolved("detection", size=40)
+    assert (cells.augmentations[0].crop_size, cells.method_kwargs.max_boxes) == ((256, 320), 140)
+    assert (cells.optimizer.global_batch_size, cells.max_epochs) == (8, 20)
+    assert resolved("detection", size=12).augmentations[0].crop_size == (480, 640)
+    assert resolved("detection", shape=(3000, 4000), size=30).augmentations[0].crop_size == (
+        896,
+        1184,
+    )
+    assert resolved("segmentation", size=3).method_kwargs.scale == 1
+    assert resolved("segmentation", shape=(2240, 3000), size=600).method_kwargs.scale == 0.1
+    assert resolved("segmentation", shape=(112, 112), size=3).method_kwargs.scale == 2
+    sizes = [resolved("classes", images=n).optimizer.global_batch_size for n in (5, 3000, 10**6)]
+    assert sizes == [4, 16, 64]
+    stated = resolved("classes", images=10**6, overrides=["optimizer.global_batch_size=8"])
+    assert stated.optimizer.global_batch_size == 8
+
+
+def test_no_default_view_changes_the_answer():
+    def flips(*names, **more):
+        return resolved("classes", names, **more).augmentations[0].horizontal_flip.prob
+
+    assert [flips("left_lung", "heart"), flips("TurnRight", "stop"), flips("a", "LEFT")] == [0] * 3
+    assert flips("bright", "cleft", "upright") == 0.5
+    assert flips("left", "right", overrides=["augmentations.0.horizontal_flip.prob=0.5"]) == 0.5
+    [view] = resolved("regression").augmentations
+    assert (view.horizontal_flip.prob, view.color_jitter.prob, view.rrc.crop_min_scale) == (0, 0, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("task", "metric", "least"),
+    [
+        pytest.param("classes", "val_balanced_acc", 70, marks=pytest.mark.matrix),
+        pytest.param("multilabel", "val_map", 90, marks=pytest.mark.matrix),
+        ("regression", "val_r2", 0.5),
+        ("segmentation", "val_miou", 80),
+        ("detection", "val_map50", 80),
+    ],
+)
+def test_it_learns_and_evaluate_agrees(shapes, task, metric, least):
+    changes = (
+        NARROW
+        if task in DENSE
+        else {"augmentations": [{"crop_size": 32, "rrc": {"enabled": False}}]}
+    )
+    run = solo.finetune(learning(shapes[task], **changes))
+    found = summary(run)
+    assert found["task"] == task
+    assert found[metric] > least
+    evaluation = solo.evaluate(run, val=shapes[task] / "val")
+    scores = [interval.value for interval in evaluation.results[0].scores.values()]
+    scale = 100 if task == "multilabel" else 1
+    assert any(scale * score == pytest.approx(found[metric], abs=1e-3) for score in scores)
+
+
+def finetune_all(configs):
+    return {name: solo.finetune(config) for name, config in configs.items()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "cases",
+    [
+        pytest.param([("segmentation", "cnn", "fsdp"), ("detection", "cnn", "ddp")], id="some"),
+        pytest.param(
+            [
+                *((task, "vit", "ddp") for task in TASKS),
+                *((task, "cnn", "fsdp") for task in ("regression", "detection")),
+                ("segmentation", "cnn", "ddp"),
+            ],
+            id="others",
+            marks=pytest.mark.matrix,
+        ),
+    ],
+)
+def test_two_ranks_give_the_result_of_one(shapes, cases):
+    """The ranks get different numbers of objects, labelled pixels and validation images."""
+    configs = {case: config(shapes, *case[:2], run_dir="-".join(case)) for case in cases}
+    spread = {
+        c: cfg | {"run_dir": f"two/{cfg['run_dir']}", "strategy": c[2]}
+        for c, cfg in configs.items()
+    }
+    alone, shared = finetune_all(configs), on_ranks(2, finetune_all, spread)
+    for case in cases:
+        assert_same_run(alone[case], shared[case], 1e-7)
+        heads = [
+            checkpoints.read_tensors(run[case] / "head.safetensors") for run in (alone, shared)
+        ]
+        torch.testing.assert_close(*heads)
+
+
+@pytest.mark.parametrize("task", DENSE)
+def test_accumulation_counts_over_the_whole_step(shapes, task):
+    whole = config(shapes, task, "vit", max_steps=2, check_val_every_n_epoch=0)
+    runs = [
+        solo.finetune(whole | {"accumulate_grad_batches": n, "run_dir": f"r{n}"}) for n in (1, 4)
+    ]
+    torch.testing.assert_close(*(checkpoint(run)["state_dict"] for run in runs), atol=1e-8, rtol=0)
+
+
+class StopAt(Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_end(self, trainer, model, *_):
+        if model.step == self.step:
+            signal.raise_signal(signal.SIGTERM)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["regression", *DENSE])
+def test_it_resumes_exactly(shapes, task):
+    cfg = config(shapes, task, run_dir="stopped")
+    with pytest.raises(Interrupted):
+        solo.finetune(cfg, callbacks=StopAt(2))
+    assert not Path("stopped/predictor.json").exists()
+    resumed, whole = solo.finetune(cfg), solo.finetune(cfg | {"run_dir": "whole"})
+    assert_same_run(resumed, whole, 0)
+    for name in ("predictor.json", "head.safetensors", "per_class.csv"):
+        assert (resumed / name).read_bytes() == (whole / name).read_bytes()
+    model = FineTuner.load_from_checkpoint(resumed / "last.ckpt")
+    assert (model.step, model.cfg.task) == (4, task)
+
+
+@pytest.mark.slow
+def test_workers_make_the_same_targets(shapes):
+    cfg = config(shapes, "detection", max_steps=2)
+    runs = [solo.finetune(cfg, [f"data.num_workers={n}", f"run_dir=r{n}"]) for n in (0, 2)]
+    assert_same_run(*runs, 0)
+
+
+@pytest.mark.parametrize("task", ["regression", *DENSE])
+def test_a_run_is_not_taken_for_one_on_corrected_targets(shapes, task):
+    root = Path(shutil.copytree(shapes[task], "images")).absolute()
+    cfg = tiny_finetuning(root, run_dir="run", max_steps=1, check_val_every_n_epoch=0)
+    solo.finetune(cfg)
+    if task == "segmentation":
+        with Image.open(path := root / "train/masks/0003.png") as mask:
+            mask.putpixel((30, 30), (mask.getpixel((30, 30)) + 1) % 3)
+            mask.save(path)
+    elif task == "detection":
+        path = root / "train/Annotations/0003.xml"
+        path.write_text(path.read_text().replace("</xmax>", ".5</xmax>"))
+    else:
+        path = root / "train/metadata.csv"
+        path.write_text(path.read_text().replace(".5", ".25", 1))
+    with pytest.raises(ConfigError, match="has changed since"):
+        solo.finetune(cfg)
+
+
+@pytest.mark.parametrize("task", ["multilabel", *DENSE])
+def test_an_unreadable_image_takes_its_targets_with_it(shapes, task):
+    root = Path(shutil.copytree(shapes[task], "images")).absolute()
+    for name in ("train/images/0003.png", "val/images/1002.png"):
+        (root / name).write_bytes((root / name).read_bytes()[:200])
+    found = summary(solo.finetune(tiny_finetuning(root, max_steps=3, data={"max_skipped": 0.2})))
+    assert (found["skipped_images"], found["val_images"], found["skipped_val_images"]) == (2, 6, 1)
+
+
+def test_classes_beside_masks_spread_the_held_out_images_or_are_the_task(shapes):
+    for number, image in enumerate(sorted((shapes["segmentation"] / "train/images").iterdir())):
+        folder = Path("parts", "ab"[number % 2])
+        for kind in ("images", "masks"):
+            (folder / kind).mkdir(parents=True, exist_ok=True)
+            shutil.copy(image.parents[1] / kind / image.name, folder / kind)
+    data = {"train_path": "parts", "val_path": None, "val_fraction": 0.25}
+    cfg = tiny_finetuning(Path(), data=data, max_steps=1)
+    for task, names in (("auto", ["0", "1", "2"]), ("classes", ["a", "b"])):
+        found = summary(solo.finetune(cfg | {"task": task}))
+        assert (found["classes"], found["train_images"], found["val_images"]) == (names, 18, 6)
+
+
+@pytest.mark.parametrize(
+    ("task", "overrides", "message"),
+    [
+        ("classes", ["task=detection"], "needs boxes, but data.train_path has classes"),
+        ("classes", ["data.val_path=null"], "data.val_fraction=0.2"),
+        ("classes", ["method_kwargs.scale=2"], "is for segmentation, and the task is classes"),
+        ("classes", ["finetune=false"], "is for `solo linear`"),
+        ("classes", ["scheduler.name=reduce"], "steer training"),
+        ("classes", ["mixup=1"], "mixup is for `solo linear`"),
+        ("regression", ["label_smoothing=0.1"], "the task is regression"),
+        ("segmentation", ["augmentations.0.rand_augment=rand-m9"], "in line with the pixels"),
+        ("segmentation", ["method_kwargs.channels=80"], "multiple of 32"),
+        ("segmentation", ["data.mask_values=1-255=ignore"], "two classes or more"),
+        ("detection", ["data.fit=center"], "in line with the pixels"),
+        ("detection", ["augmentations.0.num_crops=2"], "takes 1 views"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_a_folder_is_made(shapes, task, overrides, message):
+    with pytest.raises((ConfigError, DataError), match=message):
+        solo.finetune(tiny_finetuning(shapes[task], run_dir="run"), overrides)
+    assert not Path("run").exists()
+
+
+def test_the_command_needs_only_weights_and_images(shapes, capsys):
+    images = f"data.train_path={shapes['detection']}"
+    assert main(["finetune", images]) == 2
+    assert "backbone.weights is not set" in capsys.readouterr().err
+    saved_backbone("MODEL", "vit_tiny", 32, patch_size=16, embed_dim=12, depth=1)
+    words = ["finetune", "backbone.weights=MODEL", images, "augmentations.0.crop_size=32"]
+    assert main([*words, "--dry-run"]) == 0
+    assert "task: detection" in capsys.readouterr().out
+    assert main([*words, "max_steps=1", "run_dir=run"]) == 0
+    assert {"val_map", "val_map50", "verdict"} <= summary("run").keys()
+    assert Path("run/report.html").exists()
+    assert main(["finetune", "--config", "run/config.yaml"]) == 0
+    assert "already finished" in capsys.readouterr().out
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("task", ["classes", *DENSE])
+def test_it_is_estimated(shapes, task):
+    estimate = solo.estimate(config(shapes, task), task="finetune")
+    assert estimate.step_seconds > 0 and estimate.host_bytes > 0
+
+
+@pytest.mark.slow
+def test_images_and_the_run_may_be_in_a_bucket(shapes, bucket):
+    bucket.put_folder(shapes["segmentation"], "shapes")
+    paths = {f"{side}_path": f"{bucket}/shapes/{side}" for side in ("train", "val")}
+    cfg = config(shapes, "segmentation", max_steps=2)
+    solo.finetune(cfg, [f"run_dir={bucket}/run", *(f"data.{k}={v}" for k, v in paths.items())])
+    local = solo.finetune(cfg)
+    stored = storage.local_file(f"{bucket}/run/head.safetensors").read_bytes()
+    assert stored == (local / "head.safetensors").read_bytes()
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["multilabel", *DENSE])
+def test_on_a_gpu(shapes, task):
+    """On the pretend one, this also fails if a training step waits for the device."""
+    gpu = {"accelerator": "gpu", "devices": 1, "compile": False, "deterministic": True}
+    cfg = config(shapes, task, log_every_n_steps=4, check_val_every_n_epoch=2)
+    try:
+        runs = [solo.finetune(cfg | {"run_dir": "gpu"} | gpu), solo.finetune(cfg)]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    weights = [checkpoint(run)["state_dict"] for run in runs]
+    torch.testing.assert_close(*weights, atol=0.02, rtol=0.02)  # the executors round differently
