@@ -24,6 +24,7 @@ EXCEPTIONS = {
     "data/sources/builtin.py:sample": "the package's own images",
     "exports/formats.py:to_detectron2": "a file in a `draft_folder`",
     "inference/embed.py:_write": "a file in a `draft_folder`",
+    "inference/pixel_probabilities.py": "a file in a `draft_folder`",
     "exports/image_check.py": "private temporary files",
     "data/preprocess.py": "a user's image, in an export that runs without solo",
     "data/sources/tar_index.py": "a `local_file`, in a process that runs without solo",

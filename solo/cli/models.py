@@ -1,6 +1,7 @@
 """The commands that take a MODEL: `knn`, `embed`, `search` and `export`."""
 
 import argparse
+import functools
 import json
 import re
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from solo.terminal import printable, say
 _MODEL = ("network", "backbone", "method")
 _RUNNING = ("device", "batch_size", "workers", "size", "precision", "layer")
 _INPUT = ("fit", "tile_size", "value_range", "nodata", "resizer")
+_ANSWERS = ("min_confidence", "scale", "probabilities")
 _FIT = "how much of an image it sees; default: the model's own, or else whole"
 _FORMATS = ("timm", "transformers", "onnx", "torchvision", "detectron2", "state_dict")
 
@@ -57,11 +59,25 @@ def model_command(
     if name not in ("export", "predict"):  # a predictor knows its layer
         explanation = "the block whose features to take, from 0; negative from the end (-1)"
         group.add_argument("--layer", type=int, metavar="N", help=explanation)
+    else:
+        _add_answers(parser.add_argument_group("a predictor's answers"), name)
     if name != "export":
         _add_running(group)
         add_read_options(parser)
     parser.set_defaults(run=run)
     return parser
+
+
+def _add_answers(group: Any, command: str) -> None:
+    """Only those that are given reach `model_options`."""
+    add = functools.partial(group.add_argument, default=argparse.SUPPRESS)
+    explanation = "of a box; 0 gives all that mAP counts (the threshold that the run chose)"
+    add("--min-confidence", type=float, metavar="P", help=explanation)
+    explanation = "for masks: resize an image by this before it is cut into tiles (as in training)"
+    add("--scale", type=float, metavar="FACTOR", help=explanation)
+    if command == "predict":
+        explanation = "for masks: also write each pixel's probability of each class, as STEM.npy"
+        add("--probabilities", action="store_true", help=explanation)
 
 
 def _add_running(group: Any) -> None:
@@ -104,7 +120,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--k", type=int, default=10, help="how many to list (10)")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
-    parser = model_command(commands, "export", _export, "hand the backbone to other tools")
+    parser = model_command(commands, "export", _export, "hand a model to other tools")
     parser.add_argument("--format", choices=_FORMATS, default="timm", help="(timm)")
     explanation = "for onnx: the graph takes an image of any size, and resizes and normalises it"
     parser.add_argument("--preprocess", action="store_true", help=explanation)
@@ -115,7 +131,8 @@ def add_commands(commands: Any) -> None:
 
 def model_options(args: argparse.Namespace) -> dict[str, Any]:
     run_imports(args.imports)
-    given = {name: getattr(args, name) for name in (*_MODEL, *_RUNNING, *_INPUT) if name in args}
+    names = (*_MODEL, *_RUNNING, *_INPUT, *_ANSWERS)
+    given = {name: getattr(args, name) for name in names if name in args}
     return given | read_options(args)
 
 

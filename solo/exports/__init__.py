@@ -9,14 +9,17 @@ from torch import nn
 from solo import outputs, storage
 from solo.backbones.spec import BackboneSpec, Hints, Network, is_own
 from solo.backbones.store import Model, network_of, read_model
+from solo.config.schema import FINETUNE, LINEAR
 from solo.data.provenance import trained_on
 from solo.errors import ConfigError, DataError, TrainingError, did_you_mean
 from solo.exports import formats, heads
+from solo.exports.anomaly import anomalies_to_onnx, check_anomaly_export
 from solo.exports.equivalence import values_in_words
 from solo.exports.for_onnx import to_onnx
 from solo.exports.model_card import without_places, write_model_card
+from solo.inference.anomaly import finds_anomalies
 from solo.inference.model_input import ModelInput, with_input
-from solo.inference.predictor import read_predictor
+from solo.inference.predictor import read_predictor, refuse_unfinished
 from solo.storage import Place
 
 TOLERANCE = 1e-3  # of the features' largest value; other runtimes round in other places
@@ -29,6 +32,7 @@ class Export:
     network: Network | None  # None if the method has only one
     difference: float  # between what was read back and the source, as a share of its largest value
     advice: str
+    is_tiled: bool = False  # `spec` then describes a tile, and the advice says the rest
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -43,7 +47,9 @@ class Export:
             f"antialiasing, {values_in_words(spec)}, normalised with mean {spec.mean} and std "
             f"{spec.std}.",
         ]
-        if spec.fit == "tiles":
+        if self.is_tiled:
+            del lines[1]
+        elif spec.fit == "tiles":
             lines.append("An image's output is the mean over its tiles.")
         return "\n".join([*lines, self.advice])
 
@@ -59,11 +65,14 @@ def export(
     fit: str | None = None,
     tile_size: int | None = None,
     preprocess: bool = False,
+    min_confidence: float | None = None,
+    scale: float | None = None,
     **kwargs: Any,
 ) -> Export:
     """Write a backbone for another tool, with a description of its input.
 
-    A PREDICTOR keeps its head and the names of its classes.
+    A PREDICTOR keeps its head and the names of its classes. The ONNX graph of a fine-tuned run's
+    masks or boxes, or of anomalies, always goes from an image's pixels to `solo.predict`'s answer.
 
     Args:
         model: a run, a checkpoint, an export or a hub name.
@@ -72,6 +81,7 @@ def export(
         network: `student` or `teacher`; by default, the one that the run validated.
         fit, tile_size: what it is to see of an image; by default, what the model sees in solo.
         preprocess: for ONNX. The graph then takes the pixels of one image of any size.
+        min_confidence, scale: as for `solo.predict`. They become a part of the graph.
         backbone, method, kwargs: as for `load_backbone`.
 
     Returns:
@@ -87,8 +97,22 @@ def export(
         )
     if preprocess and format != "onnx":
         raise ConfigError(f"--preprocess needs --format onnx, since {format} holds only weights.")
+    if is_for_anomalies := finds_anomalies(model):
+        check_anomaly_export(format, fit, tile_size)
+    predictor = read_predictor(model, backbone=backbone)
+    if predictor:
+        predictor = replace(predictor, outputs=predictor.outputs.adjusted(scale, min_confidence))
+    elif (min_confidence, scale) != (None, None):
+        raise ConfigError(
+            f"{model} predicts no masks or boxes: leave out --scale and --min-confidence."
+        )
+    if predictor and predictor.network and format != "onnx":
+        raise ConfigError(
+            f"--format {format} cannot express this run's head for {predictor.outputs.task}. Use "
+            f"--format onnx. For the backbone alone, export {storage.join(model, 'backbone')}."
+        )
     stored = read_model(model, Hints.of(method, backbone, kwargs, network))
-    note = ""
+    note = "" if predictor or is_for_anomalies else _note_on_head(model, stored.method)
     # A run from before `momentum.network` exports the network that its method's paper releases.
     if not network and not stored.is_result and stored.released != stored.network:
         note = f"\nOther commands take its {stored.network}, unless you add --{stored.released}."
@@ -96,7 +120,6 @@ def export(
             stored = read_model(model, Hints.of(method, backbone, kwargs, stored.released))
         except DataError as error:
             raise DataError(f"{error} Add --student to export those that it holds.") from None
-    predictor = read_predictor(model, backbone=backbone)
     options: dict[str, Any] = {"fit": fit, "tile_size": tile_size}
     if predictor:
         options = predictor.outputs.input_options(options)
@@ -116,7 +139,9 @@ def export(
         if format in formats.FOLDERS:
             stored = stored._replace(spec=without_places(stored.spec))
         path = output.draft
-        if format == "onnx" and predictor:
+        if is_for_anomalies:
+            difference, advice = anomalies_to_onnx(net, stored, model, path)
+        elif format == "onnx" and predictor:
             difference, advice = heads.to_onnx_with_head(net, stored, predictor, path, preprocess)
         elif format == "onnx":
             difference, advice = to_onnx(net, stored, path, preprocess=preprocess)
@@ -138,4 +163,14 @@ def export(
     else:
         advice = advice.replace("PATH", str(output.path))
     advice += note
-    return Export(output.path, stored.spec, stored.network, difference, advice)
+    is_tiled = bool(predictor and predictor.network and predictor.outputs.task == "segmentation")
+    return Export(output.path, stored.spec, stored.network, difference, advice, is_tiled)
+
+
+def _note_on_head(model: Model, method: str | None) -> str:
+    """For a MODEL that is no PREDICTOR, though it may have been trained with a head."""
+    if method == FINETUNE and storage.is_folder(folder := storage.as_path(model)):
+        refuse_unfinished(folder)
+    if method not in (FINETUNE, LINEAR):
+        return ""
+    return "\nThis is the backbone alone. For its head too, export the folder of the finished run."

@@ -6,7 +6,7 @@ import logging
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,11 +18,9 @@ from solo.backbones.store import EXPORTED, describe
 from solo.errors import ConfigError, extra
 from solo.exports import image_check
 from solo.exports.equivalence import Written, difference, gap, random_images
-from solo.exports.onnx_preprocessing import INPUTS, add_preprocessing, pixels_in_words
+from solo.exports.onnx_preprocessing import INPUTS, Ending, add_preprocessing, pixels_in_words
 
 FORMAT = "onnx"
-
-Run = Callable[[np.ndarray], np.ndarray]
 
 
 class _Called(nn.Module):
@@ -40,55 +38,55 @@ class _Called(nn.Module):
         return outputs
 
 
+class FinalAnswer(NamedTuple):
+    """An output that follows from a head's logits, in a graph that takes pixels."""
+
+    words: str  # a sentence on it
+    ending: Ending
+    # How far it is off, from one image's true logits, the image's shape and the graph's output.
+    gap: Callable[[Tensor, tuple[int, ...], np.ndarray], float]
+
+
 def to_onnx(
     net: nn.Module,
     stored: Stored,
     path: Path,
-    classes: list[str] | None = None,
+    about: dict[str, Any] | None = None,
     preprocess: bool = False,
     about_head: str = "",
+    answer: FinalAnswer | None = None,
 ) -> Written:
     """Write the graph, with the model's description in its metadata.
 
     Args:
-        classes: the names of a head's outputs. `net` then returns the features and the logits.
+        about: a head's entries for the metadata. `net` then returns the features and the logits.
         preprocess: the graph takes the pixels of one image of any size.
         about_head: sentences on the logits, for the advice and the metadata.
+        answer: a third output, with `preprocess`.
     """
-    for module in ("onnx", "onnxscript"):
-        extra(module, "onnx", "--format onnx")
-    runtime = extra("onnxruntime", "onnx", "--format onnx")
     spec = stored.spec
-    outputs = ["features"] if classes is None else ["features", "logits"]
+    outputs = ["features"] if about is None else ["features", "logits"]
     called = _Called(net, preprocess and spec.fit == "tiles").eval()
-    program = _traced(called, spec, outputs)
-    program.model.metadata_props[EXPORTED] = json.dumps(describe(stored))
     usage = (
         f"It does all of its preprocessing itself, and gives `features` (1, D). It takes "
-        f"{pixels_in_words(spec)}.{about_head}"
+        f"{pixels_in_words(spec)}.{about_head}{f' {answer.words}' if answer else ''}"
     )
-    if preprocess:
-        program.model.metadata_props["usage"] = usage
-    if classes is not None:
-        program.model.metadata_props["classes"] = json.dumps(classes)
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with the paths of this machine
-    program.save(path)  # beyond 2 GB, with the weights in a second file
-    first_part = add_preprocessing(path, spec) if preprocess else None
-    session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    save_traced(called, stored, outputs, path, about or {}, usage if preprocess else "")
+    first_part = add_preprocessing(path, spec, answer and answer.ending) if preprocess else None
+    session = session_of(path)
 
     def ours(images: Tensor) -> Tensor:
-        return called(images) if classes is None else called(images)[-1]
+        return called(images) if about is None else called(images)[-1]
+
+    def compare(images: Tensor, pixels: np.ndarray) -> float:
+        given = dict(zip([*outputs, "answer"], run_on(session, pixels), strict=False))
+        true = ours(images)
+        gaps = [difference(true, torch.from_numpy(given[outputs[-1]]))]
+        gaps += [answer.gap(true[0], pixels.shape, given["answer"])] if answer else []
+        return float(np.max(gaps))
 
     if first_part:
-        alone = runtime.InferenceSession(first_part, providers=["CPUExecutionProvider"])
-        found = _gap_from_pixels(
-            ours,
-            lambda pixels: session.run(outputs[-1:], {INPUTS[pixels.dtype.name]: pixels})[0],
-            lambda pixels: alone.run(None, {INPUTS[pixels.dtype.name]: pixels})[0],
-            spec,
-        )
-        return found, usage
+        return gap_from_pixels(first_part, spec, compare), usage
     description = json.loads(session.get_modelmeta().custom_metadata_map[EXPORTED])
     image_check.check_description(FORMAT, spec, description)
     found = gap(ours, lambda x: session.run(outputs[-1:], {"images": x.numpy()})[0], spec)
@@ -98,7 +96,37 @@ def to_onnx(
     )
 
 
-def _traced(net: nn.Module, spec: BackboneSpec, outputs: list[str]) -> Any:
+def save_traced(
+    net: nn.Module,
+    stored: Stored,
+    outputs: list[str],
+    path: Path,
+    about: dict[str, Any],
+    usage: str,
+) -> None:
+    """A graph from normalised `images` to `outputs`. Its metadata has `about`'s values as JSON."""
+    for module in ("onnx", "onnxscript", "onnxruntime"):
+        extra(module, "onnx", "--format onnx")
+    program = traced(net, stored.spec, outputs)
+    for key, value in {EXPORTED: describe(stored), **about}.items():
+        program.model.metadata_props[key] = json.dumps(value)
+    if usage:
+        program.model.metadata_props["usage"] = usage
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of this machine
+    program.save(path)  # beyond 2 GB, with the weights in a second file
+
+
+def session_of(model: Path | bytes) -> Any:
+    runtime = extra("onnxruntime", "onnx", "--format onnx")
+    return runtime.InferenceSession(model, providers=["CPUExecutionProvider"])
+
+
+def run_on(session: Any, pixels: np.ndarray) -> list[np.ndarray]:
+    return list(session.run(None, {INPUTS[pixels.dtype.name]: pixels}))
+
+
+def traced(net: nn.Module, spec: BackboneSpec, outputs: list[str]) -> Any:
     chatter = logging.getLogger("torch.onnx")
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
@@ -122,15 +150,17 @@ def _traced(net: nn.Module, spec: BackboneSpec, outputs: list[str]) -> Any:
 
 
 @torch.no_grad()
-def _gap_from_pixels(
-    source: Callable[[Tensor], Tensor], run: Run, preprocess: Run, spec: BackboneSpec
+def gap_from_pixels(
+    first_part: bytes, spec: BackboneSpec, compare: Callable[[Tensor, np.ndarray], float]
 ) -> float:
-    """As `gap`, but from image files. `preprocess` runs the first part of the graph alone."""
+    """Check a graph's `first_part` on image files. Returns the largest that `compare` gives for
+    the network's input and the pixels from which it was made."""
+    alone = session_of(first_part)
     gaps = []
 
     def follow(_: Path, pixels: np.ndarray) -> np.ndarray:
-        views = preprocess(pixels)
-        gaps.append(difference(source(torch.from_numpy(views)), torch.from_numpy(run(pixels))))
+        [views] = run_on(alone, pixels)
+        gaps.append(compare(torch.from_numpy(views), pixels))
         return views
 
     image_check.check_input(FORMAT, spec, follow)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import safetensors.torch
 import timm
 import torch
@@ -11,14 +12,17 @@ from torch import Tensor, nn
 from solo import checkpoints, rng, storage
 from solo.backbones.families import adapter_for
 from solo.backbones.layers import features_at, grid_at, tokens_at
-from solo.backbones.spec import Stored, Weights
+from solo.backbones.spec import BackboneSpec, Stored, Weights
 from solo.backbones.store import EXPORTED, HEAD_TENSORS, describe, save_state_dict
 from solo.errors import ConfigError
 from solo.exports import formats
 from solo.exports.equivalence import Written, gap
-from solo.exports.for_onnx import to_onnx
+from solo.exports.for_onnx import FinalAnswer, to_onnx
+from solo.exports.onnx_boxes import boxes_to_onnx
+from solo.exports.onnx_masks import mask_of_probe, masks_to_onnx
+from solo.exports.onnx_operators import FLOAT, Operators, Type
 from solo.inference.model_input import ModelInput
-from solo.inference.predictor import DESCRIPTION, HEAD, Head, Predictor, save_head
+from solo.inference.predictor import DESCRIPTION, HEAD, Head, Outputs, Predictor, save_head
 from solo.serialization import read_object, write_json
 
 
@@ -80,9 +84,15 @@ def write_with_head(
 def to_onnx_with_head(
     net: nn.Module, stored: Stored, predictor: Predictor, path: Path, preprocess: bool
 ) -> Written:
+    if predictor.network:
+        predictor.network.backbone = net
+        write = masks_to_onnx if predictor.outputs.task == "segmentation" else boxes_to_onnx
+        return write(predictor.network.eval(), stored, predictor.outputs, path)
     with rng.seeded("load"):
         whole = _WithHead(net, predictor).eval()
     about = " It also gives `logits`, for the `classes` in its metadata."
+    if predictor.outputs.task == "regression":
+        about += " They are the numbers themselves, in the targets' units."
     if whole.layer is not None:
         about += f" Its `features` are those of layer {whole.layer}, which the head reads."
     if whole.is_dense:
@@ -92,7 +102,31 @@ def to_onnx_with_head(
         )
         blank = torch.zeros(1, len(stored.spec.mean), *stored.spec.input_shape)
         vars(whole)["grid"] = grid_at(adapter_for(net), blank, whole.layer)
-    return to_onnx(whole, stored, path, predictor.outputs.names, preprocess, about)
+    answer = _final_answer(stored.spec, predictor.outputs) if preprocess else None
+    return to_onnx(whole, stored, path, predictor.outputs.for_metadata(), preprocess, about, answer)
+
+
+def _final_answer(spec: BackboneSpec, outputs: Outputs) -> FinalAnswer | None:
+    """What `solo predict` makes of the logits. Those of a regression are its numbers already."""
+    if outputs.task == "regression":
+        return None
+    if outputs.task == "segmentation":
+        return mask_of_probe(spec, outputs)
+    is_one = outputs.task == "classes"
+
+    def ending(op: Operators) -> dict[str, Type]:
+        (op.Softmax if is_one else op.Sigmoid)("logits", output="probabilities")
+        return {"probabilities": (FLOAT, [1, len(outputs.names)])}
+
+    def off_by(logits: Tensor, _: tuple[int, ...], given: np.ndarray) -> float:
+        chances = logits.softmax(0) if is_one else logits.sigmoid()
+        return float(
+            (chances - torch.from_numpy(given)).abs().max() / logits.abs().max().clamp(min=1)
+        )
+
+    meaning = "the largest is the class" if is_one else "a label is present above 0.5"
+    words = f"`probabilities` (1, classes) are those of `solo predict`: {meaning}."
+    return FinalAnswer(words, ending, off_by)
 
 
 def _add_torchvision_classifier(head: Head, stored: Stored, path: Path) -> None:

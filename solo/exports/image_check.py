@@ -47,7 +47,7 @@ def sample_files(
     shapes = ((height, 2 * width), (2 * height, width))
     with tempfile.TemporaryDirectory() as scratch:
         for (rows, columns), depth in itertools.product(shapes, depths):
-            pixels = _at_depth(_pattern(rows, columns, channels), depth, spec)
+            pixels = at_depth(_pattern(rows, columns, channels), depth, spec)
             if channels in (1, 3) and depth == "uint8":
                 path = Path(scratch, "image.png")
                 Image.fromarray(pixels.squeeze(2) if channels == 1 else pixels).save(path)
@@ -59,7 +59,7 @@ def sample_files(
             yield path, pixels, batch.views[0]
 
 
-def _at_depth(pixels: np.ndarray, depth: str, spec: BackboneSpec) -> np.ndarray:
+def at_depth(pixels: np.ndarray, depth: str, spec: BackboneSpec) -> np.ndarray:
     """The values with which a file of this depth shows the same 8-bit picture, if it can."""
     if depth == "uint8":
         return pixels

@@ -81,8 +81,11 @@ def detections(corners: Tensor, chances: Tensor, max_boxes: int, shape: Shape) -
     """Non-maximum suppression within each class, of one image's rows of `Detector.decode`."""
     has_area = (corners[:, 2:] > corners[:, :2]).all(1, keepdim=True)
     scores = (chances * has_area).flatten()
-    scores, best = scores.topk(min(CANDIDATES_FOR_EACH_BOX * max_boxes, len(scores)))
-    scores, best = scores[scores > LEAST_CONFIDENCE], best[scores > LEAST_CONFIDENCE]
+    best = (scores > LEAST_CONFIDENCE).nonzero()[:, 0]
+    # Of equal scores the first wins, as in ONNX. `topk` leaves their order to the device.
+    best = best[scores[best].argsort(descending=True, stable=True)]
+    best = best[: CANDIDATES_FOR_EACH_BOX * max_boxes]
+    scores = scores[best]
     places, classes = best // chances.shape[1], best % chances.shape[1]
     kept = batched_nms(corners[places].double(), scores.double(), classes, NMS_IOU)[:max_boxes]
     found = corners[places[kept]], classes[kept], scores[kept], chances[places[kept]]

@@ -74,6 +74,16 @@ class Computed(NamedTuple):
     unreadable: int
     skipped: skipping.Skipped
     absent: list[int]  # those whose bytes were not to be had, which may be this node's fault
+    answers: Sequence[tuple[int, Any]] = ()  # of a decoder or a detector, in place of features
+
+
+class Loaded(NamedTuple):
+    """One batch, on the device. With tiles, an image has a row for each."""
+
+    asked: np.ndarray
+    found: np.ndarray  # those that could be read
+    images: Tensor  # normalised
+    sizes: Tensor | None  # the height and width of each image as it is stored, but upright
 
 
 Results = Generator[Computed, None, None]
@@ -227,13 +237,12 @@ class Extractor:
 
         With tiles, an image's index comes once for each.
         """
-        with contextlib.closing(self._loaded(source, [indexes])) as batches:
-            yield from ((found, images) for _, found, images in batches if len(found))
+        with contextlib.closing(self.loaded(source, [indexes])) as batches:
+            yield from ((found, images) for _, found, images, _ in batches if len(found))
 
-    def _loaded(
-        self, source: Source, runs: Iterable[Positions]
-    ) -> Generator[tuple[np.ndarray, np.ndarray, Tensor], None, None]:
-        """For each batch: the indexes that were asked for, and then as `images`."""
+    def loaded(
+        self, source: Source, runs: Iterable[Positions], with_sizes: bool = False
+    ) -> Generator[Loaded, None, None]:
         marked = copy.copy(source)
         marked.labels = constant(len(source), 0, np.int32)  # an unreadable image loses its label
         asked: collections.deque[np.ndarray] = collections.deque()
@@ -249,7 +258,18 @@ class Extractor:
             for batch in batches:
                 readable = batch.targets != NO_LABEL
                 found = batch.indexes[readable].cpu().numpy()
-                yield asked.popleft(), found, batch.views[0][readable]
+                geometry = batch.geometry if with_sizes else None
+                sizes = geometry.image_sizes[0][readable] if geometry else None
+                yield Loaded(asked.popleft(), found, batch.views[0][readable], sizes)
+
+    def account(self, source: Source, asked: np.ndarray, found: np.ndarray) -> Computed:
+        """Of the images that were `asked` for since the last call, as yet without their results."""
+        skipped = self.pipeline.skipped
+        lost = np.setdiff1d(asked, found).tolist() if skipped else []
+        absent = [index for index in lost if _is_absent(source, index)]
+        reasons = dict(sorted(skipped.items()))  # threads meet them in any order
+        skipped.clear()
+        return Computed(None, len(asked), len(lost), reasons, absent)
 
     def batches(self, source: Source, title: str, patches: bool = False) -> Iterator[Features]:
         """It warns of unreadable images at the end, and raises if there was no other."""
@@ -352,11 +372,11 @@ class Extractor:
                 *(unreadable, name, why),
             )
 
-    def announce(self) -> None:
-        """Say once which network runs, and on what."""
+    def announce(self, what: str = "") -> None:
+        """Say once which network runs, and on `what`, which by default is its `input`."""
         if not self.is_quiet and not self._has_announced:
             self._has_announced = True
-            progress.note(f"{printable(self.name)}: {self.input}.")
+            progress.note(f"{printable(self.name)}: {what or self.input}.")
 
     def _memory_remedy(self, _: BaseException) -> str:
         size = shape_in_words(self.spec.size)
@@ -365,10 +385,13 @@ class Extractor:
             "Lower --batch-size, --workers or --size."
         )
 
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
     @torch.no_grad()
     def _run(self, indexes: np.ndarray, images: Tensor, patches: bool) -> Features:
         adapter = adapter_for(self.net)
-        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+        with self.autocast():
             if self.spec.fit == "tiles":
                 batches = images.split(self.batch_size)
                 parts = [features_at(adapter, batch, self.layer).float() for batch in batches]
@@ -384,8 +407,10 @@ class Extractor:
         finite = features.pooled.isfinite().all(1)
         if features.patches is not None:
             finite &= features.patches.isfinite().flatten(1).all(1)
-        if finite.all():
-            return
+        if not finite.all():
+            raise self.not_finite(source.name(int(features.indexes[~finite.numpy()][0])))
+
+    def not_finite(self, image: str, what: str = "features") -> DataError:
         weights = self.net.state_dict().items()
         if broken := [name for name, tensor in weights if not tensor.isfinite().all()]:
             cause = f"Its weight {broken[0]} is not finite either. Use an earlier checkpoint."
@@ -393,9 +418,8 @@ class Extractor:
             cause = "float16 may have overflowed. Try --precision bf16-mixed or 32-true."
         else:
             cause = "Its weights are finite, so check them and that image for extreme values."
-        image = source.name(int(features.indexes[~finite.numpy()][0]))
-        raise DataError(
-            f"The features of {self.name} are not finite (NaN or infinity) for {image}. {cause}"
+        return DataError(
+            f"The {what} of {self.name} are not finite (NaN or infinity) for {image}. {cause}"
         )
 
     def table(self, source: Source, title: str) -> tuple[np.ndarray, Tensor]:
@@ -416,21 +440,16 @@ def compute(
     source: Source, patches: bool, extractor: Extractor, runs: Iterable[Positions]
 ) -> Results:
     """A result for each batch of each run, in this process."""
-    skipped = extractor.pipeline.skipped
-    skipped.clear()
+    extractor.pipeline.skipped.clear()
     with (
         out_of_memory_as_error(extractor._memory_remedy),
-        contextlib.closing(extractor._loaded(source, runs)) as batches,
+        contextlib.closing(extractor.loaded(source, runs)) as batches,
     ):
-        for asked, found, images in batches:
+        for asked, found, images, _ in batches:
             features = extractor._run(found, images, patches) if len(found) else None
             if features:
                 extractor._check_finite(features, source)
-            lost = np.setdiff1d(asked, found).tolist() if skipped else []
-            absent = [index for index in lost if _is_absent(source, index)]
-            reasons = dict(sorted(skipped.items()))  # threads meet them in any order
-            skipped.clear()
-            yield Computed(features, len(asked), len(lost), reasons, absent)
+            yield extractor.account(source, asked, found)._replace(features=features)
 
 
 def _is_absent(source: Source, index: int) -> bool:

@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,29 +13,43 @@ from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
 from solo import outputs as writer
-from solo import storage
+from solo import progress
 from solo.backbones.store import Model
 from solo.data.inputs import Images, all_images, places_of
-from solo.data.sources.base import Source
-from solo.data.sources.list_writer import NewLabels, list_rows
+from solo.data.sources.base import Source, Subset
+from solo.data.sources.list_format import escaped
+from solo.data.sources.list_writer import NewLabels, are_files, list_rows
 from solo.data.sources.options import ReadOptions
 from solo.data.sources.targets import MultiLabels, Numbers
 from solo.data.sources.text import Coded
 from solo.errors import ConfigError, DataError
-from solo.inference import patch_features
+from solo.inference.anomaly import finds_anomalies
+from solo.inference.anomaly_predict import predict_anomalies
+from solo.inference.answers import OpenPredictor, open_predictor, predictor_folder
+from solo.inference.dense import LEAST_CONFIDENCE, Detections
 from solo.inference.devices import takes_devices
-from solo.inference.features import Extractor
-from solo.inference.predictor import Outputs, Predictor, read_predictor
+from solo.inference.predictor import Outputs
 from solo.serialization import write_csv
 from solo.storage import Place
 
 _COLUMNS = ["path", "label", "confidence"]
+_CORNERS = ["xmin", "ymin", "xmax", "ymax"]
 _SOFTWARE = "solo predict"
+_PIXELS_AT_A_TIME = 1 << 20  # of a mask that gets its values
 
 
 @takes_devices
-def predict(predictor: Model, images: Images, out: Place, **options: Any) -> Path:
-    """Apply `DIR/best` of `solo.evaluate`, or a run of `solo.linear`, to new images.
+def predict(
+    predictor: Model,
+    images: Images,
+    out: Place,
+    *,
+    min_confidence: float | None = None,
+    scale: float | None = None,
+    probabilities: bool = False,
+    **options: Any,
+) -> Path:
+    """Apply a run of `solo.finetune` or `solo.linear`, or `DIR/best` of `solo.evaluate`, to images.
 
     Unreadable images are left out, with a warning.
 
@@ -43,7 +57,14 @@ def predict(predictor: Model, images: Images, out: Place, **options: Any) -> Pat
         predictor: one of those folders, or its export for timm or transformers.
         images: any collection of images, or a torch Dataset.
         out: a CSV file, which gets `path`, `label`, `confidence` and `p_CLASS` for each class, and
-            reads back as a collection. For segmentation, a folder with a mask for each image.
+            reads back as a collection. Boxes get a row each, with `xmin`, `ymin`, `xmax` and
+            `ymax`. Anomalies get a `score`, and heat maps in the folder NAME_heatmaps beside it.
+            For segmentation, a folder with a mask for each image.
+        min_confidence: for boxes, in place of the threshold that the run chose. 0 gives all that
+            mAP counts.
+        scale: for a fine-tuned run's masks, the factor by which an image is resized before it is
+            cut into tiles; by default, as in training.
+        probabilities: beside each mask, write STEM.npy with (H, W, classes) probabilities.
         options: those of `solo.knn`, but for `layer`.
 
     Returns:
@@ -52,45 +73,40 @@ def predict(predictor: Model, images: Images, out: Place, **options: Any) -> Pat
     Example:
         solo.predict("compared/best", "photos", "predictions.csv")
     """
-    reading = ReadOptions.take_from(options)
-    best = storage.as_path(predictor) / "best"
-    model = best if storage.is_folder(best) else predictor
-    loaded = read_predictor(model, backbone=options.get("backbone"))
-    if loaded is None:
-        fault = (
-            "has no head to predict with" if storage.exists(best.parent) else "is no file or folder"
-        )
-        raise DataError(
-            f"{predictor} {fault}. Give the folder best/ that `solo evaluate` "
-            "writes into its --out, or a finished run of `solo linear`."
-        )
-    source = all_images(images, reading.with_label_type("none"))
-    outputs = loaded.outputs
-    if options.get("layer") is not None:
-        raise ConfigError("A predictor reads the layer on which it was fitted. Leave out `layer`.")
-    options = outputs.input_options(options) | {"layer": outputs.layer}
-    extractor = Extractor(model, **options, shares_value_range=False)
+    reading = ReadOptions.take_from(options).with_label_type("none")
     inputs = [predictor, *places_of(images)]
-    if outputs.task == "segmentation":
-        return _write_masks(loaded, extractor, source, out, inputs)
+    if finds_anomalies(folder := predictor_folder(predictor)):
+        if probabilities or (min_confidence, scale) != (None, None):
+            raise ConfigError(
+                f"{predictor} finds anomalies, so leave out --min-confidence, --scale and "
+                "--probabilities."
+            )
+        return predict_anomalies(folder, all_images(images, reading), out, inputs, options)
+    opened = open_predictor(predictor, scale=scale, min_confidence=min_confidence, **options)
+    task = opened.outputs.task
+    if task == "segmentation":
+        return _write_masks(opened, all_images(images, reading), out, inputs, probabilities)
+    if probabilities:
+        raise ConfigError(
+            "--probabilities is for masks. A table has all that there are without it."
+        )
     if Path(out).suffix.lower() != ".csv":
-        raise ConfigError(f"--out must end in .csv for a predictor of {outputs.task}, not {out}.")
+        raise ConfigError(f"--out must end in .csv for a predictor of {task}, not {out}.")
+    source = all_images(images, reading)
     with writer.file(out, _SOFTWARE, inputs=inputs) as output:
-        write_csv(output.draft, _rows(loaded, extractor, source))
+        write_csv(output.draft, (_box_rows if task == "detection" else _rows)(opened, source))
     return output.path
 
 
-@torch.no_grad()
-def _rows(loaded: Predictor, extractor: Extractor, source: Source) -> Iterator[list[Any]]:
+def _rows(opened: OpenPredictor, source: Source) -> Iterator[list[Any]]:
     """A list that reads back as the images with their predicted labels."""
-    if loaded.classifier:  # it maps images to logits itself
-        extractor = extractor.replaced(loaded.classifier)
-    indexes, logits = [], []
-    for batch in extractor.batches(source, "IMAGES"):
-        indexes.append(batch.indexes)
-        logits.append(loaded.head(batch.pooled) if loaded.head else batch.pooled)
-    labels, extra = _answers(torch.cat(logits).double(), loaded.outputs)
-    rows = iter(list_rows(source, np.concatenate(indexes), labels=labels, extra=extra))
+    indexes = []
+    logits = np.empty((len(source), len(opened.outputs.names)))
+    for index, answer in opened.answers(source, "IMAGES"):
+        logits[len(indexes)] = answer
+        indexes.append(index)
+    labels, extra = _answers(torch.from_numpy(logits[: len(indexes)]), opened.outputs)
+    rows = iter(list_rows(source, indexes, labels=labels, extra=extra))
     header = next(rows)
     first = [header.index(name) for name in _COLUMNS if name in header]
     order = first + [column for column in range(len(header)) if column not in first]
@@ -109,33 +125,81 @@ def _answers(logits: Tensor, outputs: Outputs) -> tuple[NewLabels, dict[str, np.
         chances = logits.sigmoid().numpy().round(6)
         least_sure = np.maximum(chances, 1 - chances).min(1).round(6)
         present = MultiLabels(names, (logits > 0).numpy().astype(np.int8))
-        return present, {"confidence": least_sure, **dict(zip(headers, chances.T, strict=True))}
+        each = dict(zip(headers, chances.T, strict=True))
+        # A label that is itself called p_NAME gives way, so that such a column means one thing.
+        prefixed = {f"p_{name}": column for name, column in zip(names, chances.T, strict=True)}
+        each = {f"{h} (output)" if h in prefixed else h: column for h, column in each.items()}
+        return present, {"confidence": least_sure, **each, **prefixed}
     values = logits.float().numpy()
     first = values[:, 0].astype(str).astype(np.float64)  # with the digits of its own column
     return Numbers(headers, values), {"label": first, "confidence": np.full(len(values), "")}
 
 
+def _box_rows(opened: OpenPredictor, source: Source) -> Iterator[list[Any]]:
+    """A row for each box, the most confident of an image first."""
+    names, threshold = opened.outputs.names, opened.outputs.threshold or 0.0
+    source = _each_once(source)
+    yield [*_COLUMNS, *_CORNERS, *(f"p_{name}" for name in names)]
+    boxes = images = empty = 0
+    for index, answer in opened.answers(source, "IMAGES"):
+        found = cast(Detections, answer)
+        kept = np.flatnonzero(found.confidences >= np.float32(threshold))
+        path = escaped(source.name(index))
+        for row in kept.tolist():
+            number = found.classes[row]
+            corners = found.corners[row].round(3).tolist()
+            chances = found.chances[row].astype(np.float64).round(6).tolist()
+            yield [path, escaped(names[number]), chances[number], *corners, *chances]
+        boxes, images, empty = boxes + len(kept), images + 1, empty + (not len(kept))
+    least = "all that mAP counts"
+    if threshold > LEAST_CONFIDENCE:
+        least = f"those with a confidence of {threshold:.3g} or more (--min-confidence)"
+    progress.note(
+        f"{boxes:,} boxes: {least}. {empty:,} of the {images:,} images have none, and get no row."
+    )
+
+
+def _each_once(source: Source) -> Source:
+    """Without the repeats of a file, which a table with a row for each box has."""
+    if not are_files(source):  # then two images may have one name
+        return source
+    firsts: dict[str, int] = {}
+    for index in range(len(source)):
+        firsts.setdefault(source.name(index), index)
+    return source if len(firsts) == len(source) else Subset(source, np.array([*firsts.values()]))
+
+
 def _write_masks(
-    predictor: Predictor, extractor: Extractor, source: Source, out: Place, inputs: list[Place]
+    opened: OpenPredictor, source: Source, out: Place, inputs: list[Place], probabilities: bool
 ) -> Path:
-    outputs = predictor.outputs
-    assert predictor.head and outputs.mask_values
+    source = _each_once(source)
     stems = _stems(source)
-    values = np.array(outputs.mask_values)
-    if not 0 <= values.min() <= values.max() < 2**16:
+    values = opened.outputs.mask_table()
+    if values.dtype.kind != "u":
         raise DataError(
             "A PNG mask cannot hold this predictor's values, which must be 0 to 65,535."
         )
-    values = values.astype(np.uint8 if values.max() < 256 else np.uint16).squeeze()
     marked = PngInfo()
     marked.add_text("Software", _SOFTWARE)
-    names = [f"{stem}.png" for stem in stems]
+    names = [stem + suffix for suffix in (".png", ".npy")[: 1 + probabilities] for stem in stems]
     with writer.folder(out, _SOFTWARE, inputs=inputs, adding=names) as output:
-        for index, patches in patch_features.patch_grids(extractor, source, "IMAGES"):
-            size = source.read(index, extractor.pipeline.decoder).shape
-            mask = values[predictor.head.mask(patches, size).numpy()]
-            Image.fromarray(mask).save(output.draft / names[index], "PNG", pnginfo=marked)
+        draft = output.draft.absolute()
+        file_of = (lambda index: draft / f"{stems[index]}.npy") if probabilities else None
+        for index, mask in opened.answers(source, "IMAGES", file_of):
+            _picture(cast(np.ndarray, mask), values).save(
+                draft / names[index], "PNG", pnginfo=marked
+            )
     return output.path
+
+
+def _picture(mask: np.ndarray, values: np.ndarray) -> Image.Image:
+    """`values[mask]`, a strip at a time, since Pillow would hold a second copy of colours."""
+    height, width = mask.shape
+    picture = Image.new(Image.fromarray(values[mask[:1, :1]]).mode, (width, height))
+    lines = max(_PIXELS_AT_A_TIME // width, 1)
+    for top in range(0, height, lines):
+        picture.paste(Image.fromarray(values[mask[top : top + lines]]), (0, top))
+    return picture
 
 
 def _stems(source: Source) -> list[str]:

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import safetensors.torch
 import torch
 import torch.nn.functional as F
@@ -33,6 +34,7 @@ DESCRIPTION = run_files.PREDICTOR
 HEAD = run_files.HEAD
 _SINCE = {"layer": 3, "dense": 4, "stated_mask_values": 4, "threshold": 4}
 _LOGITS_AT_A_TIME = 1 << 22
+MOST_SCALE = 64
 
 HeadTask = Literal["classes", "multilabel", "regression", "segmentation", "detection"]
 
@@ -85,8 +87,53 @@ class Outputs:
         stored = {"fit": self.fit, "tile_size": self.tile_size, "resizer": self.resizer}
         if self.task not in ("segmentation", "detection"):
             return overridden(stored, given)
+        if self.dense:
+            self._check_dense_input(given)
         check_fit_for_masks(given.get("fit"))
         return overridden(stored | {"size": self.input_shape}, given | {"fit": "whole"})
+
+    def _check_dense_input(self, given: dict[str, Any]) -> None:
+        sees = "A detector sees the whole image at the size on which it was trained"
+        if self.task == "segmentation":
+            sees = (
+                "A decoder sees tiles of the size on which it was trained, of the image at --scale"
+            )
+        for name in ("size", "fit", "tile_size", "resizer"):
+            if given.get(name) not in (None, "whole", "pillow"):
+                raise ConfigError(f"{sees}. Leave out --{name.replace('_', '-')}.")
+
+    def adjusted(self, scale: float | None, min_confidence: float | None) -> "Outputs":
+        """Under the options `--scale` and `--min-confidence`. None keeps the predictor's own."""
+        outputs = self
+        if scale is not None:
+            if not (self.dense and self.task == "segmentation"):
+                raise ConfigError("--scale is for the masks of `solo finetune`. Leave it out.")
+            if not 0 < scale <= MOST_SCALE:
+                raise ConfigError(f"--scale must be above 0 and at most {MOST_SCALE}, not {scale}.")
+            outputs = replace(outputs, dense=replace(self.dense, scale=float(scale)))
+        if min_confidence is not None:
+            if self.task != "detection":
+                raise ConfigError("--min-confidence is for a predictor of boxes. Leave it out.")
+            if not 0 <= min_confidence <= 1:
+                raise ConfigError(f"--min-confidence must be from 0 to 1, not {min_confidence}.")
+            outputs = replace(outputs, threshold=float(min_confidence))
+        return outputs
+
+    def for_metadata(self) -> dict[str, Any]:
+        """What a user of an ONNX graph needs in order to read its outputs."""
+        entries: dict[str, Any] = {"classes": self.names, "task": self.task}
+        if self.task == "segmentation":
+            entries["mask_values"] = self.mask_table().tolist()
+        if self.task == "detection":
+            entries["min_confidence"] = self.threshold
+        return entries
+
+    def mask_table(self) -> np.ndarray:
+        """What a mask holds for each class: (classes,) values, or (classes, 3) colours."""
+        values = np.array(self.mask_values or [[n] for n in range(len(self.names))], np.int64)
+        if 0 <= values.min() <= values.max() < 2**16:
+            values = values.astype(np.uint8 if values.max() < 256 else np.uint16)
+        return values[:, 0] if values.shape[1] == 1 else values
 
 
 @dataclass(frozen=True)
@@ -137,10 +184,7 @@ def read_predictor(model: Model, **hints: Any) -> Predictor | None:
         return _of_linear_run(load_classifier(folder, **hints))
     if not storage.is_file(folder / DESCRIPTION):
         return None
-    if storage.exists(folder / run_files.MANIFEST) and not run_files.is_finished(folder):
-        raise DataError(
-            f"{folder} has not finished, so its head does not fit its weights. Resume it."
-        )
+    refuse_unfinished(folder)
     description = read_json(folder / DESCRIPTION, FORMAT_VERSION)
     del description["format_version"]
     description.pop("input", None)  # the backbone's spec has it too
@@ -149,6 +193,11 @@ def read_predictor(model: Model, **hints: Any) -> Predictor | None:
     except ConfigError as error:
         raise DataError(f"{folder / DESCRIPTION} does not describe a head: {error}") from error
     tensors = checkpoints.read_tensors(folder / HEAD)
+    if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+        raise DataError(
+            f"The tensor {broken[0]} in {folder / HEAD} holds NaN or infinite values, so its "
+            "answers would mean nothing. Train it again with a lower learning rate."
+        )
     if outputs.dense:
         return Predictor(None, outputs, network=_dense_network(folder, outputs, tensors, hints))
     count = len(outputs.names)
@@ -156,6 +205,16 @@ def read_predictor(model: Model, **hints: Any) -> Predictor | None:
     if lengths != {"weight": (count,), "bias": (count,)}:
         raise DataError(f"{folder / HEAD} does not have the {count} outputs of {DESCRIPTION}.")
     return Predictor(Head(**tensors), outputs)
+
+
+def refuse_unfinished(folder: Path) -> None:
+    """A run that is being made longer still holds the head with which it had finished."""
+    is_run = any(storage.is_file(folder / name) for name in (run_files.MANIFEST, run_files.LAST))
+    if is_run and not run_files.is_finished(folder):
+        raise DataError(
+            f"{folder} has not finished, so it has no head that fits its weights. Wait for it, or "
+            "resume it with the command that started it."
+        )
 
 
 def _dense_network(

@@ -11,15 +11,20 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from solo.config.blocks.views import Shape
 from solo.data.augment.supervised import working_shape
-from solo.data.augment.views import ByPillow
-from solo.data.tiles import by_pillow
+from solo.data.decode.values import full_scale
 
 OVERLAP = 0.25  # of a tile, at least
 _LOGITS_AT_A_TIME = 1 << 22
+_BICUBIC = Image.Resampling.BICUBIC
+BICUBIC_REACH = 2  # pixels of the coarser image
+
+# Gets the top row, the left column and the (classes, rows, columns) logits of a part of an image.
+Watcher = Callable[[int, int, Tensor], None]
 
 
 class Span(NamedTuple):
@@ -49,9 +54,14 @@ def tiles_of(shape: tuple[int, ...], scale: float, tile: Shape) -> list[tuple[Sp
 
 
 def segment(
-    pixels: np.ndarray, scale: float, tile: Shape, run: Callable[[Tensor], Tensor], batch_size: int
+    pixels: np.ndarray,
+    scale: float,
+    tile: Shape,
+    run: Callable[[Tensor], Tensor],
+    batch_size: int,
+    watch: Watcher | None = None,
 ) -> np.ndarray:
-    """The class of each pixel.
+    """The class of each pixel. Beside the image and its mask, it holds one batch of tiles.
 
     Args:
         pixels: an H×W×C image, as it was decoded.
@@ -59,31 +69,62 @@ def segment(
         run: maps (B, height, width, C) tiles on the CPU, with values from 0 to 255, to their
             (B, classes, rows, columns) logits.
         batch_size: the most tiles that `run` gets at a time.
+        watch: is shown the logits of all pixels, a part at a time.
     """
-    height, width = working_shape(np.array([pixels.shape[:2]]), scale, tile)[0].tolist()
-    resized = pixels
-    if pixels.dtype != np.uint8 or pixels.shape[:2] != (height, width):
-        [resized] = by_pillow(ByPillow((height, width), "whole", 1.0, None), pixels)
+    [resized] = working_shape(np.array([pixels.shape[:2]]), scale, tile).tolist()
     tiles = tiles_of(pixels.shape, scale, tile)
     mask = None
     for first in range(0, len(tiles), batch_size):
         batch = tiles[first : first + batch_size]
-        cut = [resized[y.start : y.start + tile[0], x.start : x.start + tile[1]] for y, x in batch]
+        cut = [_cut(pixels, resized, (y.start, x.start), tile) for y, x in batch]
         logits = run(torch.from_numpy(np.stack(cut)))
         if mask is None:
             mask = np.empty(pixels.shape[:2], np.min_scalar_type(logits.shape[1]))
         for (y, x), own in zip(batch, logits, strict=True):
-            _fill(mask[y.owned, x.owned], own, y.places, x.places)
+            _fill(mask, own, y, x, watch)
     assert mask is not None
     return mask
 
 
-def _fill(mask: np.ndarray, logits: Tensor, ys: np.ndarray, xs: np.ndarray) -> None:
+def mask_of(logits: Tensor, shape: tuple[int, ...], watch: Watcher | None = None) -> np.ndarray:
+    """As `segment`, from (classes, rows, columns) logits that cover all of an image of `shape`."""
+    mask = np.empty(shape[:2], np.min_scalar_type(len(logits)))
+    [y], [x] = (spans(length, 1, 1) for length in shape[:2])
+    _fill(mask, logits, y, x, watch)
+    return mask
+
+
+def _cut(pixels: np.ndarray, resized: Shape, corner: Shape, tile: Shape) -> np.ndarray:
+    """One tile of the resized image, from the pixels under it alone, with values from 0 to 255."""
+    steps = np.divide(pixels.shape[:2], resized)
+    starts, stops = steps * corner, np.minimum(steps * np.add(corner, tile), pixels.shape[:2])
+    reach = BICUBIC_REACH * np.maximum(steps, 1) + 1
+    firsts, lasts = np.maximum(starts - reach, 0).astype(int), (stops + reach).astype(int)
+    window = pixels[firsts[0] : lasts[0], firsts[1] : lasts[1]]
+    (top, left), (bottom, right) = starts - firsts, stops - firsts
+    planes = []
+    for plane in window.transpose(2, 0, 1):
+        if plane.dtype != np.uint8:
+            plane = plane * np.float32(255 / full_scale(plane))
+        # Pillow rounds between its two passes, and would choose their order by the sizes.
+        across = Image.fromarray(plane).resize(
+            (tile[1], len(plane)), _BICUBIC, (left, 0, right, len(plane))
+        )
+        planes.append(np.asarray(across.resize(tile[::-1], _BICUBIC, (0, top, tile[1], bottom))))
+    cut = np.dstack(planes)
+    return cut.clip(0, 255) if pixels.dtype == np.uint16 else cut
+
+
+def _fill(mask: np.ndarray, logits: Tensor, y: Span, x: Span, watch: Watcher | None) -> None:
     """With the best class of the bilinearly interpolated logits, a strip of rows at a time."""
-    lines = max(_LOGITS_AT_A_TIME // max(len(logits) * len(xs), 1), 1)
-    for first in range(0, len(ys), lines):
-        strip = _interpolated(_interpolated(logits, ys[first : first + lines], 1), xs, 2)
-        mask[first : first + lines] = strip.max(0).indices.cpu().numpy()  # faster than argmax
+    owned = mask[y.owned, x.owned]
+    lines = max(_LOGITS_AT_A_TIME // (len(logits) * max(len(x.places), logits.shape[2])), 1)
+    for first in range(0, len(owned) if owned.size else 0, lines):
+        rows = _interpolated(logits, y.places[first : first + lines], 1)
+        strip = _interpolated(rows, x.places, 2)
+        owned[first : first + lines] = strip.max(0).indices.cpu().numpy()  # faster than argmax
+        if watch:
+            watch(y.owned.start + first, x.owned.start, strip)
 
 
 def _interpolated(logits: Tensor, places: np.ndarray, dim: int) -> Tensor:
