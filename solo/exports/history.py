@@ -16,9 +16,11 @@ from solo.backbones.spec import Hints
 from solo.backbones.store import read_model
 from solo.config import files
 from solo.config.convert import convert, is_under, leaves
+from solo.config.schema import FINETUNE
 from solo.config.tasks import trains_classifier
 from solo.errors import SoloError, StorageError, without_logging
 from solo.eval.alarms import headlines
+from solo.eval.findings import SCORE_TITLES, score_text
 from solo.serialization import read_json, read_object, write_json
 
 FILE = "history.json"  # beside a predictor, which has no run folder
@@ -28,6 +30,7 @@ _BLOCKS = ("backbone", "augmentations", "optimizer", "scheduler")
 _SINGLE = ("seed", "max_epochs", "max_steps", "gradient_clip_val", "precision")
 _PRETRAINING = ("method", "method_kwargs", "momentum", *_BLOCKS, "view_schedule", *_SINGLE)
 _CLASSIFIER = ("finetune", "probe", "label_smoothing", "mixup", "cutmix", *_BLOCKS, *_SINGLE)
+_FINE_TUNING = ("task", "method_kwargs", "label_smoothing", *_BLOCKS, *_SINGLE)
 _PLACES = re.compile(r".*(weights|teacher|path|file|dir|folder|root|url|user|token|key)")
 _ACCURACIES = {
     "val_knn_acc1": "kNN accuracy",
@@ -155,6 +158,15 @@ def _of_run(run: Path, config: dict[str, Any], summary: dict[str, Any], step: in
         "Steps": _count(step),
         "Scored network": _word((config.get("momentum") or {}).get("network")),
     }
+    stated = {name: str(text) for name, text in facts.items() if text}
+    if config["method"] == FINETUNE:
+        task = str(_word(config["task"]))
+        stated = {"Task": task, **stated, "Scored with": "the head that this run trained"}
+        if task == "regression":
+            stated = {name.replace("Classes", "Targets"): text for name, text in stated.items()}
+        scores = _scores_of_task(run, summary, step)
+        recipe = _recipe(config, _FINE_TUNING)
+        return Stage("Fine-tuning", stated, scores, recipe, base_model or None)
     measured = summary
     if step != summary.get("step"):
         curves = run_files.read_curves(run)
@@ -165,7 +177,6 @@ def _of_run(run: Path, config: dict[str, Any], summary: dict[str, Any], step: in
     if is_classifier:
         title = "Fine-tuning" if config.get("finetune") else "The head"
     recipe = _recipe(config, _CLASSIFIER if is_classifier else _PRETRAINING)
-    stated = {name: str(text) for name, text in facts.items() if text}
     return Stage(title, stated, _scores(measured, is_classifier), recipe, base_model or None)
 
 
@@ -177,6 +188,25 @@ def _fork(run: Path) -> str:
     changed = [key for key in fork["changed"] if re.fullmatch(r"[\w.]+", key)]
     others = f"other values of {', '.join(changed)}" if changed else "the same keys"
     return f"at step {fork['step']:,}, from a run with {others}"
+
+
+def _scores_of_task(run: Path, summary: dict[str, Any], step: int | None) -> list[list[str]]:
+    """Of `solo finetune`, whose summary has intervals for its last step alone."""
+    measured = summary
+    if step != summary.get("step"):
+        curves = run_files.read_curves(run)
+        measured = {key: dict(curves.get(key, ())).get(step or -1) for key in SCORE_TITLES}
+    rows = []
+    for key, title in SCORE_TITLES.items():
+        if measured.get(key) is None:
+            continue
+        value = score_text(key, measured[key])
+        if None not in (ends := measured.get(f"{key}_interval") or [None]):
+            value += " (95% interval {} to {})".format(*(score_text(key, end) for end in ends))
+        guess = summary.get("guessing", {}).get(key)
+        baseline = _NOT_RECORDED if guess is None else f"guessing: {score_text(key, guess)}"
+        rows.append([title, value, baseline])
+    return rows
 
 
 def _scores(summary: dict[str, Any], is_classifier: bool) -> list[list[str]]:

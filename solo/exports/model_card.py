@@ -150,7 +150,6 @@ def _first_lines(spec: BackboneSpec, library: str, model: str, transform: str, c
     if needs_prepare(spec):
         return f"""import json
 import runpy
-from dataclasses import replace
 from pathlib import Path
 
 import torch

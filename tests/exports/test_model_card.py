@@ -12,6 +12,7 @@ from huggingface_hub import ModelCard
 from PIL import Image
 
 import solo
+from tests.shapes import tiny_finetuning, write_shapes
 from tests.support import photo, rows, saved_backbone, tiny
 
 pytestmark = pytest.mark.slow
@@ -117,3 +118,18 @@ def test_weights_from_the_hub_are_the_base_model(home):
     (run / "config.yaml").write_text(yaml.dump(config))
     assert "| Forked |" in exported(run)
     assert ModelCard.load("out/README.md").data.base_model == "facebook/dinov2-small"
+
+
+@pytest.mark.parametrize(
+    ("task", "model", "row"),
+    [
+        ("segmentation", "run/backbone", "| mIoU | {val_miou:.1f}% (95% interval"),
+        pytest.param("regression", "run", "| R² | {val_r2:.3f} (95%", marks=pytest.mark.matrix),
+    ],
+)
+def test_a_fine_tuned_run_has_its_task_and_its_own_scores(task, model, row):
+    config = tiny_finetuning(write_shapes("shapes", task), "vit", run_dir="run")
+    summary = json.loads((solo.finetune(config) / "summary.json").read_text())
+    card = exported(model)
+    assert f"| Task | {task} |" in card and row.format(**summary) in card and "guessing: " in card
+    assert "Linear accuracy" not in card and ("linear head" in card) == (model == "run")

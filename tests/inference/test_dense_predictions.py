@@ -212,7 +212,9 @@ def test_a_runs_answers_are_those_of_its_validation_and_never_stale(task, monkey
 def both_tasks(out, images="pictures", **options):
     masks = solo.predict("masks", images, f"{out}/masks", probabilities=True, **options)
     boxes = solo.predict("boxes", images, f"{out}/p.csv", batch_size=2, **options)
-    files = {name: storage.read_range(masks / name, 0, 1 << 20) for name in storage.glob("[0-9]*", masks)}
+    files = {
+        name: storage.read_range(masks / name, 0, 1 << 20) for name in storage.glob("[0-9]*", masks)
+    }
     assert len(files) == 12
     return files, storage.read_text(boxes).replace(f"{images}/", "").replace(f"{Path.cwd()}/", "")
 

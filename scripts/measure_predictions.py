@@ -1,0 +1,136 @@
+"""The memory of masks for a large image, and whether an ONNX graph gives `solo predict`'s answers.
+
+    python scripts/measure_predictions.py memory --sides 2000 6000 --classes 100
+    python scripts/measure_predictions.py onnx RUN camvid/val/images --count 12
+
+`memory` takes a ResNet-18 with random weights, and needs Linux. Its baselines are the image's own
+bytes, and the logits of all pixels. `onnx` reads each file with Pillow, and uses onnxruntime alone.
+"""
+
+import argparse
+import csv
+import ctypes
+import json
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from PIL import Image, ImageOps
+
+import solo
+from solo.backbones import BackboneSpec, build_backbone
+from solo.backbones.levels import find_levels
+from solo.backbones.spec import Stored
+from solo.inference.dense import DenseNetwork, DenseSpec
+from solo.inference.predictor import Outputs, Predictor, save_predictor
+from solo.nn.mask_decoder import MaskDecoder
+
+TILE = 224
+CORNERS = ("xmin", "ymin", "xmax", "ymax")
+
+
+def megabytes(field: str) -> float:
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024 / 1e6
+
+
+def cost(work: Callable[[], Any]) -> str:
+    ctypes.CDLL(None).malloc_trim(0)  # or what was freed earlier would hide the growth
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before, started = megabytes("VmRSS"), time.process_time()
+    work()
+    return f"{megabytes('VmHWM') - before:,.0f} MB in {time.process_time() - started:.0f} CPU s"
+
+
+def session_of(run: Path | str, folder: Path) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    print(exported := solo.export(run, "onnx", folder / "model.onnx"))
+    return onnxruntime.InferenceSession(exported.path, options)
+
+
+def random_decoder(folder: Path, classes: int, scale: float) -> None:
+    spec = BackboneSpec("resnet18", {}, "standard", TILE, 1.0, [0.5] * 3, [0.25] * 3)
+    backbone = build_backbone(spec).eval()
+    levels = find_levels(backbone, 3, (TILE, TILE), MaskDecoder.strides)
+    dense = DenseSpec([level.layer for level in levels], 64, scale=scale)
+    network = DenseNetwork(backbone, "segmentation", dense, (3, TILE, TILE), classes)
+    names = [str(number) for number in range(classes)]
+    outputs = Outputs("segmentation", names, input_shape=[TILE, TILE], dense=dense)
+    save_predictor(
+        folder, Stored(spec, backbone.state_dict()), Predictor(None, outputs, None, network)
+    )
+
+
+def memory(args: argparse.Namespace, folder: Path) -> None:
+    random_decoder(folder / "run", args.classes, args.scale)
+    session = session_of(folder / "run", folder)
+    grain = Image.fromarray(np.random.default_rng(0).integers(0, 256, (99, 99, 3), np.uint8))
+    for side in (TILE, *args.sides):  # the first pays for imports
+        grain.resize((side, side)).save(path := folder / f"{side}.jpg")
+        pixels = np.asarray(Image.open(path))
+        predict = partial(solo.predict, folder / "run", path, folder / "masks", device="cpu")
+        costs = {
+            "predict": cost(predict),
+            "ONNX": cost(partial(session.run, None, {"image": pixels})),
+        }
+        if args.probabilities:
+            costs["predict --probabilities"] = cost(partial(predict, probabilities=True))
+        print(
+            f"{side:,} px: the image has {pixels.nbytes / 1e6:,.0f} MB, and all its logits would "
+            f"have {side**2 * args.classes * 4 / 1e6:,.0f}. {costs}"
+        )
+
+
+def onnx(args: argparse.Namespace, folder: Path) -> None:
+    session = session_of(args.run, folder)
+    metadata = session.get_modelmeta().custom_metadata_map
+    paths = sorted(args.images.absolute().iterdir())[: args.count]
+    images = (ImageOps.exif_transpose(Image.open(path)).convert("RGB") for path in paths)
+    answers = [session.run(None, {"image": np.asarray(image)}) for image in images]
+    if json.loads(metadata["task"]) == "segmentation":
+        masks = solo.predict(args.run, paths, folder / "masks")
+        pairs = zip(paths, answers, strict=True)
+        same = [mask == Image.open(masks / f"{path.stem}.png") for path, [mask] in pairs]
+        different = sum(int((~each).sum()) for each in same)
+        print(f"{different:,} of {sum(each.size for each in same):,} values in the masks differ.")
+        return
+    with solo.predict(args.run, paths, folder / "boxes.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    boxes, labels, scores, _ = map(np.concatenate, zip(*answers, strict=True))
+    print(f"predict gives {len(rows)} boxes, and the graph {len(boxes)}.")
+    if rows and len(rows) == len(boxes):
+        names = np.array(json.loads(metadata["classes"]))[labels]
+        ours = np.array([[float(row[key]) for key in (*CORNERS, "confidence")] for row in rows])
+        print(
+            f"{(names != [row['label'] for row in rows]).sum()} labels differ, corners by at most "
+            f"{np.abs(ours[:, :4] - boxes).max():.3f} px, and confidences by "
+            f"{np.abs(ours[:, 4] - scores).max():.1e}."
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(required=True)
+    command = commands.add_parser("memory")
+    command.add_argument("--sides", type=int, nargs="+", default=[2000, 6000])
+    command.add_argument("--classes", type=int, default=100)
+    command.add_argument("--scale", type=float, default=0.5)
+    command.add_argument("--probabilities", action="store_true")
+    command.set_defaults(measure=memory)
+    command = commands.add_parser("onnx")
+    command.add_argument("run")
+    command.add_argument("images", type=Path)
+    command.add_argument("--count", type=int, default=12)
+    command.set_defaults(measure=onnx)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        args.measure(args, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()
