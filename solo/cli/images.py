@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from solo.api import load_config
-from solo.errors import ConfigError
+from solo.errors import ConfigError, log
 from solo.terminal import say
 
 IMAGES = "a folder, a table, an archive, an array or a pattern"
@@ -24,8 +24,8 @@ READ_OPTIONS = {
     "split_column": ("NAME", "a table's column of splits, or none"),
     "masks": ("PATTERN", "where an image's mask is, such as 'masks/{name}.png'; or none"),
     "mask_values": ("MAP", "what the masks' values mean, such as 0=road,1=car,255=ignore"),
-    "boxes": ("PATH", "the annotations of boxes, where they are not found unaided; or none"),
-    "box_format": ("FORMAT", "xyxy, xywh or cxcywh, for a table whose headers do not say"),
+    "boxes": ("PATH", "the annotations, if they are not found unaided (repeat it); or none"),
+    "box_format": ("FORMAT", "xyxy, xywh or cxcywh, where the boxes' format is in doubt"),
     "split": ("NAME", "which split of a collection that holds several, or all"),
     "val_split": ("NAME", "which split of the validation images (val, or else test)"),
 }
@@ -35,7 +35,7 @@ def add_read_options(parser: argparse.ArgumentParser) -> None:
     """The flags of every command that takes IMAGES."""
     group = parser.add_argument_group("reading the images")
     for name, (metavar, explanation) in READ_OPTIONS.items():
-        action = "append" if name == "label_column" else "store"
+        action = "append" if name in ("label_column", "boxes") else "store"
         flag = f"--{name.replace('_', '-')}"
         group.add_argument(flag, metavar=metavar, action=action, help=explanation)
 
@@ -53,7 +53,9 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for --config")
     parser.add_argument("--val", metavar="IMAGES", help="validation images, to find shared ones")
     parser.add_argument("--config", "-c", metavar="C", help="also draw a sheet of its views")
-    parser.add_argument("--out", default="views.png", help="the sheet (views.png)")
+    parser.add_argument(
+        "--out", help="the sheet of boxes or masks (annotations.png), or with --config (views.png)"
+    )
     parser.add_argument("--json", action="store_true", help="print all findings as JSON")
     add_read_options(parser)
     parser.set_defaults(run=_check)
@@ -75,18 +77,26 @@ def _check(args: argparse.Namespace) -> None:
             f"{args.overrides[0]}: overrides need --config, and validation images --val."
         )
     cfg = load_config(args.config, args.overrides) if args.config else None
-    from solo.curation import check
+    from solo.curation import check, sheets
 
-    report = check.check(args.images, args.val, **read_options(args))
+    report, sources = check.examine(args.images, args.val, read_options(args))
+    drawn = {}
+    if picture := sheets.annotated(sources):
+        drawn["boxes" if "boxes" in report else "masks"] = picture
     if cfg:
         cfg.data = replace(cfg.data, **read_options(args))
         cfg.data.dataset = "custom"
         cfg.data.train_path = args.images
         cfg.data.val_path = None
-        check.draw_views(cfg, args.out)
+        drawn["augmented views"] = check.views(cfg)
+    if drawn:
+        out = args.out or ("views.png" if cfg else "annotations.png")
+        report["sheet"] = check.save_sheet(list(drawn.values()), out, [args.images])
     say(json.dumps(report, indent=2) if args.json else check.as_text(report))
-    if cfg and not args.json:
-        say(f"Augmented views: {args.out}")
+    if drawn and not args.json:
+        say(f"{' and '.join(drawn).capitalize()}: {report['sheet']}")
+    elif args.out and not drawn:
+        log.warning(f"{args.out} is not drawn: there are no boxes, no masks and no --config.")
 
 
 def _pack(args: argparse.Namespace) -> None:

@@ -1,11 +1,11 @@
 """`solo check`: what a collection holds, and what is wrong with it."""
 
 import hashlib
+import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,14 @@ from tqdm import tqdm
 
 from solo import outputs, rng, storage
 from solo.config.schema import Config
+from solo.curation import sheets
+from solo.curation.box_check import box_lines, check_boxes
 from solo.data.augment.views import Augmented, Centred
 from solo.data.dataset import open_dataset
 from solo.data.decode.decoder import Decoder, UnreadableImage
 from solo.data.infer.description import some
 from solo.data.infer.mask_values import read_values, survey
-from solo.data.inputs import Images, open_any, validation_images
+from solo.data.inputs import Images, open_any, places_of, validation_images
 from solo.data.loader import Pipeline
 from solo.data.order import Job
 from solo.data.sources.base import Source
@@ -32,6 +34,7 @@ from solo.errors import DataError, log
 from solo.machine import usable_cores
 from solo.plan.resolve import resolve_for_loading
 from solo.reports.pictures import Display, sheet
+from solo.storage import Place
 from solo.terminal import printable
 
 _SHOWN = 10
@@ -40,25 +43,39 @@ _BATCH = 256
 Sizes = dict[int, tuple[int, ...]]  # the height and width of each readable image, by its position
 
 
-def check(images: Images, val: Images | None = None, **options: Any) -> dict[str, Any]:
+def check(
+    images: Images, val: Images | None = None, out: Place | None = None, **options: Any
+) -> dict[str, Any]:
     """Decode every image. A collection that holds splits is checked split by split.
 
     Args:
         images: a folder, table, archive or pattern, a list of them, or a torch Dataset.
         val: validation images that lie elsewhere.
+        out: where to draw a PNG sheet of some images with their boxes or masks, if they have any.
         options: how to read them, by the keys of the `data` block, such as `label_column`.
 
     Returns:
         What `solo check --json` prints: `splits` (each one's counts, classes, sizes, modes and
         unreadable files), `duplicates` (groups of images with the same pixels), `shared` (those
         groups that span splits), `description` (how the collection is read) and, if it has any,
-        `masks` (their classes, and as `wrong_size` those of another size than their image) and
-        `missing` (the paths in its metadata that have no file).
+        `masks` (their classes, and as `wrong_size` those of another size than their image),
+        `boxes` (their format, counts and flaws), `sheet` (its path) and `missing` (the paths in
+        its metadata that have no file).
 
     Example:
         solo.check("photos")["splits"]["train"]["classes"]  # {'cat': 120, 'dog': 115}
     """
-    reading = ReadOptions(**options)
+    report, sources = examine(images, val, options)
+    if out is not None and (picture := sheets.annotated(sources)):
+        report["sheet"] = save_sheet([picture], out, [*places_of(images), *places_of(val)])
+    return report
+
+
+def examine(
+    images: Images, val: Images | None, options: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Source]]:
+    """The report of `check`, and the splits that it is about."""
+    reading = ReadOptions(**options).for_targets("auto")
     collection = open_any(images, "IMAGES", replace(reading, split=ALL))
     if holds_splits(collection) and not (reading.split or val):
         sources = {name: take_split(collection, name) for name in split_names(collection)}
@@ -77,7 +94,9 @@ def check(images: Images, val: Images | None = None, **options: Any) -> dict[str
         report["missing"] = list(missing)
     if isinstance(collection.targets, Masks):
         report["masks"] = _check_masks(sources, sizes, collection.targets.stated_values)
-    return report | {"description": collection.description.as_json()}
+    if boxes := check_boxes(sources, sizes):
+        report["boxes"] = boxes
+    return report | {"description": collection.description.as_json()}, sources
 
 
 def _check_masks(
@@ -228,6 +247,8 @@ def as_text(report: dict[str, Any]) -> str:
         lines += listed([f"{mask}: {why}" for mask, why in masks["unreadable"].items()])
         lines.append(f"  Of another size than their image: {len(masks['wrong_size'])}")
         lines += listed([f"{mask}: {sizes}" for mask, sizes in masks["wrong_size"].items()])
+    if boxes := report.get("boxes"):
+        lines += box_lines(boxes, listed)
     lines.append(f"Groups of exact duplicates: {len(report['duplicates'])}")
     lines += listed(
         [" = ".join(group) for group in report["duplicates"] if group not in report["shared"]]
@@ -238,13 +259,16 @@ def as_text(report: dict[str, Any]) -> str:
     return "\n".join(map(printable, lines))
 
 
-def draw_views(asked: Config, path: Path, count: int = 8) -> None:
+def save_sheet(pictures: Sequence[Image.Image], out: Place, inputs: Sequence[Place]) -> str:
+    """The `pictures`, one below another. Returns the path."""
+    with outputs.file(out, "solo check", inputs=inputs) as output:
+        whole = sheet([[each] for each in pictures]) if pictures[1:] else pictures[0]
+        whole.save(output.draft, "PNG")
+    return os.fspath(out)
+
+
+def views(asked: Config, count: int = 8) -> Image.Image:
     """A sheet with a column for each image: the image, and below it its views."""
-    with outputs.file(path, "solo check") as output:
-        _views(asked, count).save(output.draft, "PNG")
-
-
-def _views(asked: Config, count: int) -> Image.Image:
     dataset = open_dataset(asked)
     cfg = resolve_for_loading(asked, dataset.stats)
     pipeline = Pipeline.of(cfg)

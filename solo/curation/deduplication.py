@@ -9,7 +9,7 @@ from solo.curation.duplicates import Duplicates
 from solo.data.decode.decoder import UnreadableImage
 from solo.data.sources.base import Source
 from solo.data.sources.splits import TEST, VAL, role
-from solo.data.sources.targets import Masks
+from solo.data.sources.targets import Boxes, Masks
 from solo.errors import log
 
 _MASK_CELLS = 32  # on a side, at which two masks are compared
@@ -75,6 +75,10 @@ def _label(source: Source, index: int) -> tuple[Hashable, ...]:
         return label
     if isinstance(targets, Masks):
         return (*label, _outline(targets)) if targets.known[0] else label
+    if isinstance(targets, Boxes):
+        rows = targets.rows()
+        boxes = targets.classes[rows].tobytes(), targets.corners[rows].tobytes()
+        return (*label, boxes) if targets.known[0] else label
     is_blank = not targets.known[0] and not (targets.values >= 0).any()
     return label if is_blank else (*label, targets.values.tobytes())
 

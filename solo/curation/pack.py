@@ -12,15 +12,16 @@ from tqdm import tqdm
 
 from solo import outputs, progress, storage
 from solo.curation.pack_shard import write_shard
+from solo.data.boxes.outlines import OutlineMasks
 from solo.data.infer.summary import summary
 from solo.data.inputs import Images, open_any, places_of
 from solo.data.skipping import Skipped, too_many, write_list
 from solo.data.sources import labels, pack_index, packs
 from solo.data.sources.base import Chain, Source
 from solo.data.sources.locate import NoImages
-from solo.data.sources.options import ReadOptions
+from solo.data.sources.options import ReadOptions, option
 from solo.data.sources.splits import ALL, choose_split
-from solo.data.sources.targets import Masks
+from solo.data.sources.targets import Boxes, Masks
 from solo.data.sources.videos import SUFFIXES, Frames, is_video, videos_in
 from solo.errors import ConfigError, SoloError, log
 from solo.machine import usable_cores
@@ -64,7 +65,8 @@ def pack(
             raise SoloError(f"{name} must be at least 1, not {value}.")
     if fps is not None and not 0 < fps < math.inf:
         raise SoloError(f"--fps must be a number above 0, not {fps}.")
-    source = _open(images, fps, ReadOptions(**options))
+    source = _open(images, fps, ReadOptions(**options).for_targets("auto"))
+    _refuse_annotations(source)
     settings = {
         **_VERSION,
         "shards": math.ceil(len(source) / shard_size),
@@ -81,6 +83,20 @@ def pack(
         if not (is_indexed or isinstance(source.targets, Masks)):
             output.publish(packs.write_index(output.path, output.draft, source.description.keys()))
     return output.path
+
+
+def _refuse_annotations(source: Source) -> None:
+    """A pack has no place for boxes, nor for the names of polygons' classes."""
+    targets = source.targets
+    is_drawn = isinstance(targets, Masks) and any(
+        isinstance(each, OutlineMasks) for each in targets.sources
+    )
+    if is_drawn or isinstance(targets, Boxes):
+        raise ConfigError(
+            f"IMAGES has {'polygons' if is_drawn else 'boxes'}, which a pack does not keep. "
+            f"Fine-tune on the collection itself. To pack only its images, for pretraining, set "
+            f"{option('boxes')} to none{', and leave out --masks' * is_drawn}."
+        )
 
 
 def _open(images: Images, fps: float | None, options: ReadOptions) -> Source:

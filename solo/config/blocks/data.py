@@ -54,7 +54,7 @@ class Data(Block, Generic[A]):
     # The cells that [mark a missing label](data.md#missing-labels), such as `NA,-1`; or `empty`.
     missing_labels: str | list[str] | None = None
     # What an empty cell among [several labels](data.md#targets-that-are-not-classes) means, or an
-    # image [without a mask](data.md#images-without-a-mask).
+    # image without [a mask](data.md#images-without-a-mask) or [boxes](boxes.md#empty-images).
     empty_labels: EmptyLabels = "auto"
     # What stands between the labels in a cell such as `cat;dog`.
     label_separator: str | None = None
@@ -65,15 +65,16 @@ class Data(Block, Generic[A]):
     group_column: str | None = None
     # The column of a table that names each image's [split](data.md#splits), or `none`.
     split_column: str | None = None
-    # [Where an image's mask is](data.md#masks), such as `masks/{name}.png`; or `none`.
+    # [Where an image's mask is](data.md#masks), such as `masks/{name}.png` or a file of
+    # [polygons](boxes.md#polygons-as-masks); or `none`.
     masks: str | None = None
     # [Which values or colours of the masks are which class](data.md#what-a-masks-values-mean), such
     # as `0=road,1=car,255=ignore`.
     mask_values: str | None = None
-    # [The annotations of boxes](boxes.md), where they are not found unaided: a file or a folder; or
-    # `none`.
-    boxes: str | None = None
-    # [What the four numbers of a box in a table are](boxes.md#tables), if its headers do not say.
+    # [The annotations of boxes](boxes.md), where they are not found unaided: files, folders or
+    # patterns, for the training and the validation images together; or `none`.
+    boxes: str | list[str] | None = None
+    # [What the four numbers of a box are](boxes.md#tables), where that is in doubt.
     box_format: BoxFormat = "auto"
     # The [split](data.md#splits) of `train_path` to train on, or `all`. The default is `train`.
     split: str | None = None

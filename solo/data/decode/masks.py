@@ -20,6 +20,7 @@ class Mask(NamedTuple):
     palette: np.ndarray | None = None  # (256, 3): the colours of `values`, if those are indexes
     nodata: float | None = None  # the value with which the file says that it marks gaps
     is_jpeg: bool = False
+    names: dict[int, str] | None = None  # of its values, if it was drawn from polygons
 
 
 def decode_mask(content: bytes | Samples, name: str) -> Mask:

@@ -35,6 +35,7 @@ class Description:
         images: which files or which column hold the images.
         labels: where the classes, the numbers or the sets of labels are.
         masks: where the segmentation masks are.
+        boxes: where the annotations of boxes are, even if the command at hand reads none.
         groups: where the patients, videos or other groups are.
         splits: what says which split an image is in.
         notes: sentences on what values mean, and on files that are left out.
@@ -45,6 +46,7 @@ class Description:
     images: Part | None = None
     labels: Part | None = None
     masks: Part | None = None
+    boxes: Part | None = None
     groups: Part | None = None
     splits: Part | None = None
     notes: tuple[str, ...] = ()

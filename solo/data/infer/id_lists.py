@@ -29,11 +29,12 @@ def is_split_list(path: str) -> bool:
     return stem == split_word(stem) and role(stem) in (TRAIN, VAL, TEST)
 
 
-def split_by_lists(images: Source, lists: Source) -> None:
+def split_by_lists(images: Source, lists: Source, for_boxes: bool = False) -> None:
     """Give `images` the splits that the `lists` name, unless it has its own.
 
-    They are from the folder of lists that is about the masks, or else the one that names most
-    images. Folders that name only other images add to it, as VOC2007's do to VOC2012's.
+    They are from the folder of lists that is about the masks, unless they are `for_boxes`, or else
+    the one that names most images. Folders that name only other images add to it, as VOC2007's do
+    to VOC2012's.
     """
     folders: dict[str, dict[str, int]] = defaultdict(dict)
     for position in range(len(lists)):
@@ -47,7 +48,7 @@ def split_by_lists(images: Source, lists: Source) -> None:
     }
     if images.splits or not usable or not (index := _index(images)):
         return
-    has_masks = isinstance(images.targets, Masks)
+    has_masks = isinstance(images.targets, Masks) and not for_boxes
     readings = []
     for folder, found in usable.items():
         splits, note = _splits({name: lists.stored(row) for name, row in found.items()}, index)

@@ -46,6 +46,7 @@ class Survey:
     colours: np.ndarray | None  # of the codes, if they are a palette's indexes
     nodata: float | None
     is_jpeg: bool
+    names: dict[int, str] | None = None  # of the codes, in a mask that was drawn from polygons
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def survey(mask: Mask, name: str) -> tuple[Survey, np.ndarray]:
     inner = np.bincount(centre[is_inner], minlength=len(codes))
     colours = None if mask.palette is None else colour_codes(mask.palette[codes])
     found = Survey(name, codes.astype(np.int64), pixels, inner, colours, mask.nodata, mask.is_jpeg)
-    return found, positions
+    return replace(found, names=mask.names), positions
 
 
 def has_soft_edges(mask: Mask) -> bool:
@@ -97,6 +98,8 @@ def read_values(surveys: Sequence[Survey], stated: str, ignored: Sequence[int] =
         ignored: further values that are no class. A colour is 0xRRGGBB.
     """
     legend = Legend.parse(stated)
+    if any(each.names for each in surveys):
+        return _by_names(surveys, legend, ignored)
     notes: list[str] = []
     surveys = _in_one_scale(surveys, legend, notes)
     in_colour = any(each.codes.max() >= COLOUR for each in surveys)
@@ -124,6 +127,44 @@ def read_values(surveys: Sequence[Survey], stated: str, ignored: Sequence[int] =
     numbers = {name: number for number, name in enumerate(shown_as)} | {IGNORE: IGNORED}
     tables = [np.array([numbers[names[code]] for code in s.codes.tolist()]) for s in surveys]
     return MaskValues(list(shown_as), list(shown_as.values()), tables, notes)
+
+
+def _by_names(surveys: Sequence[Survey], legend: Legend, ignored: Sequence[int]) -> MaskValues:
+    """Masks from polygons know their classes, however each annotation file numbers them."""
+    declared = {id(each.names): each.names for each in surveys if each.names}
+    order = dict.fromkeys(n for names in declared.values() for n in names.values() if n != IGNORE)
+    codes = {name: code for code, name in enumerate(order)}
+    files = [each for each in surveys if not each.names and each.codes.any()]
+
+    def name_in(each: Survey, value: int) -> str:
+        if not each.names and not files:  # an empty mask
+            return legend.name(0) or next(iter(order))
+        if not each.names:
+            if not legend.name(value):
+                raise DataError(
+                    f"Some masks are polygons, and others files such as {each.name}. Give the "
+                    f"files' values the polygons' classes with {KEY}: {some(order, 5)}."
+                )
+            return legend.name(value)
+        own = each.names[value]
+        return own if files or own == IGNORE else legend.name(codes[own]) or own
+
+    def is_left_out(each: Survey, value: int) -> bool:
+        return (codes.get(each.names[value]) if each.names else value) in ignored
+
+    named = [
+        [IGNORE if is_left_out(s, value) else name_in(s, value) for value in s.codes.tolist()]
+        for s in surveys
+    ]
+    present = {name for its_names in named for name in its_names} - {IGNORE}
+    shown_as: dict[str, int] = {}
+    for own, code in codes.items():
+        shown_as.setdefault(own if files else legend.name(code) or own, code)
+    shown_as |= {name: len(codes) + n for n, name in enumerate(sorted(present - shown_as.keys()))}
+    shown_as = {name: code for name, code in shown_as.items() if name in present}
+    numbers = {name: number for number, name in enumerate(shown_as)} | {IGNORE: IGNORED}
+    tables = [np.array([numbers[name] for name in its_names]) for its_names in named]
+    return MaskValues(list(shown_as), list(shown_as.values()), tables, [])
 
 
 def _totals(surveys: Sequence[Survey], counts: str) -> dict[int, int]:

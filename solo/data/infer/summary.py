@@ -5,7 +5,7 @@ import numpy as np
 from solo.data.infer.description import Part, some
 from solo.data.sources.base import NO_GROUP, Source
 from solo.data.sources.splits import split_names
-from solo.data.sources.targets import Masks, MultiLabels, Numbers
+from solo.data.sources.targets import Boxes, Masks, MultiLabels, Numbers
 from solo.terminal import printable
 
 __all__ = ["summary"]
@@ -47,6 +47,10 @@ def _targets(source: Source, without: str) -> list[str]:
         sentences.append(f"{_count(int(targets.known.sum()), 'mask')}{_from(about.masks)}.")
         if targets.stated_values:
             sentences.append(f"Their values are {targets.stated_values}.")
+    if isinstance(targets, Boxes):
+        boxes = _count(int(targets.counts.sum()), "box", "boxes")
+        images = _count(int(targets.known.sum()), "image")
+        sentences.append(f"{boxes} on {images}{_from(about.boxes)}: {some(targets.names)}.")
     sentences = sentences or [without]
     if source.groups is not None:
         groups = len(np.unique(source.groups[source.groups != NO_GROUP]))

@@ -180,18 +180,30 @@ def _as_samples(shard: TarImages, options: ReadOptions) -> Source:
 
 
 def read_zip(path: str, options: ReadOptions = DEFAULTS) -> Source:
+    members = _zip_members(path)
+    lists = _of_members(ZipImages, path, members, is_split_list)
+    return _organised(_of_members(ZipImages, path, members, is_image), lists, options)
+
+
+def members_of(path: str, wanted: Callable[[str], bool]) -> TarImages:
+    """The files of a tar or a zip file that have `wanted` names."""
+    if path.lower().endswith(".zip"):
+        return _of_members(ZipImages, path, _zip_members(path), wanted)
+    files = index_cache.index_of(path, fit_in_cache([path]))["files"]
+    return _of_members(TarImages, path, files, wanted)
+
+
+def _zip_members(path: str) -> list[Member]:
     with storage.reading(path, zipfile.BadZipFile), storage.open(path) as file:
         infos = zipfile.ZipFile(file).infolist()
     named = [(info.filename.replace("\\", "/"), info) for info in infos]
     images = (info for name, info in named if is_image(name) and not _is_in_junk(name))
     if any(i.flag_bits & 1 or i.compress_type not in (0, zipfile.ZIP_DEFLATED) for i in images):
         raise DataError(f"{path} is encrypted or unusually compressed. Unpack it first.")
-    members = [
+    return [
         (name, i.header_offset, i.compress_size, i.file_size, i.compress_type, i.CRC)
         for name, i in named
     ]
-    lists = _of_members(ZipImages, path, members, is_split_list)
-    return _organised(_of_members(ZipImages, path, members, is_image), lists, options)
 
 
 def _of_members(
@@ -207,7 +219,7 @@ def _organised(archive: TarImages, lists: TarImages, options: ReadOptions) -> So
     archive.labelled_by_folders = True
     listing = Listing(archive.names)
     source = organise(archive, listing, archive.path, options.masks, skip=listing.top)
-    split_by_lists(source, lists)
+    split_by_lists(source, lists, options.needs_boxes)
     return source
 
 

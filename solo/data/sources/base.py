@@ -10,6 +10,7 @@ import numpy as np
 
 from solo import rng
 from solo.batch import NO_LABEL
+from solo.data.boxes.documents import Document
 from solo.data.decode.decoder import Decoder, Picture
 from solo.data.decode.formats import Samples
 from solo.data.infer.description import Description
@@ -31,7 +32,7 @@ class Source(ABC):
     labels: np.ndarray  # (N,) int32 positions in `classes`, or -1
     classes: list[str]
     companions: Sequence["Source"] = ()  # each sample's second image, its third, and so on
-    targets: Targets | None = None  # numbers, several labels or masks
+    targets: Targets | None = None  # numbers, several labels, masks or boxes
     groups: np.ndarray | None = None  # (N,) int64 ids, which mean the same in every source
     splits: Coded | None = None  # each image's split, until one is chosen; "" is in all of them
     # (N, 2) in a pack: the length and the digest of the file that each image was made from
@@ -42,6 +43,7 @@ class Source(ABC):
     # Of a collection of several paths: where each path's images begin, and where the last end.
     path_starts: np.ndarray | None = None
     opened: Opened | None = None  # what the user named, if this is a collection or a part of one
+    document: Document | None = None  # annotations that came with it, until they become `targets`
     description = Description()  # where each of these came from
 
     def __len__(self) -> int:
@@ -249,7 +251,7 @@ def _joined_targets(parts: Sequence[Source]) -> Targets | None:
         return None
     if len(kinds := {targets.kind for targets in found}) > 1:
         raise DataError(f"Images with different targets cannot be joined: {', '.join(kinds)}.")
-    if "masks" not in kinds and any(part.classes and part.table for part in parts):
+    if kinds.isdisjoint(("masks", "boxes")) and any(part.classes and part.table for part in parts):
         raise DataError(
             f"Some of the tables hold classes, and others {found[0].kind}. Set data.label_type "
             "(--label-type) to what they all hold."

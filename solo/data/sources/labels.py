@@ -179,6 +179,8 @@ def explain_targets(source: Source, key: str) -> str | None:
             f"The images in {key} have segmentation masks and no classes. `solo evaluate` uses "
             "masks, and in pretraining only a method such as detcon does."
         )
+    if source.targets.kind == "boxes":
+        return f"The images in {key} have boxes and no classes. Only `solo finetune` learns boxes."
     what = "numbers" if source.targets.kind == "numbers" else "several labels for each image"
     return (
         f"The labels in {key} are {what}, so its images have no classes. Pretraining ignores "

@@ -18,7 +18,7 @@ from solo.data.sources.options import ReadOptions
 
 _PREFIX = "solo:"
 _LABEL_KEYS = ("label_type", "missing_labels", "empty_labels", "label_separator")
-_IMAGE_KEYS = ("root", "path_column", "masks", "empty_labels")
+_IMAGE_KEYS = ("root", "path_column", "masks", "empty_labels", "boxes", "box_format")
 _FORMULA_STARTS = tuple("=+-@")
 # A spreadsheet drops the zeros of 007, and the last digits of a long number.
 _FRAGILE_NUMBER = re.compile(r"0\d+|\d{16,}")
@@ -54,10 +54,18 @@ class Opened:
     @classmethod
     def of(cls, paths: Sequence[str], options: ReadOptions) -> Self:
         """From absolute `paths`."""
-        keys = {key: os.fspath(getattr(options, key)) for key in options.stated(_IMAGE_KEYS)}
+        stated = [key for key in options.stated(_IMAGE_KEYS) if key != "boxes"]
+        keys = {key: os.fspath(getattr(options, key)) for key in stated}
+        if places := [storage.absolute(p) if storage.exists(p) else p for p in options.box_paths]:
+            keys["boxes"] = "\n".join(places)
         if "root" in keys:
             keys["root"] = storage.absolute(keys["root"])
         return cls(tuple(paths), keys)
+
+    def box_keys(self) -> dict[str, Any]:
+        """The options with which its boxes are read."""
+        keys = {key: value for key, value in self.keys.items() if key != "masks"}
+        return {k: value.split("\n") if k == "boxes" else value for k, value in keys.items()}
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from solo.data.boxes.columns import by_header
 from solo.data.infer import cells
 from solo.data.infer.columns import are_paths, guess_roles
 from solo.data.infer.labels import ONLY_EMPTY, UNKNOWN
@@ -78,7 +79,12 @@ def list_rows(
     for header in label_columns:  # only one stands before `extra`
         sheet.columns[header] = sheet.columns.pop(header)
     carried = _carried_columns(images.table_rows, with_labels=labels is not None)
-    if not are_files(source):
+    if source.description.boxes:  # which have no place in a row for each image
+        box = by_header(list(carried))
+        carried = {
+            h: c for n, (h, c) in enumerate(carried.items()) if n not in (*box.numbers, box.cell)
+        }
+    if source.description.boxes or not are_files(source):
         sheet.whole = source.opened
     if isinstance(images.targets, Masks):
         sheet.keys["mask_values"] = images.description.keys().get("mask_values")

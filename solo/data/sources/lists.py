@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from solo import storage
+from solo.data.boxes.columns import find_box_columns
 from solo.data.infer.columns import are_paths, extra_headers, named_column
 from solo.data.infer.description import Part, some
 from solo.data.infer.listing import has_word, stem_of
@@ -62,15 +63,17 @@ def read_list(path: str, options: ReadOptions = DEFAULTS, opener: Opener | None 
 
     `opener` opens the collection of which a list that solo wrote is a part.
     """
-    samples = _samples(path)
+    samples = samples_of(path)
     opened = _hints(samples).whole
     if not (opened and opener):
+        options = for_boxes(samples, options)
         return _read(path, find_layout(samples, path, options), options)
     if path in opened.paths:
         raise DataError(f"{path} says that its images are in itself. Write the list again.")
     if any(is_web(place, path) for place in (*opened.paths, *opened.keys.values())):
         raise DataError(f"{path}: {WEB_REFUSAL}.")
     keys: dict[str, Any] = {**opened.keys, "label_type": "none", "split_column": "none"}
+    keys.pop("boxes", None)  # they are read for the images that the list names
     whole = opener(list(opened.paths), f"The images of {path}", options=ReadOptions(**keys))
     finder = MemberFinder(map(whole.name, range(len(whole))))
     wanted = _wanted_columns(samples, path, options)
@@ -84,9 +87,21 @@ def read_list(path: str, options: ReadOptions = DEFAULTS, opener: Opener | None 
     part.groups, part.splits = listed.groups, listed.splits
     part.targets = listed.targets or (part.targets if isinstance(part.targets, Masks) else None)
     part.table = listed.table
-    part.description = replace(listed.description, masks=whole.description.masks)
+    part.description = replace(
+        listed.description, masks=whole.description.masks, boxes=whole.description.boxes
+    )
     part.opened = opened
     return part
+
+
+def for_boxes(samples: dict[str, Rows], options: ReadOptions) -> ReadOptions:
+    """Where a table's boxes are read, its labels are theirs, and not the images'."""
+    columns = find_box_columns(samples) if options.reads_boxes else None
+    if not columns:
+        return options
+    own = None if columns.image is None else str(columns.image + 1)
+    path_column = options.path_column or own
+    return replace(options, label_type="none", label_column=None, path_column=path_column)
 
 
 def _read(path: str, layout: Layout, options: ReadOptions) -> Source:
@@ -100,7 +115,7 @@ def _hints(samples: dict[str, Rows]) -> Hints:
     return next((hints for hints in found if "path_column" in hints.keys), NO_HINTS)
 
 
-def _samples(path: str) -> dict[str, Rows]:
+def samples_of(path: str) -> dict[str, Rows]:
     """The first rows under each separator. A wrong one may make a good file look damaged."""
     samples: dict[str, Rows] = {}
     errors = []

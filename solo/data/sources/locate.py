@@ -12,6 +12,8 @@ from dataclasses import replace
 import numpy as np
 
 from solo import progress, storage
+from solo.data.boxes import entries
+from solo.data.boxes.attach import attach_boxes
 from solo.data.decode.decoder import EXTENSIONS
 from solo.data.infer.description import Part, some
 from solo.data.infer.id_lists import is_split_list, split_by_lists
@@ -28,7 +30,7 @@ from solo.data.sources.list_format import Opened
 from solo.data.sources.metadata import with_metadata
 from solo.data.sources.options import DEFAULTS, ReadOptions, option
 from solo.data.sources.splits import ALL, choose_split, split_by_file_name, split_names, unified
-from solo.data.sources.targets import Masks
+from solo.data.sources.targets import Boxes, Masks
 from solo.data.sources.unused import unused_options
 from solo.errors import AccessError, ConfigError, DataError, MissingExtra, SoloError, log
 from solo.machine import usable_cores
@@ -107,7 +109,13 @@ def _open_collection(given: list[str], key: str, options: ReadOptions) -> Source
     if len(parts) > 1:
         assert isinstance(source, Chain)
         source = external_masks.among_parts(source, key, options.masks)
-    _apply_mask_options(source, given, key, options)
+    _apply_mask_pattern(source, given, key, options)
+    documents = [part.document for part in parts if part.document]
+    for part in parts:
+        part.document = None
+    places = [path for pattern in given for path in _matches(pattern, key)] if options.seeks else []
+    attach_boxes(source, places, key, options, documents if len(documents) == len(parts) else [])
+    _apply_mask_values(source, key, options)
     add_empty_masks(source, options)
     if options.group_header and source.groups is None and not options.for_validation:
         raise ConfigError(f"{option('group_column')} is set, but {key} has no table of columns.")
@@ -141,9 +149,9 @@ def _require_tables(given: list[str], each: list[list[Source]]) -> None:
         )
 
 
-def _apply_mask_options(source: Source, given: list[str], key: str, options: ReadOptions) -> None:
-    """Those of `data.masks` and `data.mask_values` that no reader has followed yet."""
-    pattern = options.masks
+def _apply_mask_pattern(source: Source, given: list[str], key: str, options: ReadOptions) -> None:
+    """`data.masks`, if it names pictures and no reader has followed it yet."""
+    pattern = None if options.names_polygons else options.masks
     found = source.description.masks
     if pattern and pattern.lower() == NO_MASKS:
         if isinstance(source.targets, Masks):
@@ -158,6 +166,11 @@ def _apply_mask_options(source: Source, given: list[str], key: str, options: Rea
                 f"{option('masks')} is {pattern}, which fits no image file in {key} or near it. "
                 "Give a folder such as masks/, or a name such as '*_mask.png'."
             )
+
+
+def _apply_mask_values(source: Source, key: str, options: ReadOptions) -> None:
+    if isinstance(source.targets, Boxes) and (source.targets.masks or options.needs_boxes):
+        return
     values = options.mask_values or source.description.keys().get("mask_values")
     if values and isinstance(source.targets, Masks):
         source.targets = replace(source.targets, stated_values=values)
@@ -240,12 +253,15 @@ def _open(path: str, key: str, options: ReadOptions) -> list[Source]:
         source = lists.read_list(path, options, open_collection)
         if source and not (source.labelled or source.targets or options.masks):
             external_masks.attach_nearby(source, path)
+    elif suffix in entries.SUFFIXES:
+        inner = replace(options, root=None)
+        return entries.open_annotations(path, options, lambda place: _open(place, key, inner))
     elif suffix == ".npy" and len(arrays.npy_shape(path)) == 4:
         source = arrays.read_npy(path, options)
     elif is_image(path):
         source = one_image(path)
     else:
-        kinds = " ".join((*lists.SUFFIXES, *READERS))
+        kinds = " ".join((*lists.SUFFIXES, *READERS, *entries.SUFFIXES))
         raise DataError(
             f"{key}: {path} is not a folder, an image or one of {kinds}.{_ADVICE.get(suffix, '')}"
         )
@@ -292,7 +308,7 @@ def _open_images(root: str, images: list[str], paths: list[str], options: ReadOp
             raise
         return source
     source = with_metadata(source, root, paths, options)
-    split_by_lists(source, Files(root, filter(is_split_list, paths)))
+    split_by_lists(source, Files(root, filter(is_split_list, paths)), options.needs_boxes)
     return source
 
 

@@ -40,7 +40,7 @@ def with_metadata(images: Source, root: str, paths: Sequence[str], options: Read
     rows = _rows_of(image_ids, listed_ids)
     about = table.description
     images.table = table.table_rows.take(rows)
-    images.describe(" ".join(about.notes))
+    images.describe(" ".join(about.notes), boxes=about.boxes)
     if unlisted := int((rows == ABSENT).sum()):
         images.describe(f"The metadata lists all images but {unlisted:,}.")
     _describe_other_rows(images, table, np.flatnonzero(~np.isin(listed_ids, image_ids)))

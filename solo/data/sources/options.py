@@ -95,6 +95,16 @@ class ReadOptions:
         return bool(self.box_paths) or self.sought == "boxes"
 
     @property
+    def names_polygons(self) -> bool:
+        """Whether `masks` names annotations, and not pictures."""
+        return (self.masks or "").lower().endswith((".json", ".xml", ".txt", ".yaml", ".yml"))
+
+    @property
+    def seeks(self) -> bool:
+        """Whether any annotations may be read."""
+        return bool(self.sought or self.box_paths or self.names_polygons)
+
+    @property
     def reads_boxes(self) -> bool:
         """Whether boxes are read where there are any."""
         is_open = not (self.boxes or self.label_type != "auto")

@@ -11,6 +11,9 @@ import numpy as np
 
 from solo import storage
 from solo.config.blocks.data import LabelType
+from solo.data.boxes.columns import by_header, find_box_columns
+from solo.data.boxes.documents import Document
+from solo.data.boxes.tables import read_table, with_stated
 from solo.data.infer.columns import (
     asked_label_columns,
     extra_headers,
@@ -49,8 +52,53 @@ def read_parquet(path: str, options: ReadOptions = DEFAULTS) -> Source | None:
             return _read_images(file, schema, options)
         if b"solo" in (schema.metadata or {}):
             return None
-        layout = lists.find_layout({"": list(islice(_parquet_rows(file), 200))}, path, options)
+        samples = {"": list(islice(_parquet_rows(file), 200))}
+        options = lists.for_boxes(samples, options)
+        layout = lists.find_layout(samples, path, options)
         return lists.from_rows(_parquet_rows(file), layout, path, options)
+
+
+def read_boxes(path: str, options: ReadOptions) -> Document | None:
+    """Those in a table of paths. A file that holds images has its boxes read with them."""
+    with storage.reading(path, ValueError):
+        file = storage.Pinned.of(path)
+        with opened(file) as parquet:
+            schema = parquet.schema_arrow
+        if any(map(_holds_images, schema)) or b"solo" in (schema.metadata or {}):
+            return None
+        columns = find_box_columns({"": list(islice(_parquet_rows(file), 200))})
+        if not columns:
+            return None
+        return read_table(_parquet_rows(file), with_stated(columns, options, path), path, options)
+
+
+def _own_boxes(images: ParquetImages, schema: Any, options: ReadOptions) -> Document | None:
+    """From a column such as Hugging Face's `objects`."""
+    plain = [field.name for field in schema if not _holds_images(field)]
+    found = by_header(plain)
+    if found.cell is None and not found.numbers:
+        return None
+    used = [*found.numbers, found.cell, found.label, found.crowd, *(found.size or ())]
+    header = [plain[n] for n in used if n is not None]
+    header += [name for name in options.label_columns if name in plain and name not in header]
+    columns = [map(as_text, cells_of(images.file, name)) for name in header]
+    cells = zip(*columns, map(images.name, range(len(images))), strict=True)
+    stated = replace(options, path_column=None)
+    layout = with_stated(replace(by_header(header), image=len(header)), stated, images.path)
+    features = _features(schema)
+    feature = features.get(header[layout.cell or 0])
+    while isinstance(feature, list) or (isinstance(feature, dict) and "feature" in feature):
+        feature = feature[0] if isinstance(feature, list) else feature["feature"]
+    inner = [*feature.values()] if isinstance(feature, dict) else []
+    inner += [] if layout.label is None else [features.get(header[layout.label])]
+    names = next(filter(None, map(_class_names, inner)), {})
+    layout = replace(layout, header=[*header, "image"])
+    return read_table(enumerate(map(list, cells), 1), layout, images.path, options, names)
+
+
+def _features(schema: Any) -> dict[str, Any]:
+    about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    return dict(about.get("info", {}).get("features", {}))
 
 
 def _parquet_rows(file: storage.Pinned) -> Iterator[Row]:
@@ -80,6 +128,9 @@ def _read_images(file: storage.Pinned, schema: Any, options: ReadOptions) -> Sou
         images.targets = Masks.at(pictures[mask_column], positions)
         keys = {"masks": options.masks or mask_column}
         images.describe(masks=Part("column", f"the column {mask_column}", keys))
+    if options.reads_boxes and (document := _own_boxes(images, schema, options)):
+        images.document = document
+        options = replace(options, label_type="none", label_column=None)
     _annotate(images, schema, options, mask_column)
     return images
 
@@ -117,8 +168,7 @@ def _mask_column(others: dict[str, ParquetImages], options: ReadOptions, path: s
 def _annotate(images: ParquetImages, schema: Any, options: ReadOptions, masks: str | None) -> None:
     """From the columns that are stated or have the usual names. Others often hold captions."""
     plain = [field.name for field in schema if not _holds_images(field)]
-    about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    features = about.get("info", {}).get("features", {})
+    features = _features(schema)
     classes = {name: _class_names(features.get(name)) for name in plain}
 
     asked = replace(options, label_column=[name for name in options.label_columns if name != masks])

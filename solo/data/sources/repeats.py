@@ -1,12 +1,15 @@
 """Tables that list one image in several rows."""
 
+import os
 import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from solo.batch import NO_LABEL
+from solo.data.boxes.columns import by_header
 from solo.data.infer.cells import AmbiguousLabels
+from solo.data.infer.description import Part
 from solo.data.sources.base import Source, Subset
 from solo.data.sources.folders import Files
 from solo.data.sources.options import ReadOptions, option
@@ -38,13 +41,16 @@ def without_conflicts(
     first_rows = firsts[images]
     has_boxes = _has_boxes(header)
     differs = _differs(files, first_rows)
-    if not has_boxes and not differs.any():
+    is_for_boxes = options.label_type == "none" and (options.sought or options.box_paths)
+    if not (has_boxes or is_for_boxes or differs.any()):
         return files
     if options.label_type == "none" or (options.label_type == "multilabel" and files.targets):
         if isinstance(files.targets, MultiLabels):
             np.maximum.at(files.targets.values, first_rows, files.targets.values.copy())
         merged = Subset(files, np.sort(firsts))
         merged.describe(f"The table has {len(files):,} rows for these images.")
+        if has_boxes:
+            merged.describe(boxes=Part("column", f"the table {os.path.basename(where)}"))
         return merged
     if has_boxes:
         problem = f"is a table of boxes, with {len(files):,} rows for {len(firsts):,} images"
@@ -53,13 +59,15 @@ def without_conflicts(
     raise AmbiguousLabels(
         f"{where} {problem}. Keep one row for each image, or set {option('label_type')} to "
         "multilabel to give an image the labels of all its rows, or to none."
+        + " `solo finetune` reads its boxes."
+        * has_boxes
     )
 
 
 def _has_boxes(header: Sequence[str]) -> bool:
     plain = [re.sub(r"[\W_]", "", name.lower()) for name in header]
     names = {re.sub(r"^(b?box(es)?|roi)", "", name) for name in plain if name}
-    return any(columns <= names for columns in _BOX_COLUMNS)
+    return bool(by_header(header).numbers) or any(columns <= names for columns in _BOX_COLUMNS)
 
 
 def _differs(files: Files, first_rows: np.ndarray) -> np.ndarray:

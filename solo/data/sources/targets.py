@@ -4,7 +4,7 @@ Pretraining ignores them, and evaluation uses them.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -113,7 +113,8 @@ class Masks:
 
     def open(self, index: int) -> Mask:
         source, position = self.find(index)
-        return decode_mask(source.stored(position), source.name(position))
+        mask = decode_mask(source.stored(position), source.name(position))
+        return mask._replace(names=getattr(source, "value_names", None))
 
     def read(self, index: int) -> np.ndarray:
         """The file's own values: H×W integers (a palette's indexes), or H×W×3 for colours."""
@@ -141,6 +142,16 @@ class ImageBoxes(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Findings:
+    """What was amiss in a whole collection's annotations. The keys are the images' names."""
+
+    cut: dict[str, int] = field(default_factory=dict)  # boxes that crossed the edge
+    dropped: dict[str, int] = field(default_factory=dict)  # boxes without an area in the image
+    wrong_size: dict[str, str] = field(default_factory=dict)  # the two sizes, and what was done
+    without_image: list[str] = field(default_factory=list)  # annotations
+
+
+@dataclass(frozen=True)
 class Boxes:
     """Any number of boxes for each image."""
 
@@ -151,6 +162,8 @@ class Boxes:
     classes: np.ndarray  # (rows,)
     is_crowd: np.ndarray  # (rows,)
     is_relative: np.ndarray  # (rows,) whether the corners are fractions of the sides, not pixels
+    masks: Masks | None = None  # drawn from the objects' polygons, on request
+    findings: Findings = field(default_factory=Findings)
 
     @property
     def known(self) -> np.ndarray:
@@ -180,7 +193,8 @@ class Boxes:
         return np.repeat(self.spans[:, 0] - starts, self.counts) + np.arange(self.counts.sum())
 
     def take(self, positions: np.ndarray) -> "Boxes":
-        return replace(self, spans=rows_at(self.spans, positions, ABSENT))
+        masks = self.masks and self.masks.take(positions)
+        return replace(self, spans=rows_at(self.spans, positions, ABSENT), masks=masks)
 
     def with_names(self, names: list[str]) -> "Boxes":
         """With the classes as positions in `names`, which must hold all of ours."""
@@ -189,7 +203,7 @@ class Boxes:
 
     def as_masks(self) -> Masks | None:
         """From the polygons of the annotations, if they have any."""
-        return None
+        return self.masks
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
@@ -200,8 +214,13 @@ class Boxes:
             part.spans + np.array([start, 0]) for part, start in zip(parts, starts, strict=False)
         ]
         columns = ("corners", "classes", "is_crowd", "is_relative")
-        joined = (np.concatenate([getattr(part, name) for part in each]) for name in columns)
-        return cls(names, np.concatenate(spans), *joined)
+        corners, classes, is_crowd, is_relative = (
+            np.concatenate([getattr(part, name) for part in each]) for name in columns
+        )
+        masks = None
+        if any(part.masks for part in parts):
+            masks = Masks.join([p.masks or Masks([], np.full_like(p.spans, ABSENT)) for p in parts])
+        return cls(names, np.concatenate(spans), corners, classes, is_crowd, is_relative, masks)
 
 
 Targets = Numbers | MultiLabels | Masks | Boxes

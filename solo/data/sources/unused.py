@@ -13,8 +13,8 @@ _FOR_COLUMNS = ("label_column", "group_column", "split_column", "empty_labels", 
 def unused_options(options: ReadOptions, source: Source) -> list[str]:
     """The stated options that are about a table's columns, where `source` has no such thing."""
     followed = {
-        "root": options.masks,  # where the pattern of the masks starts
-        "empty_labels": source.description.masks,
+        "root": options.masks or source.description.boxes,  # where the pattern of the masks starts
+        "empty_labels": source.description.masks or source.description.boxes,
         "group_column": options.group_column == NO_COLUMN,
         "split_column": options.split_column == NO_COLUMN,
         **dict.fromkeys(_FOR_CELLS, source.description.labels == CLS_FILES),
