@@ -9,18 +9,25 @@ from solo.cli.images import IMAGES
 from solo.cli.models import add_max_skipped, model_command, model_options
 from solo.terminal import say
 
-_TASKS = ("classes", "multilabel", "regression", "retrieval", "segmentation")
+_TASKS = ("classes", "multilabel", "regression", "retrieval", "segmentation", "detection")
 
 
 def add_commands(commands: Any) -> None:
-    summary = "compare models on your task, with few labels and with all"
+    summary = "compare models on your task, with few labels and with all, or trained predictors"
     parser = model_command(commands, "evaluate", _evaluate, summary, nargs="+")
     add = parser.add_argument
-    add("--train", metavar="IMAGES", required=True, help="the labelled images to learn from")
-    add("--val", metavar="IMAGES", required=True, help="the labelled images to score on")
+    explanation = "the labelled images to learn from; without it, each MODEL is a PREDICTOR"
+    add("--train", metavar="IMAGES", help=explanation)
+    add("--val", metavar="IMAGES", help="the labelled images to score on")
     add("--unlabelled", metavar="IMAGES", help="more images, to which labels are propagated")
     add("--shots", metavar="N,...", help="labels for each class (1,5,20,all)")
-    _add_scoring(parser)
+    _add_scoring(parser, (*_TASKS, "anomaly"))
+    explanation = "for anomalies: the class without defects; may be repeated"
+    add("--good-label", metavar="NAME", action="append", help=explanation)
+    explanation = "for anomalies: the share of good images that may be flagged (0.05)"
+    add("--false-alarms", type=float, metavar="SHARE", help=explanation)
+    explanation = "for anomalies: the most good patches to keep (10000)"
+    add("--bank-size", type=int, metavar="N", help=explanation)
     add("--out", metavar="DIR", help="a folder for report.html and the best model with its head")
 
     summary = "score models, or all checkpoints of runs, on several data sets"
@@ -34,12 +41,12 @@ def add_commands(commands: Any) -> None:
     explanation = "score every checkpoint that each run has kept, and plot them by step"
     add("--checkpoints", action="store_true", help=explanation)
     add("--shots", default="all", metavar="N", help="labels for each class (all)")
-    _add_scoring(parser)
+    _add_scoring(parser, _TASKS[:-1])
     add("--out", metavar="DIR", required=True, help="a folder for the tables and the figures")
 
     model = {
         "metavar": "PREDICTOR",
-        "help": "DIR/best of `solo evaluate`, or a run of `solo linear`",
+        "help": "a run of `solo finetune` or `solo linear`, or DIR/best of `solo evaluate`",
     }
     parser = model_command(commands, "predict", _predict, "label new images", **model)
     parser.add_argument("images", metavar="IMAGES", nargs="+", help=IMAGES)
@@ -57,10 +64,10 @@ def add_commands(commands: Any) -> None:
     add("--threshold", type=float, help=explanation)
 
 
-def _add_scoring(parser: argparse.ArgumentParser) -> None:
+def _add_scoring(parser: argparse.ArgumentParser, tasks: tuple[str, ...]) -> None:
     add = parser.add_argument
     add("--draws", type=int, help="draws of the labels (20; 5 for segmentation)")
-    add("--task", choices=_TASKS, help="default: it follows from the targets")
+    add("--task", choices=tasks, help="default: it follows from the targets")
     explanation = "a mask value or class that is neither learned nor scored; may be repeated"
     add("--ignore-label", type=_integer, metavar="N", action="append", help=explanation)
     add_max_skipped(parser)
@@ -74,7 +81,8 @@ def _integer(text: str) -> int:
 
 def _evaluate(args: argparse.Namespace) -> None:
     names = ("shots", "task", "ignore_label", "out", "draws", "unlabelled", "max_skipped")
-    own = {name: getattr(args, name) for name in names}
+    for_anomalies = ("good_label", "false_alarms", "bank_size")
+    own = {name: getattr(args, name) for name in (*names, *for_anomalies)}
     evaluation = solo.evaluate(args.model, args.train, args.val, **own, **model_options(args))
     say(json.dumps(evaluation.as_json(), indent=2) if args.json else evaluation)
 

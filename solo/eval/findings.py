@@ -2,9 +2,13 @@
 
 import math
 from dataclasses import asdict, dataclass, field
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
+
+from solo.data.sources import identity
+from solo.data.sources.base import Source
 
 # What sentences and tables call a run's scores, and the columns of `per_class`.
 SCORE_TITLES = {
@@ -42,6 +46,8 @@ class Mistake:
     index: int  # of the validation image
     truth: str
     prediction: str
+    image: str = ""  # with the next, its `marks` in a summary
+    digest: str = ""
 
 
 @dataclass(frozen=True)
@@ -77,6 +83,10 @@ class Findings:
     worst: list[Mistake] = field(default_factory=list)  # the worst first
     threshold: float | None = None  # the confidence from which boxes count in all of these
 
+    def columns(self) -> dict[str, str]:
+        """The titles of those of `per_class`."""
+        return {name: COLUMN_TITLES[name] for name in next(iter(self.per_class.values()), ())}
+
     def as_json(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}
 
@@ -94,6 +104,17 @@ def per_class(names: list[str], **columns: np.ndarray) -> dict[str, dict[str, fl
     """From a value for each class in each column."""
     rows = zip(names, *(values.tolist() for values in columns.values()), strict=True)
     return {name: dict(zip(columns, map(finite, row), strict=True)) for name, *row in rows}
+
+
+def short_name(source: Source, index: int) -> str:
+    """An image's folder and file."""
+    return "/".join(PurePath(source.name(index)).parts[-2:]).lstrip("/")
+
+
+def marks(source: Source, index: int) -> tuple[str, str]:
+    """A name and a digest, by which a later report finds an image again."""
+    digest = identity.length_and_digest(source, index)[1]
+    return short_name(source, index), f"{digest % (1 << 64):016x}"
 
 
 def finite(value: float) -> float | None:

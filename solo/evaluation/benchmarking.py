@@ -16,6 +16,7 @@ from solo.data.provenance import TrainedOn, trained_on
 from solo.data.sources.options import ReadOptions
 from solo.errors import ConfigError, DataError, log, warnings_once
 from solo.evaluation import baselines, comparison, run_steps
+from solo.evaluation.head_labels import is_finetuned
 from solo.evaluation.labelled import open_task
 from solo.evaluation.results import ALL, Shots
 from solo.evaluation.score_cache import Scored, data_fingerprint, remembered
@@ -94,7 +95,11 @@ def benchmark(
     reading = ReadOptions.take_from(options)
     inputs = [*named.values(), *(p for pair in sides.values() for s in pair for p in places_of(s))]
     with warnings_once() as logged, outputs.folder(out, "solo benchmark", inputs=inputs) as output:
-        notes: list[str] = []
+        notes = [
+            f"{name} is scored by a probe on its backbone. `solo evaluate` scores its own head."
+            for name, model in named.items()
+            if is_finetuned(model)
+        ]
         entries = [
             entry
             for name, model in named.items()

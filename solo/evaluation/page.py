@@ -1,25 +1,21 @@
-"""The report of `solo evaluate`."""
+"""The results and the report of `solo evaluate`."""
 
-import colorsys
 import math
-from dataclasses import dataclass
-from pathlib import Path, PurePath
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from solo import run_files
-from solo.evaluation.results import Evaluation
-from solo.evaluation.tasks.base import DownstreamTask, Findings
-from solo.inference.features import Extractor
-from solo.reports.galleries import Gallery, Tile
+from solo.eval.findings import Findings
+from solo.evaluation.results import Difference, Evaluation, Shots
+from solo.outputs import Output
+from solo.reports.galleries import Gallery
 from solo.reports.rendering import write_page
-from solo.reports.thumbnails import thumbnail
+from solo.serialization import write_json
 
 RESULTS = "results.json"
-_MOST_CONFUSED = 20  # classes in the matrix
-_MISTAKES_IN_A_ROW = 8
-_MASK_WIDTH = 320
 # Of the curve's plot.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 90, 590, 12, 272
 
@@ -31,37 +27,62 @@ class _Curve:
     y_ticks: list[tuple[float, str]]
 
 
-@dataclass
-class _Confusion:
-    names: list[str]
-    shares: list[list[float]]
-    is_partial: bool
-
-
-def write_report(
-    folder: Path,
-    evaluation: Evaluation,
-    task: DownstreamTask,
-    findings: Findings,
-    extractor: Extractor,
+def write(
+    output: Output, evaluation: Evaluation, findings: dict[str, Findings], gallery: Gallery
 ) -> None:
-    galleries = [_mistakes(task, findings, extractor), _masks(task, findings, extractor)]
+    """`findings` are by model, with all labels. The first are the best's, as `gallery` is."""
+    evaluation.folder = output.path
+    write_json(output.draft / RESULTS, {"format_version": 1, **evaluation.as_json()})
+    short = _short_names(evaluation.models)
+    evaluation = _renamed(evaluation, short)
+    differences: dict[tuple[str, str], dict[Shots, Difference]] = {}
+    for each in evaluation.differences:
+        differences.setdefault((each.model, each.versus), {})[each.shots] = each
     write_page(
-        folder / run_files.REPORT,
+        output.draft / run_files.REPORT,
         "evaluation.html",
         title=f"Evaluation: {evaluation.task}",
         evaluation=evaluation,
-        metrics=task.metrics,
-        curve=_curve(evaluation),
-        confusion=_confusion(findings.confusion, task.names),
-        galleries=[gallery for gallery in galleries if gallery.rows],
-        by_name=findings.by_name,
-        names=task.names,
+        metrics=list(evaluation.results[0].scores),
+        curve=_curve(evaluation) if evaluation.has_probes else None,
+        differences=differences,
+        findings={short[model]: own for model, own in findings.items()},
+        galleries=[replace(gallery, text=f"Of {evaluation.best}. {gallery.text}")]
+        * bool(gallery.rows),
+    )
+
+
+def _short_names(models: list[str]) -> dict[str, str]:
+    """For a page that is shared: without the folders that all absolute paths have in common."""
+    paths = [model for model in models if os.path.isabs(model)]
+    common = os.path.commonpath([Path(path).parent.parent for path in paths]) if paths else ""
+    short = {model: os.path.relpath(model, common) if model in paths else model for model in models}
+    return short if len(set(short.values())) == len(short) else {model: model for model in models}
+
+
+def _renamed(evaluation: Evaluation, names: dict[str, str]) -> Evaluation:
+    warnings = evaluation.warnings
+    for old in sorted(names, key=len, reverse=True):
+        warnings = [warning.replace(old, names[old]) for warning in warnings]
+    return replace(
+        evaluation,
+        results=[replace(each, model=names[each.model]) for each in evaluation.results],
+        differences=[
+            replace(each, model=names[each.model], versus=names[each.versus])
+            for each in evaluation.differences
+        ],
+        best=names[evaluation.best],
+        predictors=[names[model] for model in evaluation.predictors],
+        warnings=warnings,
     )
 
 
 def _curve(evaluation: Evaluation) -> _Curve:
-    scores = [[evaluation.score(m, shots) for shots in evaluation.shots] for m in evaluation.models]
+    """A predictor has only the last point."""
+    scores = [
+        [evaluation.score(m, shots) for shots in evaluation.shots if evaluation.is_scored(m, shots)]
+        for m in evaluation.models
+    ]
     ends = [v for row in scores for s in row for v in (s.value, s.low, s.high) if math.isfinite(v)]
     bottom = max(min(ends), -1.0)  # R² has no lower bound
     top = max(*ends, bottom + 1e-3)
@@ -77,60 +98,10 @@ def _curve(evaluation: Evaluation) -> _Curve:
     lines = []
     for number, row in enumerate(scores):
         shift = 6 * (number - (len(scores) - 1) / 2)  # so that intervals do not hide each other
-        points = zip((places + shift).round(1).tolist(), row, strict=True)
+        points = zip((places[-len(row) :] + shift).round(1).tolist(), row, strict=True)
         lines.append([(x, height(s.value), height(s.low), height(s.high)) for x, s in points])
     return _Curve(
         lines,
         x_ticks=list(zip(places.round(1).tolist(), map(str, evaluation.shots), strict=True)),
         y_ticks=[(height(tick), f"{tick:.4g}") for tick in ticks],
     )
-
-
-def _confusion(counts: np.ndarray | None, names: list[str]) -> _Confusion | None:
-    if counts is None:
-        return None
-    shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
-    shown = np.sort(np.argsort(shares.diagonal() - shares.sum(1), kind="stable")[:_MOST_CONFUSED])
-    return _Confusion(
-        [names[i] for i in shown], shares[shown][:, shown].tolist(), len(shown) < len(names)
-    )
-
-
-def _name(task: DownstreamTask, index: int) -> str:
-    return "/".join(PurePath(task.val.name(index)).parts[-2:])
-
-
-def _mistakes(task: DownstreamTask, findings: Findings, extractor: Extractor) -> Gallery:
-    tiles: list[Tile | None] = [
-        Tile(
-            thumbnail(task.val, mistake.index, extractor.pipeline.decoder),
-            _name(task, mistake.index),
-            f"{mistake.truth} → {mistake.prediction}",
-            "wide",
-        )
-        for mistake in findings.mistakes
-    ]
-    tiles += [None] * (-len(tiles) % _MISTAKES_IN_A_ROW)
-    rows = [tiles[n : n + _MISTAKES_IN_A_ROW] for n in range(0, len(tiles), _MISTAKES_IN_A_ROW)]
-    text = "The label, and then the best model's answer. A sure mistake is often a wrong label."
-    return Gallery("mistakes", "The worst mistakes", text, rows)
-
-
-def _masks(task: DownstreamTask, findings: Findings, extractor: Extractor) -> Gallery:
-    hues = [
-        colorsys.hsv_to_rgb(0.618 * n % 1, 0.85, 1 - 0.3 * (n % 2)) for n in range(len(task.names))
-    ]
-    palette = (255 * np.array([*hues, (0, 0, 0)])).astype(np.uint8)
-    rows: list[list[Tile | None]] = []
-    for shown in findings.masks:
-        image = thumbnail(task.val, shown.index, extractor.pipeline.decoder, _MASK_WIDTH)
-        name = _name(task, shown.index)
-        rows.append([Tile(image, name, name)])
-        for classes, caption in ((shown.truth, "the label"), (shown.prediction, shown.caption)):
-            colours = Image.fromarray(palette[classes]).resize(image.size, Image.Resampling.NEAREST)
-            rows[-1].append(Tile(Image.blend(image, colours, 0.55), name, caption))
-    text = "From the image with the fewest pixels right to the one with the most. Black is ignored."
-    swatches = [
-        ("#{:02x}{:02x}{:02x}".format(*rgb), n) for rgb, n in zip(palette, task.names, strict=False)
-    ]
-    return Gallery("masks", "Predicted masks", text, rows, colours=swatches, tile_width=380)

@@ -53,6 +53,8 @@ class Evaluation:
         unlabelled_images: how many of `unlabelled` were used, if that was given.
         data: how each side was read.
         inputs: what each model saw of an image.
+        predictors: the models that were scored with their own heads, and so only at "all" labels.
+        has_best_folder: false if `best` is a run of `solo linear`, which is not copied.
 
     Example:
         interval = evaluation.score(evaluation.best, shots=5)
@@ -75,6 +77,8 @@ class Evaluation:
     data: dict[str, Any] = field(default_factory=dict)
     inputs: dict[str, Any] = field(default_factory=dict)
     unlabelled_images: int | None = None
+    predictors: list[str] = field(default_factory=list)
+    has_best_folder: bool = True
 
     @property
     def models(self) -> list[str]:
@@ -82,7 +86,15 @@ class Evaluation:
 
     @property
     def shots(self) -> list[Shots]:
-        return list(dict.fromkeys(result.shots for result in self.results))
+        found = dict.fromkeys(result.shots for result in self.results)
+        return sorted(found, key=lambda shots: shots == ALL)
+
+    @property
+    def has_probes(self) -> bool:
+        return self.models != self.predictors
+
+    def is_scored(self, model: str, shots: Shots) -> bool:
+        return shots == ALL or model not in self.predictors
 
     def score(self, model: str, shots: Shots = ALL, metric: Metric | None = None) -> Interval:
         """A model's or a baseline's `value`, with the `low` and `high` of its 95% interval."""
@@ -120,6 +132,7 @@ class Evaluation:
             "data": self.data,
             "inputs": self.inputs,
             "draws": self.draws,
+            "predictors": self.predictors,
             "warnings": self.warnings,
         }
 
@@ -137,6 +150,12 @@ class Evaluation:
                     rivals.append(_BASELINES.get(pair[0], pair[0]))
         if not self.score(self.best, most).low > self.guessing[self.metric]:
             rivals.append("guessing")
+        if not self.has_probes:
+            score = self.cell(self.score(self.best))
+            has = f"{self.best} has the {self.metric.title} {score}"
+            if rivals:
+                return f"{has}, and is not clearly better than {' or '.join(rivals)}."
+            return f"{has}, and is {'the best' if self.differences else 'better than guessing'}."
         if not rivals:
             return f"With {most} labels, {self.best} is the best."
         return f"With {most} labels, {self.best} is not clearly better than {' or '.join(rivals)}."
@@ -156,6 +175,16 @@ class Evaluation:
         return [f"Each draw's labels were propagated to the other training images{more}."]
 
     @property
+    def on_seeds(self) -> list[str]:
+        """A sentence, if some models were scored as they are."""
+        if not self.predictors:
+            return []
+        return [
+            "The intervals cover the choice of validation images, and not the seed: a predictor "
+            "that is trained again scores a little differently."
+        ]
+
+    @property
     def verdicts(self) -> list[str]:
         """The first model beside each other, in a sentence for each."""
         first = self.models[0]
@@ -170,6 +199,8 @@ class Evaluation:
         return sentences
 
     def _where(self, found: list[Difference]) -> str:
+        if not self.has_probes:
+            return f"({self.metric.title} {self.cell(found[0].interval, sign='+')})"
         each = [f"{d.shots} ({self.metric.text(d.interval.value, '+')})" for d in found]
         return f"with {some(each, len(each))} labels"
 
@@ -180,10 +211,22 @@ class Evaluation:
         )
         return f"{value} [{low}, {high}]"
 
-    def __str__(self) -> str:
+    def _cells(self) -> list[list[str]]:
+        """A column for each number of labels or, without probes, for each metric."""
+        if not self.has_probes:
+            header = ["Predictor", *(metric.title for metric in self.results[0].scores)]
+            rows = ([r.model, *map(self.cell, r.scores.values(), r.scores)] for r in self.results)
+            return [header, *rows]
         cells = [["Labels for each class", *map(str, self.shots)]]
         for model in self.models:
-            cells.append([model, *(self.cell(self.score(model, shots)) for shots in self.shots)])
+            own = {
+                r.shots: self.cell(r.scores[self.metric]) for r in self.results if r.model == model
+            }
+            cells.append([model, *(own.get(shots, "") for shots in self.shots)])
+        return cells
+
+    def __str__(self) -> str:
+        cells = self._cells()
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         lines = [
             f"Task: {self.task}. {self.metric.title} on {self.val_images} images (95% intervals):",
@@ -191,11 +234,13 @@ class Evaluation:
             *self.propagation,
             self.trivial_baseline,
             *self.verdicts,
+            *self.on_seeds,
             self.headline,
             *(f"Note: {warning}" for warning in self.warnings),
         ]
         if self.folder:
             lines.append(f"Report: {self.folder / 'report.html'}")
+        if self.folder and self.has_best_folder:
             lines.append(f"{self.best} with its head: {self.folder / 'best'}")
         return "\n".join(map(printable, lines))
 

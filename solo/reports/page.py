@@ -9,7 +9,8 @@ from solo import outputs, run_files, storage
 from solo.data.dataset import is_at_hand, open_dataset
 from solo.data.sources.base import Source
 from solo.errors import ConfigError, DataError, SoloError, StorageError, log
-from solo.reports import charts
+from solo.eval.findings import SCORE_TITLES, Findings, score_text
+from solo.reports import charts, finetuned
 from solo.reports.galleries import Gallery, galleries
 from solo.reports.rendering import write_page
 from solo.reports.run import Run
@@ -82,16 +83,23 @@ def write_run_report(
     source: Source | None = None,
     device: str = "auto",
     backbone: Any = None,
+    val: Source | None = None,
 ) -> tuple[Verdict, list[Gallery]]:
-    """`backbone` is the user's own network, or its MODULE:FUNCTION, if the run trained one."""
+    """`backbone` is the user's own network, or its MODULE:FUNCTION, if the run trained one.
+
+    `source` and `val` are the run's training and validation images, where they are open already.
+    """
     drawn = []
     note = ""
     with page_file(path) as output:
         run = Run.read(folder)
         try:
-            sample = Sample(run, source or _training_images(run), device, backbone)
-            run.measures += sample.measures()
-            drawn = galleries(sample)
+            if run.is_finetuned:
+                drawn = finetuned.galleries(run, val, device, backbone)
+            else:
+                sample = Sample(run, source or _training_images(run), device, backbone)
+                run.measures += sample.measures()
+                drawn = galleries(sample)
         except (SoloError, RuntimeError) as error:  # the latter when a device runs out of memory
             if type(error) is StorageError:  # the images are there, and the next try may get them
                 raise
@@ -103,7 +111,8 @@ def write_run_report(
             note = _NO_PICTURES
             log.warning("%s %s", note, error)
         title = str(run.tree.get("name"))
-        _write(output.draft, [run], title=title, run=run, galleries=drawn, note=note)
+        content = {"galleries": drawn, "note": note, "findings": Findings.of_summary(run.summary)}
+        _write(output.draft, [run], title=title, run=run, **content)
     return run.verdict, drawn
 
 
@@ -131,16 +140,30 @@ def write_comparison(folders: list[Path], path: Path) -> None:
     keys = dict.fromkeys(key for values in settings for key in values if key != "name")
     rows = {key: [values.get(key, "") for values in settings] for key in keys}
     differing = {key: row for key, row in rows.items() if len(set(map(repr, row))) > 1}
-    compared = [name for name in _COMPARED if any(name in run.curves for run in each)]
+    wanted = dict.fromkeys([*_scores_of_finetuned(each), *_COMPARED])
+    compared = [name for name in wanted if any(name in run.curves for run in each)]
     title = f"{len(each)} run{'s' * (len(each) > 1)} compared"
     with page_file(path) as output:
         _write(output.draft, each, title=title, differing=differing, compared=compared)
 
 
+def _scores_of_finetuned(each: list[Run]) -> dict[str, str]:
+    """Their titles, a headline first."""
+    logged = {name for run in each if run.is_finetuned for name in run.curves}
+    return {
+        name: title + ", %" * score_text(name, 0).endswith("%")
+        for name, words in SCORE_TITLES.items()
+        if name in logged
+        for title in [words if words[1].isupper() else words[0].upper() + words[1:]]
+    }
+
+
 def _write(path: Path, each: list[Run], **content: Any) -> None:
-    names = dict.fromkeys([*_MAIN_CURVES, *(name for run in each for name in run.curves)])
+    scores = _scores_of_finetuned(each)
+    titles = scores | _MAIN_CURVES | scores
+    names = dict.fromkeys([*titles, *(name for run in each for name in run.curves)])
     drawn = [
-        charts.chart(_MAIN_CURVES.get(name, name), name, curves)
+        charts.chart(titles.get(name, name), name, curves)
         for name in names
         if name not in ("step", "epoch")
         if (curves := {n: run.curves[name] for n, run in enumerate(each) if name in run.curves})
@@ -151,9 +174,10 @@ def _write(path: Path, each: list[Run], **content: Any) -> None:
         "page.html",
         runs=each,
         labels=labels if len(set(labels)) == len(labels) else [str(run.folder) for run in each],
-        curves=[chart for chart in drawn if chart.metric in _MAIN_CURVES],
-        more_curves=[chart for chart in drawn if chart.metric not in _MAIN_CURVES],
-        names=_MAIN_CURVES,
+        curves=[chart for chart in drawn if chart.metric in titles],
+        more_curves=[chart for chart in drawn if chart.metric not in titles],
+        names=titles,
+        score_text=score_text,
         frame=charts,
         **content,
     )

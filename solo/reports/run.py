@@ -10,12 +10,14 @@ from solo.config import files
 from solo.config.convert import convert, leaves
 from solo.config.fields import AUTO
 from solo.config.interpolation import resolved
-from solo.config.schema import Config
+from solo.config.schema import FINETUNE, Config
 from solo.config.tasks import trains_classifier
 from solo.errors import DataError
 from solo.eval.alarms import headlines
 from solo.reports.charts import Curve
-from solo.reports.verdict import Measure, Verdict, of_classifier, of_mixed_weights
+from solo.reports.verdict import Measure, Verdict, of_classifier, of_mixed_weights, of_predictor
+
+_OF_PRETRAINING = ("effective_rank", "embedding_std")
 
 
 @dataclass
@@ -47,6 +49,8 @@ class Run:
         classes = run.keys.get("data.num_classes")
         if isinstance(classes, int) and classes <= 5:  # top-5 accuracy then says nothing
             run.curves = {k: curve for k, curve in curves.items() if not k.endswith("_acc5")}
+        if run.is_finetuned:
+            run.curves = {k: curve for k, curve in run.curves.items() if k not in _OF_PRETRAINING}
         return run
 
     @property
@@ -56,6 +60,11 @@ class Run:
     @property
     def trains_classifier(self) -> bool:
         return trains_classifier(self.tree.get("method"))
+
+    @property
+    def is_finetuned(self) -> bool:
+        """Whether it is a run of `solo finetune`."""
+        return self.tree.get("method") == FINETUNE
 
     @property
     def warnings(self) -> list[str]:
@@ -79,6 +88,8 @@ class Run:
             return Verdict(
                 "not measured", f"This run has not finished. It has reached step {step}."
             )
+        if self.is_finetuned:
+            return of_predictor(self.summary)
         if self.summary.get("weight_mix") == 0:  # whatever became of the trained weights
             return of_mixed_weights(self.summary)
         if collapses := headlines(self.warnings):

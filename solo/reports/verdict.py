@@ -8,6 +8,7 @@ from solo import upgrade
 from solo.data.infer.description import some
 from solo.data.sources.base import Source
 from solo.eval.balance import balanced_accuracy, guessing, is_uneven
+from solo.eval.findings import scores_in_words
 from solo.eval.intervals import Outcome, paired_change, unpaired_change
 
 _TONES = {"better": "good", "worse": "bad"}
@@ -136,6 +137,21 @@ def of_mixed_weights(summary: dict[str, Any]) -> Verdict:
     score = f"Their {measure.name} is {measure.before:.1f}% ({measure.explanation})."
     text = f"Training did not help. {result} {score} {measure.note}"
     return Verdict("too close to call", text.rstrip())
+
+
+def of_predictor(summary: dict[str, Any]) -> Verdict:
+    """For a run of `solo finetune`: its headline beside guessing."""
+    key = summary.get("headline", "")
+    if summary.get(key) is None:
+        cause = "The validation images give no score." if key else "It had no validation."
+        return Verdict("not measured", f"{cause} `solo evaluate RUN --val IMAGES` scores it.")
+    score = scores_in_words(summary)[0]
+    low, guess = summary[f"{key}_interval"][0], summary["guessing"][key]
+    if low is not None and low > guess:
+        return Verdict("better", f"It learned: its {score}.")
+    outcome: Outcome = "too close to call" if summary[key] > guess + 1e-6 else "worse"
+    advice = "Check the labels with `solo check`, or train longer."
+    return Verdict(outcome, f"It is not clearly better than guessing: its {score}. {advice}")
 
 
 def of_classifier(summary: dict[str, Any], accuracy: float) -> Verdict:

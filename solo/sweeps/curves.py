@@ -24,6 +24,7 @@ def figures(settings: list[Setting]) -> Iterator[tuple[str, str]]:
     # A seed that has not finished would cut the mean short, so it counts only if none has.
     logs = [[(seed, _curves(seed)) for seed in s.finished or s.seeds] for s in drawn]
     names = dict.fromkeys(name for seeds in logs for _, curves in seeds for name in curves)
+    own = metrics.own_scores(run.summary for setting in settings for run in setting.finished)
     for name in filter(metrics.is_drawn, names):
         series = []
         notes: list[str] = []
@@ -35,7 +36,10 @@ def figures(settings: list[Setting]) -> Iterator[tuple[str, str]]:
                 notes.append("Bands: ± one standard deviation over seeds.")
         if len(drawn) < len(settings):
             notes.append(f"The table's first {len(drawn)} of {len(settings)} rows.")
-        yield _file_name(name), line_chart(series, "Step", metrics.title(name), " ".join(notes))
+        yield (
+            _file_name(name),
+            line_chart(series, "Step", metrics.title(name, own), " ".join(notes)),
+        )
 
 
 def over_seeds(curves: list[Curve]) -> list[Point]:

@@ -1,7 +1,8 @@
 """Which metrics rank a sweep, which way, and which of them its table and figures show."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 from solo.config.fields import AUTO
 from solo.config.schema import Config
@@ -31,16 +32,29 @@ _TITLES = {
     "val_knn_balanced_acc": "Balanced kNN accuracy (%)",
     "val_acc1": "Linear accuracy (%)",
     "val_balanced_acc": "Balanced linear accuracy (%)",
+    "val_map": "mAP (%)",
+    "val_map50": "mAP50 (%)",
+    "val_auroc": "AUROC (%)",
+    "val_r2": "R²",
+    "val_mae": "MAE",
+    "val_miou": "mIoU (%)",
+    "val_pixel_acc": "Pixel accuracy (%)",
     "lr": "Learning rate",
     "grad_norm": "Gradient norm",
 }
+_FINETUNED = {"val_acc1": "Accuracy (%)", "val_balanced_acc": "Balanced accuracy (%)"}
 
 
-def ranking(asked: str, measured: Collection[str]) -> str | None:
+def own_scores(summaries: Iterable[dict[str, Any]]) -> list[str]:
+    """Those of the runs of `solo finetune`, a headline first. Such runs are ranked by it."""
+    return list(dict.fromkeys(name for each in summaries for name in each.get("guessing", ())))
+
+
+def ranking(asked: str, measured: Collection[str], own: Sequence[str] = ()) -> str | None:
     """The metric that orders the finished runs, which have `measured` these. None if none does."""
     if measured and asked != AUTO and asked not in measured:
         log.warning("rank_by: no run has %s.%s", asked, did_you_mean(asked, measured))
-    metric = next((name for name in (asked, *_RANKED_BY) if name in measured), None)
+    metric = next((name for name in (asked, *own[:1], *_RANKED_BY) if name in measured), None)
     if measured and not metric:
         log.warning(
             "The order of the runs means nothing, since none has %s. Give labelled images in "
@@ -76,14 +90,18 @@ def order(metric: str | None, value: float | None) -> tuple[bool, float]:
     return False, value if lower_is_better(metric) else -value
 
 
-def tabulated(metric: str | None, measured: Collection[str], is_uneven: bool) -> list[str]:
+def tabulated(
+    metric: str | None, measured: Collection[str], is_uneven: bool, own: Sequence[str] = ()
+) -> list[str]:
     """The table's columns. `is_uneven` is for classes of very different sizes."""
-    names = [metric, *_RANKED_BY[:2], *_BALANCED * is_uneven, *_RANKED_BY[2:], "train_loss"]
+    names = [metric, *own, *_RANKED_BY[:2], *_BALANCED * is_uneven, *_RANKED_BY[2:], "train_loss"]
     return [name for name in dict.fromkeys(names) if name and name in measured]
 
 
-def for_paper(metric: str | None, names: list[str]) -> dict[str, str]:
+def for_paper(metric: str | None, names: list[str], own: Sequence[str] = ()) -> dict[str, str]:
     """Those of the table's columns that fit on a page, with their headings."""
+    if own:
+        return {name: title(name, own) for name in names if name == metric or name in own}
     accuracies = [name for name in names if name in (*_RANKED_BY[:2], *_BALANCED)]
     kept = accuracies or [name for name in names if name in _RANKED_BY] or names
     return {name: _HEADINGS.get(name, name) for name in names if name == metric or name in kept}
@@ -93,5 +111,5 @@ def is_drawn(metric: str) -> bool:
     return not _NOT_DRAWN.fullmatch(metric)
 
 
-def title(metric: str) -> str:
-    return _TITLES.get(metric, metric)
+def title(metric: str, own: Sequence[str] = ()) -> str:
+    return (_TITLES | _FINETUNED if own else _TITLES).get(metric, metric)

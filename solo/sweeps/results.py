@@ -27,7 +27,8 @@ def write(plan: Sweep, folder: Path) -> tuple[list[Row], str]:
     """Returns the rows, the best first, and the table."""
     results = [_result(point, folder) for point in plan.points]
     measured = {name for result in results for name in result.metrics}
-    metric = metrics.ranking(plan.rank_by, measured)
+    own = metrics.own_scores(result.summary for result in results)
+    metric = metrics.ranking(plan.rank_by, measured, own)
 
     def order(values: list[float]) -> tuple[bool, float]:
         return metrics.order(metric, statistics.fmean(values) if values else None)
@@ -43,7 +44,7 @@ def write(plan: Sweep, folder: Path) -> tuple[list[Row], str]:
     with _results_file(folder) as output:
         write_csv(output.draft, [columns, *([*map(row.get, columns)] for row in rows)])
     is_uneven = any(result.summary.get("val_is_uneven") for result in results)
-    shown = metrics.tabulated(metric, measured, is_uneven)
+    shown = metrics.tabulated(metric, measured, is_uneven, own)
     if caution := metrics.caution(metric, [point.cfg for point in plan.points]):
         log.warning(caution)
     _write_tables(settings, shown, metric, caution, folder)
@@ -107,12 +108,13 @@ def _write_tables(
 ) -> None:
     from solo.reports.tables import Cell, Column, Score, Table
 
+    own = metrics.own_scores(run.summary for setting in settings for run in setting.finished)
     order = f"Ranked by {metric}." if metric else "Their order means nothing."
     notes = [f"Mean ± standard deviation over the finished seeds. {order} {caution}".rstrip()]
     statuses = [setting.status(shown) for setting in settings]
     is_clean = all(re.fullmatch(rf"(\d+ )?{FINISHED}", status) for status in statuses)
     for file in TABLES:
-        titles = metrics.for_paper(metric, shown) if ".tex" in file else {n: n for n in shown}
+        titles = metrics.for_paper(metric, shown, own) if ".tex" in file else {n: n for n in shown}
         columns = [Column(key) for key in settings[0].cells]
         for name, title in titles.items():
             best: Any = "lowest" if metrics.lower_is_better(name) else "highest"

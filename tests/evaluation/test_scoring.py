@@ -81,7 +81,7 @@ def test_a_mistake_keeps_its_position_when_images_are_unreadable():
     scorer = scorer_for("classes", images(6, labels=[0, 1, 0, 1, 0, 1]), NAMES)
     outcomes = {index: scorer.outcome(index, np.array([3.0, 0, 0, 0])) for index in (2, 4, 5)}
     [mistake] = scorer.findings(outcomes)["worst"]
-    assert mistake == {"index": 5, "truth": "dog", "prediction": "cat (87%)"}
+    assert list(mistake.values())[:4] == [5, "dog", "cat (87%)", "val/5"]
 
 
 def test_the_confusion_of_many_classes_stays_small():

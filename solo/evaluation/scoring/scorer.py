@@ -8,7 +8,7 @@ import numpy as np
 
 from solo.data.groups import with_likely_groups
 from solo.data.sources.base import Source, Subset
-from solo.eval.findings import finite, hardest, scores_in_words
+from solo.eval.findings import Mistake, finite, hardest, marks, scores_in_words
 from solo.eval.intervals import Estimate, Jackknife
 from solo.evaluation.metrics import Metric
 from solo.evaluation.scoring.boxes import BoxSheet
@@ -74,7 +74,11 @@ class Scorer:
             entries[f"{key}_interval"] = [finite(_in_a_run(metric, end)) for end in ends]
             entries["guessing"][key] = finite(_in_a_run(metric, guesses[metric]))
         found = sheet.findings()
-        worst = [replace(mistake, index=rows[mistake.index]) for mistake in found.worst]
+        worst = [
+            Mistake(row, each.truth, each.prediction, *marks(self.val, row))
+            for each in found.worst
+            for row in [rows[each.index]]
+        ]
         return entries | replace(found, worst=worst).as_json()
 
 

@@ -1,7 +1,7 @@
 """What `solo evaluate` asks of a kind of task."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,13 +10,13 @@ from torch import Tensor
 
 from solo.data.groups import with_likely_groups
 from solo.data.sources.base import Source
+from solo.eval.findings import Findings
 from solo.eval.intervals import Jackknife
 from solo.evaluation.metrics import Metric, Scores
 from solo.evaluation.propagation import NeighbourGraph
 from solo.inference.features import Extractor
 from solo.inference.predictor import Head, HeadTask, Outputs
 
-MISTAKES_SHOWN = 16
 _SCORED_AT_A_TIME = 8192  # images
 
 
@@ -34,31 +34,6 @@ class SplitFeatures:
         head = head.to(self.device)
         parts = self.val.split(_SCORED_AT_A_TIME)
         return torch.cat([head(part.to(self.device)).cpu() for part in parts])
-
-
-@dataclass(frozen=True)
-class Mistake:
-    index: int  # of the validation image
-    truth: str
-    prediction: str
-
-
-@dataclass(frozen=True)
-class Segmented:
-    index: int  # of the validation image
-    truth: np.ndarray  # each pixel's class; one beyond the last is ignored
-    prediction: np.ndarray
-    caption: str
-
-
-@dataclass
-class Findings:
-    """Where the best model goes wrong, for the report."""
-
-    mistakes: list[Mistake] = field(default_factory=list)  # the worst first
-    confusion: np.ndarray | None = None  # counts, with a row for each true class
-    by_name: dict[str, list[float]] = field(default_factory=dict)  # columns of a table of `names`
-    masks: list[Segmented] = field(default_factory=list)
 
 
 class DownstreamTask(ABC):
@@ -111,7 +86,8 @@ class DownstreamTask(ABC):
         """The trivial baseline: each metric for the best answer that does not look at the image."""
 
     @abstractmethod
-    def findings(self, features: SplitFeatures, head: Head) -> Findings: ...
+    def findings(self, features: SplitFeatures, head: Head) -> Findings:
+        """Where this head goes wrong, for the report."""
 
     def outputs(self) -> Outputs:
         """What the head's outputs mean."""
@@ -119,4 +95,4 @@ class DownstreamTask(ABC):
 
     def step(self, metric: Metric) -> float:
         """How far one validation image, or one group, can move `metric`. See `Estimate`."""
-        return 1 / self.jackknife.group_count if metric.is_rate else 0.0
+        return metric.step(self.jackknife)

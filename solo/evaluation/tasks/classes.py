@@ -7,16 +7,12 @@ from solo.data.infer.description import some
 from solo.data.sources.base import Source
 from solo.errors import DataError
 from solo.eval import balance
+from solo.eval.findings import Findings
 from solo.evaluation import metrics
 from solo.evaluation.metrics import ACCURACY, BALANCED_ACCURACY, Metric, Scores
 from solo.evaluation.probe import Examples, fit_probe
-from solo.evaluation.tasks.base import (
-    MISTAKES_SHOWN,
-    DownstreamTask,
-    Findings,
-    Mistake,
-    SplitFeatures,
-)
+from solo.evaluation.scoring.whole_image import ClassSheet, guessing_of_classes
+from solo.evaluation.tasks.base import DownstreamTask, SplitFeatures
 from solo.inference.predictor import Head
 
 
@@ -65,29 +61,11 @@ class Classes(DownstreamTask):
         return metrics.of_classes(self.jackknife, self.val_labels, predicted)
 
     def guessing(self) -> dict[Metric, float]:
-        majority, chance = balance.guessing(self.val_labels)
-        return {ACCURACY: majority / 100, BALANCED_ACCURACY: chance / 100}
+        return guessing_of_classes(self.val_labels)
 
     def step(self, metric: Metric) -> float:
-        if metric != BALANCED_ACCURACY:
-            return super().step(metric)
-        return self.jackknife.balanced_step(self.val_labels)
+        return metric.step(self.jackknife, self.val_labels)
 
     def findings(self, features: SplitFeatures, head: Head) -> Findings:
         confidence, predicted = (each.numpy() for each in features.logits(head).softmax(1).max(1))
-        confusion = np.zeros((len(self.names),) * 2, np.int32)
-        np.add.at(confusion, (self.val_labels, predicted), 1)
-        recalls = metrics.ratio(100.0 * confusion.diagonal(), confusion.sum(1))
-        mistakes = self.surest_mistakes(predicted, confidence, "{} ({:.0%})")
-        return Findings(mistakes, confusion, {"Accuracy, %": recalls.tolist()})
-
-    def surest_mistakes(
-        self, predicted: np.ndarray, confidence: np.ndarray, caption: str
-    ) -> list[Mistake]:
-        """`caption` formats a predicted class and its confidence."""
-        wrong = np.flatnonzero(predicted != self.val_labels)
-        mistakes = []
-        for index in wrong[np.argsort(-confidence[wrong])][:MISTAKES_SHOWN].tolist():
-            answer = caption.format(self.names[predicted[index]], confidence[index])
-            mistakes.append(Mistake(index, self.names[self.val_labels[index]], answer))
-        return mistakes
+        return ClassSheet(self.names, self.val_labels, predicted, confidence).findings()

@@ -9,16 +9,12 @@ from solo.data.infer.description import some
 from solo.data.sources.base import Source
 from solo.data.sources.targets import MultiLabels
 from solo.errors import DataError
+from solo.eval.findings import Findings
 from solo.evaluation import metrics
 from solo.evaluation.metrics import AUROC, MAP, Metric, Scores
 from solo.evaluation.probe import Examples, fit_probe
-from solo.evaluation.tasks.base import (
-    MISTAKES_SHOWN,
-    DownstreamTask,
-    Findings,
-    Mistake,
-    SplitFeatures,
-)
+from solo.evaluation.scoring.whole_image import LabelSheet
+from solo.evaluation.tasks.base import DownstreamTask, SplitFeatures
 from solo.inference.predictor import Head
 
 
@@ -58,25 +54,7 @@ class MultiLabel(DownstreamTask):
         return metrics.of_labels(self.jackknife, self.val_values, features.logits(head).numpy())
 
     def guessing(self) -> dict[Metric, float]:
-        scores = metrics.of_labels(self.jackknife, self.val_values, np.zeros(self.val_values.shape))
-        return {metric: values[0] for metric, values in scores.items()}
+        return LabelSheet(self.names, self.val_values, self.val_values).guessing()
 
     def findings(self, features: SplitFeatures, head: Head) -> Findings:
-        logits = features.logits(head).numpy()
-        errors = np.where(self.val_values == 1, -logits, logits) * (self.val_values >= 0)
-        worst = errors.max(1)
-        mistakes = [
-            Mistake(index, self._text(self.val_values[index] == 1), self._text(logits[index] > 0))
-            for index in np.argsort(-worst)[:MISTAKES_SHOWN].tolist()
-            if worst[index] > 0
-        ]
-        each = [
-            metrics.of_labels(self.jackknife, self.val_values[:, [label]], logits[:, [label]])
-            for label in range(len(self.names))
-        ]
-        columns = {"Average precision": MAP, "AUROC": AUROC}
-        by_name = {title: [s[metric][0] for s in each] for title, metric in columns.items()}
-        return Findings(mistakes, by_name=by_name)
-
-    def _text(self, present: np.ndarray) -> str:
-        return "; ".join(self.names[label] for label in np.flatnonzero(present)) or "no label"
+        return LabelSheet(self.names, self.val_values, features.logits(head).numpy()).findings()

@@ -9,16 +9,12 @@ from solo.data.infer.description import some
 from solo.data.sources.base import Source
 from solo.data.sources.targets import Numbers
 from solo.errors import DataError
+from solo.eval.findings import Findings
 from solo.evaluation import metrics
 from solo.evaluation.metrics import MAE, R2, Metric, Scores
 from solo.evaluation.probe import Examples, fit_probe
-from solo.evaluation.tasks.base import (
-    MISTAKES_SHOWN,
-    DownstreamTask,
-    Findings,
-    Mistake,
-    SplitFeatures,
-)
+from solo.evaluation.scoring.whole_image import NumberSheet
+from solo.evaluation.tasks.base import DownstreamTask, SplitFeatures
 from solo.inference.predictor import Head
 
 _BINS = 5  # of the first target. They stand for classes when labels are drawn.
@@ -55,18 +51,7 @@ class Regression(DownstreamTask):
         return metrics.of_numbers(self.jackknife, self.val_values, features.logits(head).numpy())
 
     def guessing(self) -> dict[Metric, float]:
-        errors = np.abs(self.val_values - np.nanmedian(self.val_values, axis=0))
-        return {R2: 0.0, MAE: np.nanmean(errors, axis=0).mean()}
+        return NumberSheet(self.names, self.val_values, self.val_values).guessing()
 
     def findings(self, features: SplitFeatures, head: Head) -> Findings:
-        predicted = features.logits(head).numpy()
-        errors = np.abs(predicted - self.val_values)
-        worst = np.argsort(-(errors / self.val_values.std(0)).max(1))[:MISTAKES_SHOWN].tolist()
-        mistakes = [Mistake(i, _text(self.val_values[i]), _text(predicted[i])) for i in worst]
-        explained = 1 - (errors**2).mean(0) / self.val_values.var(0)
-        by_name = {"R²": explained.tolist(), "MAE": errors.mean(0).tolist()}
-        return Findings(mistakes, by_name=by_name)
-
-
-def _text(values: np.ndarray) -> str:
-    return "; ".join(f"{value:.4g}" for value in values)
+        return NumberSheet(self.names, self.val_values, features.logits(head).numpy()).findings()

@@ -10,9 +10,11 @@ from torch import Tensor
 from solo.data.sources import identity
 from solo.data.sources.base import NO_GROUP, Source
 from solo.errors import DataError
+from solo.eval.findings import Findings
 from solo.evaluation import metrics
 from solo.evaluation.metrics import MAP, RECALL_AT, Metric, Scores
-from solo.evaluation.tasks.base import Findings, SplitFeatures
+from solo.evaluation.scoring.whole_image import ClassSheet
+from solo.evaluation.tasks.base import SplitFeatures
 from solo.evaluation.tasks.classes import Classes
 from solo.inference.predictor import Head
 
@@ -75,7 +77,10 @@ class Retrieval(Classes):
         ranked = self._ranked(features, np.arange(len(self.train)))
         firsts = [(cosines[:, 0].tolist(), found[:, 0].tolist()) for cosines, found in ranked]
         cosines, found = (np.concatenate(part) for part in zip(*firsts, strict=True))
-        return Findings(self.surest_mistakes(found, cosines, "{} (cosine {:.2f})"))
+        sheet = ClassSheet(
+            self.names, self.val_labels, found, cosines, caption="{} (cosine {:.2f})"
+        )
+        return Findings(worst=sheet.surest_mistakes())
 
 
 def _identities(train: Source, val: Source) -> list[np.ndarray]:

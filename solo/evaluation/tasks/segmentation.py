@@ -1,6 +1,6 @@
 """A class for each pixel: logistic regression on the patch features of whole images."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,14 +8,17 @@ import torch
 
 from solo import rng
 from solo.data.infer.description import some
-from solo.data.infer.legend import stored_value
+from solo.data.infer.legend import COLOUR, stored_value
 from solo.data.sources.base import Source
 from solo.errors import DataError
-from solo.evaluation import masks, metrics
+from solo.eval.findings import PICTURES_SHOWN, Findings
+from solo.eval.mask_reading import with_ignored
+from solo.evaluation import masks
 from solo.evaluation.disk_arrays import DiskArrays
 from solo.evaluation.metrics import MIOU, PIXEL_ACCURACY, Metric, Scores
 from solo.evaluation.probe import Examples, fit_probe
-from solo.evaluation.tasks.base import DownstreamTask, Findings, Segmented, SplitFeatures
+from solo.evaluation.scoring.masks import MaskSheet, confusion_cells, guessing_of_masks
+from solo.evaluation.tasks.base import DownstreamTask, SplitFeatures
 from solo.inference import patch_features
 from solo.inference.features import Extractor
 from solo.inference.model_input import with_input
@@ -24,7 +27,6 @@ from solo.inference.predictor import Head, Outputs
 # A head is fitted on a sample of the patches, which is at most this large.
 _MOST_PATCHES = 50_000
 _MOST_NUMBERS = 1 << 25
-_SHOWN = 8
 
 
 class Segmentation(DownstreamTask):
@@ -38,6 +40,7 @@ class Segmentation(DownstreamTask):
         self.train_masks = masks.MaskSet(train, "--train")
         self.val_masks = masks.MaskSet(val, "--val")
         self.values = masks.find_classes(self.train_masks, self.val_masks, ignored)
+        self.ignored = ignored
         self.names = self.values.names
         self.warnings += self.values.notes
         numbers = np.arange(len(self.names))
@@ -111,7 +114,7 @@ class Segmentation(DownstreamTask):
         counts = np.bincount(cells.ravel(), minlength=lines * columns * size)
         return counts.reshape(-1, size)[:, :-1]
 
-    def _segment(
+    def segment(
         self, features: SplitFeatures, head: Head, index: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """The true and the predicted class of each pixel of a validation image."""
@@ -119,49 +122,31 @@ class Segmentation(DownstreamTask):
         patches = torch.from_numpy(features.val.read(index)).to(features.device)
         return truth, head.to(features.device).mask(patches, truth.shape).cpu().numpy()
 
-    def _confusions(self, features: SplitFeatures, head: Head) -> Iterator[np.ndarray]:
-        size = len(self.names)
-        for index in range(len(self.val)):
-            truth, predicted = self._segment(features, head, index)
-            counts = np.bincount((truth * size + predicted).ravel(), minlength=(size + 1) * size)
-            yield counts.reshape(size + 1, size)[:-1]
+    def _sheet(self, features: SplitFeatures, head: Head) -> MaskSheet:
+        pairs = (self.segment(features, head, index) for index in range(len(self.val)))
+        return MaskSheet(self.names, [confusion_cells(*pair, len(self.names)) for pair in pairs])
 
     def score(self, features: SplitFeatures, head: Head) -> Scores:
-        counts = np.stack([_overlap(confusion) for confusion in self._confusions(features, head)])
-        return metrics.of_masks(self.jackknife, counts[:, 0], counts[:, 1])
+        return self._sheet(features, head).scores(self.jackknife)
 
     def guessing(self) -> dict[Metric, float]:
-        """Every pixel gets the largest class."""
         size = len(self.names)
         counts = np.zeros(size, np.int64)
         for index in range(len(self.val)):
             truth = self.val_masks.classes(index)
             counts += np.bincount(truth.ravel(), minlength=size + 1)[:size]
-        share = counts.max() / counts.sum()
-        return {MIOU: share / np.count_nonzero(counts), PIXEL_ACCURACY: share}
+        return guessing_of_masks(counts)
 
     def findings(self, features: SplitFeatures, head: Head) -> Findings:
         """The masks are those of evenly spaced ranks, from the worst image to the best."""
-        total = np.zeros((len(self.names),) * 2, np.int64)
-        accuracies = {}
-        for index, confusion in enumerate(self._confusions(features, head)):
-            total += confusion
-            if confusion.any():
-                accuracies[index] = confusion.trace() / confusion.sum()
-        ranked = sorted(accuracies, key=accuracies.__getitem__)
-        ranks = np.unique(np.linspace(0, len(ranked) - 1, _SHOWN).astype(int))
-        shown = [
-            Segmented(i, *self._segment(features, head, i), f"{accuracies[i]:.0%} of pixels right")
-            for i in map(ranked.__getitem__, ranks)
-        ]
-        by_name = {"IoU, %": (100 * metrics.ratio(*_overlap(total))).tolist()}
-        return Findings(confusion=total, by_name=by_name, masks=shown)
+        sheet = self._sheet(features, head)
+        ranked = sheet.ranked()
+        ranks = np.unique(np.linspace(0, len(ranked) - 1, PICTURES_SHOWN).astype(int))
+        return replace(sheet.findings(), worst=[ranked[rank] for rank in ranks])
 
     def outputs(self) -> Outputs:
-        return Outputs(self.head_task, self.names, list(map(stored_value, self.values.codes)))
-
-
-def _overlap(confusion: np.ndarray) -> np.ndarray:
-    """Each class's intersection, and its union."""
-    right = confusion.diagonal()
-    return np.stack([right, confusion.sum(0) + confusion.sum(1) - right])
+        codes = self.values.codes
+        ignored = [value + COLOUR * (max(codes) >= COLOUR) for value in self.ignored]
+        stated = with_ignored(self.train_masks.stated or self.val_masks.stated, ignored)
+        values = list(map(stored_value, codes))
+        return Outputs(self.head_task, self.names, values, stated_mask_values=stated or None)
