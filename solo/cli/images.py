@@ -89,14 +89,16 @@ def _check(args: argparse.Namespace) -> None:
         cfg.data.train_path = args.images
         cfg.data.val_path = None
         drawn["augmented views"] = check.views(cfg)
-    if drawn:
-        out = args.out or ("views.png" if cfg else "annotations.png")
-        report["sheet"] = check.save_sheet(list(drawn.values()), out, [args.images])
-    say(json.dumps(report, indent=2) if args.json else check.as_text(report))
-    if drawn and not args.json:
-        say(f"{' and '.join(drawn).capitalize()}: {report['sheet']}")
-    elif args.out and not drawn:
+    pictures = list(drawn.values())
+    if drawn and (args.out or cfg):
+        report["sheet"] = check.save_sheet(pictures, args.out or "views.png", [args.images])
+    elif drawn:
+        report |= check.offer_sheet(pictures, [args.images, *filter(None, [args.val])])
+    elif args.out:
         log.warning(f"{args.out} is not drawn: there are no boxes, no masks and no --config.")
+    say(json.dumps(report, indent=2) if args.json else check.as_text(report))
+    if "sheet" in report and not args.json:
+        say(f"{' and '.join(drawn).capitalize()}: {report['sheet']}")
 
 
 def _pack(args: argparse.Namespace) -> None:

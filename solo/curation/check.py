@@ -30,13 +30,14 @@ from solo.data.sources.options import ReadOptions
 from solo.data.sources.splits import ALL, TRAIN, choose_split, split_names, take_split
 from solo.data.sources.targets import Masks
 from solo.data.sources.text import in_chunks
-from solo.errors import DataError, log
+from solo.errors import ConfigError, DataError, SoloError, log
 from solo.machine import usable_cores
 from solo.plan.resolve import resolve_for_loading
 from solo.reports.pictures import Display, sheet
 from solo.storage import Place
 from solo.terminal import printable
 
+_SHEET = "annotations.png"
 _SHOWN = 10
 _BATCH = 256
 
@@ -265,6 +266,18 @@ def save_sheet(pictures: Sequence[Image.Image], out: Place, inputs: Sequence[Pla
         whole = sheet([[each] for each in pictures]) if pictures[1:] else pictures[0]
         whole.save(output.draft, "PNG")
     return os.fspath(out)
+
+
+def offer_sheet(pictures: Sequence[Image.Image], inputs: Sequence[Place]) -> dict[str, str]:
+    """A sheet that nobody asked for must neither fail the check nor join the collection."""
+    here = os.path.join(storage.real_path("."), "")
+    try:
+        if any(here.startswith(os.path.join(storage.real_path(each), "")) for each in inputs):
+            raise ConfigError("It would lie among the images. Name another place with --out.")
+        return {"sheet": save_sheet(pictures, _SHEET, inputs)}
+    except SoloError as error:
+        log.warning(f"No sheet is drawn. {error}")
+        return {}
 
 
 def views(asked: Config, count: int = 8) -> Image.Image:

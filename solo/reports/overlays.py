@@ -19,7 +19,7 @@ _OPACITY = 0.5
 
 def colour_of(number: int) -> Colour:
     """The colour of the class at this position. Black text can be read on each."""
-    saturation, value = ((0.75, 1.0), (0.45, 0.8), (0.9, 0.85))[number // 5 % 3]
+    saturation, value = ((0.65, 1.0), (0.45, 0.8), (0.7, 0.85))[number // 5 % 3]
     red, green, blue = colorsys.hsv_to_rgb((0.14 + number * _GOLDEN) % 1, saturation, value)
     return round(255 * red), round(255 * green), round(255 * blue)
 

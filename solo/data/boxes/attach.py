@@ -1,7 +1,8 @@
 """Giving a collection its boxes: find the files, read them, pair them with images, and assemble."""
 
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +18,7 @@ from solo.data.boxes.tables import TABLE
 from solo.data.infer.description import Part, some
 from solo.data.infer.folders import in_normal_folders
 from solo.data.infer.patterns import NO_MASKS
+from solo.data.sources import packs
 from solo.data.sources.addresses import normalised
 from solo.data.sources.base import Source
 from solo.data.sources.options import ReadOptions, option
@@ -25,6 +27,7 @@ from solo.data.sources.targets import Boxes, Masks
 from solo.data.sources.text import Coded
 from solo.errors import ConfigError, DataError, log
 
+_OURS = (ConfigError, DataError)  # and none of their subclasses, which take other arguments
 _LISTS_ITS_IMAGES = (COCO, "CVAT XML", "Label Studio JSON")  # the empty ones too
 
 
@@ -52,15 +55,34 @@ def attach_boxes(
     seeks_boxes = options.reads_boxes and (options.needs_boxes or is_free)
     if not (for_masks or seeks_polygons or seeks_boxes):
         return
+    try:
+        _attach(source, given, key, options, read, for_masks)
+    except (ConfigError, DataError) as error:
+        if options.sought != "auto" or options.box_paths or for_masks or type(error) not in _OURS:
+            raise
+        advice = f"To read the images without boxes, set {option('boxes')} to none."
+        raise type(error)(f"{error} {advice}") from error
+
+
+def _attach(
+    source: Source,
+    given: Sequence[str],
+    key: str,
+    options: ReadOptions,
+    read: Sequence[Document],
+    for_masks: bool,
+) -> None:
     setting = "masks" if for_masks else "boxes"
     named = [str(options.masks)] if for_masks else options.box_paths
+    near = functools.cache(lambda: search.nearby(given, _folders_outside(source, given)))
+    if not (named or read) and (_are_packs(given) or not near().paths):
+        return
     pairing = Pairing([normalised(source.name(index)) for index in range(len(source))])
-    with_names = named if not (options.for_validation and read) else []
-    reading = _reading(pairing, given, with_names, options, setting, read)
-    matches = pairing.pair(reading.documents)
-    if named and not matches and options.for_validation and not reading.broken:
-        reading = _reading(pairing, given, [], options, setting, read)
-        matches = pairing.pair(reading.documents)
+    # What the key names may be only for the training images.
+    for patterns in [named, []] if named and options.for_validation else [named]:
+        reading = _reading(pairing, given, near, patterns, options, setting, read)
+        if (matches := pairing.pair(reading.documents)) or reading.broken:
+            break
     is_optional = options.sought == "auto" and not named and not read and len(source.classes) > 1
     if is_optional and 2 * len(matches) <= len(source):
         if matches or reading.broken:
@@ -86,14 +108,28 @@ def attach_boxes(
         source.targets = replace(boxes, masks=replace(masks, stated_values=options.mask_values))
 
 
+def _are_packs(given: Sequence[str]) -> bool:
+    return all(storage.exists(os.path.join(place, packs.MANIFEST)) for place in given)
+
+
+def _folders_outside(source: Source, given: Sequence[str]) -> list[str]:
+    """Those of the images, unless the `given` places hold them all."""
+    if all(storage.is_folder(place) or place.lower().endswith(search.ARCHIVES) for place in given):
+        return []
+    folders = dict.fromkeys(os.path.dirname(source.name(index)) for index in range(len(source)))
+    return list(map(normalised, folders))
+
+
 def _reading(
     pairing: Pairing,
     given: Sequence[str],
+    nearby: Callable[[], search.Shelf],
     named: Sequence[str],
     options: ReadOptions,
     setting: str,
     read: Sequence[Document],
 ) -> Reading:
+    """Of the files that are `named`, or else of those `read` or `given`, or else `nearby`."""
     shelf = search.stated(named, given, options, setting)
     asked = frozenset(shelf.paths if len(shelf.paths) <= len(named) else ())
     if read and not named:
@@ -106,11 +142,11 @@ def _reading(
         reading = Reading(shelf, options, lists, asked)
     else:
         files = [place for place in given if storage.is_file(place)]
-        near = search.nearby(given, pairing.distinct_folders)
+        near = nearby()
         lists = search.Shelf([*shelf.paths, *near.paths], near.members)
         reading = Reading(near, options, lists, asked | frozenset(files))
         tables = [path for path in files if path.lower().endswith((*search.TABLES, ".txt"))]
-        if own := [] if named else list(filter(None, map(reading.read, tables))):
+        if own := [] if named else list(filter(None, map(reading.table, tables))):
             return Reading(near, options, lists, documents=own)
         reading.shelf = replace(near, paths=[path for path in near.paths if path not in tables])
     reading.read_all(pairing.is_an_images, pairing.may_describe)

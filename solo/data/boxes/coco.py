@@ -1,8 +1,10 @@
 """JSON files: COCO's, LabelMe's and Label Studio's."""
 
+import contextlib
 import json
 import math
 import re
+import sys
 from typing import Any, NamedTuple
 
 from solo.data.boxes import outlines
@@ -29,7 +31,7 @@ _CIRCLE_POINTS = 64
 
 
 class _Annotation(NamedTuple):
-    """A sixth of the memory that its dict takes."""
+    """Made while the file is parsed, since all annotations as dicts would take gigabytes."""
 
     image: str
     category: str
@@ -38,7 +40,6 @@ class _Annotation(NamedTuple):
     outline: bytes
     is_extent: bool
     says_corners: bool  # its area or polygon fits `box` as corners, and not as COCO's numbers
-    has_score: bool
 
 
 def may_be_annotations(start: str) -> bool:
@@ -63,7 +64,7 @@ def read_json(text: str, path: str, with_outlines: bool) -> Document | None:
 
 def _id(value: Any) -> str:
     """7, 7.0 and "7" are one id."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    return sys.intern(str(int(value) if isinstance(value, float) and value.is_integer() else value))
 
 
 def _compact(entry: dict[str, Any], with_outlines: bool) -> Any:
@@ -73,25 +74,32 @@ def _compact(entry: dict[str, Any], with_outlines: bool) -> Any:
         shape, listed = entry.get("segmentation"), entry.get("bbox")
         outline = _outline(shape) if shape and (with_outlines or not listed) else b""
         box = outlines.corners_of(outline) if outline and not listed else four(listed or ())
-        area = entry.get("area")
-        left, top, right, bottom = box
-        says_corners = bool(listed) and min(left, top) > 0 and right > left and bottom > top
-        if says_corners and isinstance(shape, list) and shape and isinstance(shape[0], list):
-            points = [value for part in shape for value in part]
-            says_corners = bool(points) and math.dist(extent(points), box) < min(left, top, 2) / 2
-        else:
-            says_corners = says_corners and area == (right - left) * (bottom - top)
-        is_crowd = is_true(entry.get("iscrowd"))
+        says_corners = bool(listed) and _says_corners(box, shape, entry.get("area"))
+        is_crowd = is_true(entry.get("iscrowd", 0))
         ids = _id(entry["image_id"]), _id(entry["category_id"])
     except MALFORMED as error:
         raise ValueError(f"in the annotation {entry.get('id')}, {reason(error)}") from error
-    return _Annotation(*ids, box, is_crowd, outline, not listed, says_corners, "score" in entry)
+    return _Annotation(*ids, box, is_crowd, outline, not listed, says_corners)
+
+
+def _says_corners(box: Four, shape: Any, area: Any) -> bool:
+    left, top, right, bottom = box
+    if not (0 < left < right and 0 < top < bottom):
+        return False
+    with contextlib.suppress(*MALFORMED):
+        points = [value for polygon in shape for value in polygon]
+        return math.dist(extent(points), box) < min(left, top, 2) / 2
+    return isinstance(area, int | float) and math.isclose(area, (right - left) * (bottom - top))
 
 
 def _outline(shape: Any) -> bytes:
-    if isinstance(shape, dict):
-        return outlines.of_runs(shape)
-    return outlines.of_polygons(shape if isinstance(shape[0], list) else [shape])
+    """A damaged one must not keep its box from being used."""
+    try:
+        if isinstance(shape, dict):
+            return outlines.of_runs(shape)
+        return outlines.of_polygons(shape if isinstance(shape[0], list) else [shape])
+    except MALFORMED:
+        return outlines.DAMAGED
 
 
 def _coco(whole: dict[str, Any], path: str) -> Document | None:
@@ -123,7 +131,6 @@ def _coco(whole: dict[str, Any], path: str) -> Document | None:
         list(records.values()),
         is_relative=None,
         names=list(names.values()),
-        is_prediction=bool(found) and all(each.has_score for each in found) and "pred" in path,
     )
 
 

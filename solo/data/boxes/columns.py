@@ -35,6 +35,7 @@ _LABELS = (
     "label classname labelname categoryname class category labels classes classlabel name object "
     "tag regionattributes classid categoryid labelid cls"
 )
+_NUMBER = re.compile(r"[\d.]+")
 _HEADER_ROWS = 10
 
 
@@ -102,6 +103,8 @@ def find_box_columns(samples: Mapping[str, Sequence[Row]]) -> BoxColumns | None:
     for separator, rows in samples.items():
         for number, (line, header) in enumerate(rows[:_HEADER_ROWS]):
             below = [cells for _, cells in rows[number + 1 :] if len(cells) == len(header)]
+            if any(map(is_image, header)):
+                break
             if len(header) > 1 and (found := _with_cells(by_header(header), below)):
                 return replace(found, separator=separator, first_line=line + 1)
     for separator, rows in samples.items():
@@ -118,7 +121,7 @@ def _with_cells(found: BoxColumns, rows: list[list[str]]) -> BoxColumns | None:
     if not found.numbers:
         holders = (n for n, cells in enumerate(columns) if any(map(_lists_boxes, cells)))
         cell = next(holders, None) if found.cell is None else found.cell
-        if cell is None or not any(re.search(r"\d[^,; ]*[,; ]|\[]", c) for c in columns[cell]):
+        if cell is None or not _may_hold_boxes(columns[cell]):
             return None
         found = replace(found, cell=cell)
     plain = [_plain(name) for name in found.header]
@@ -126,6 +129,12 @@ def _with_cells(found: BoxColumns, rows: list[list[str]]) -> BoxColumns | None:
     image = _first(plain, _IMAGES, set(range(len(plain))) - set(named) if named else ())
     image = named[0] if named and image is None else image
     return replace(found, image=image, label=_first(plain, _LABELS, [image, found.cell]))
+
+
+def _may_hold_boxes(cells: Sequence[str]) -> bool:
+    """A column `objects` may also list labels. The first images may all be empty."""
+    are_empty = all(cell == "[]" or '"bbox":[]' in cell for cell in cells)
+    return are_empty or any(len(_NUMBER.findall(cell[:2000])) >= 4 for cell in cells)
 
 
 def _lists_boxes(cell: str) -> bool:

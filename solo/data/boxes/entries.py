@@ -1,14 +1,14 @@
 """An annotation file in place of a collection: `instances_train.json`, or a `data.yaml`."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from solo import storage
 from solo.data.boxes import search, yolo
-from solo.data.boxes.documents import decoded
+from solo.data.boxes.documents import Document, decoded
 from solo.data.boxes.pairing import Pairing
 from solo.data.boxes.reading import Reading
 from solo.data.infer.description import Part
@@ -39,19 +39,36 @@ def open_annotations(
     homes = search.upwards(os.path.dirname(path))
     if options.root:
         homes = [storage.absolute(options.root), *(homes if options.for_validation else ())]
-    for home in homes:
-        files = Files(home, filter(is_image, files_below(home)))
+    best: tuple[int, Source | None] = (-1, None)
+    for files in _candidates(document, homes):
         pairing = Pairing([normalised(files.name(index)) for index in range(len(files))])
-        if matches := pairing.pair([document]):
+        matches = pairing.pair([document])
+        exact = sum(match.score[0] >= 0 for match in matches.values())  # with their extension
+        if matches and exact > best[0]:
             images = Subset(files, np.array(sorted(matches)))
             images.document = document
             about = Part("files", os.path.basename(path))
             images.describe(images=about, boxes=about, missing=tuple(pairing.unmatched))
-            return [images]
+            best = exact, images
+        if 2 * exact > len(document.records):
+            break
+    if best[1]:
+        return [best[1]]
     raise DataError(
         f"{path} names no image that exists in or below {homes[-1]}, such as "
         f"{document.records[0].image}. Set {option('root')} to the images' folder."
     )
+
+
+def _candidates(document: Document, homes: list[str]) -> Iterator[Source]:
+    """The files at the stated paths if they are all there, and then all below each of `homes`."""
+    stated = [record.image.replace("\\", "/") for record in document.records]
+    for home in homes:
+        places = (resolved(home, path) if is_image(path) else None for path in stated)
+        if all(place and storage.is_file(place) for place in places):
+            yield Files(home, sorted(set(stated)))
+    for home in homes:
+        yield Files(home, filter(is_image, files_below(home)))
 
 
 def _open_yaml(

@@ -17,6 +17,7 @@ from solo.data.infer.legend import IGNORE
 from solo.data.sources.base import Source
 
 BACKGROUND = "background"
+DAMAGED = b"!"
 _POLYGONS, _RUNS, _CODED_RUNS = b"P", b"R", b"C"
 _REACH = 4  # how many of its sides a polygon may lie outside the image
 _LONGEST_OUTLINE = 2_000_000  # pixels; pycocotools takes 40 bytes for each
@@ -73,6 +74,8 @@ def _from_polygons(polygons: list[np.ndarray], height: int, width: int) -> np.nd
 
 
 def _from_runs(outline: bytes) -> np.ndarray:
+    if outline == DAMAGED:
+        raise ValueError("a segmentation is neither pairs of finite numbers nor an RLE")
     height, width = np.frombuffer(outline[1:9], np.uint32).tolist()
     if outline.startswith(_CODED_RUNS):
         return _filled(_counts(outline[9:]), height, width)
@@ -191,7 +194,9 @@ class OutlineMasks(Source):
         stated = frame.stated_height, frame.stated_width
         if outline.startswith(_POLYGONS):
             scale = np.divide([width, height], 1 if shapes.is_relative[row] else stated[::-1])
-            inside = _from_polygons([p * scale for p in _polygons(outline)], height, width)
+            inside = _from_polygons(
+                [(p * scale).round(3) for p in _polygons(outline)], height, width
+            )
         else:
             inside = _from_runs(outline)
             if inside.shape not in (stated, (height, width)):

@@ -9,9 +9,9 @@ from urllib.parse import unquote
 
 from solo import storage
 from solo.data.boxes.documents import Document, Record
-from solo.data.boxes.search import ANNOTATION_WORDS
+from solo.data.boxes.search import ROLE_WORDS
 from solo.data.infer.listing import has_word, parted, shared_depth, stem_of
-from solo.data.infer.words import IMAGE_WORDS, MASK_FILE_WORDS
+from solo.data.infer.words import MASK_FILE_WORDS
 from solo.data.sources.folders import is_image
 from solo.data.sources.options import option
 from solo.data.sources.splits import TEST, TRAIN, VAL, other_words, role
@@ -20,6 +20,8 @@ from solo.errors import ConfigError
 
 Folder = tuple[str, ...]
 Score = tuple[int, ...]
+_MANY = 200  # folders
+_TRIED = 16  # images
 _ORDER = ("", TRAIN, TEST, VAL)  # an image in two splits' files goes to the later one
 
 
@@ -49,7 +51,7 @@ def _parts(folder: str) -> Folder:
 def _plain(name: str) -> str:
     """`labels` is nothing, and `train_images` and `training` are `train`."""
     rest = set(other_words(parted(name)))
-    if (rest or role(name)) and rest <= IMAGE_WORDS | ANNOTATION_WORDS:
+    if (rest or role(name)) and rest <= ROLE_WORDS:
         return role(parted(name))
     return name
 
@@ -67,7 +69,7 @@ class Pairing:
                 name = _file_name(path)
                 for key in {name, stem_of(name)}:
                     self.by_name[key].append(position)
-        self.distinct_folders = list(dict.fromkeys(self.folders))
+        self.distinct_folders = dict.fromkeys(self.folders)
         self.folder_names = {_plain(n) for folder in self.distinct_folders for n in _parts(folder)}
         self.unmatched: list[str] = []  # records without an image
         self._score = functools.cache(self._scored)
@@ -79,13 +81,18 @@ class Pairing:
         return stem_of(_file_name(path)) in self.by_name
 
     def may_describe(self, path: str) -> bool:
-        """False for the annotations of a split whose images lie elsewhere."""
-        split = "" if self.is_an_images(path) else role(parted(stem_of(path)))
-        is_stray = split and path.lower().endswith((".txt", ".xml"))
-        return self._is_ours(os.path.dirname(path), "" if is_stray else split)
+        """False for the annotations of other images, such as another split's."""
+        home = os.path.dirname(path)
+        if namesakes := self.by_name.get(stem_of(_file_name(path))):
+            return home in self.distinct_folders or any(
+                self._score(home, "", "", self.folders[position]) for position in namesakes
+            )
+        is_for_many = not path.lower().endswith((".txt", ".xml"))
+        return self._is_ours(home, role(parted(stem_of(path))) if is_for_many else "")
 
     def _fits_a_folder(self, home: str, split: str) -> bool:
-        return any(self._score(home, split, "", folder) for folder in self.distinct_folders)
+        folders = self.distinct_folders
+        return len(folders) > _MANY or any(self._score(home, split, "", f) for f in folders)
 
     def _listed_splits(self, folder: str) -> set[str]:
         return {role(parted(name)) for name in storage.list_folder(folder, or_empty=True).folders}
@@ -111,6 +118,7 @@ class Pairing:
             shared,
             shared_depth([own[::-1], rest[::-1]]),
             -abs(len(own) - len(rest)),
+            -(TEST in its_splits),
             -has_word(os.path.basename(folder), MASK_FILE_WORDS),
         )
 
@@ -174,8 +182,29 @@ class Pairing:
                     self._refuse(
                         ours or matches[min(matches.keys() & others.keys())], other, position
                     )
+        for position in list(matches)[:: len(matches) // _TRIED + 1]:
+            self._refuse_namesake(self.paths[position], matches[position])
         positions = (self.firsts[path] for path in self.paths)
         return {n: matches[first] for n, first in enumerate(positions) if first in matches}
+
+    def _refuse_namesake(self, path: str, match: Match) -> None:
+        """`train/1.jpg` and `val/1.jpg` must not both get one file's boxes when opened apart."""
+        names = path.split("/")
+        depths = range(len(names) - 2, max(len(names) - 5, 0), -1)
+        depth = next((n for n in depths if role(parted(names[n]))), 0)
+        theirs = match.document.path.split("/")
+        said = [*theirs[shared_depth([theirs, names[:depth]]) :], *_parts(match.record.image)[:-1]]
+        if not depth or any(role(parted(name)) for name in said[-4:]):
+            return
+        parent = "/".join(names[:depth]) or "/"
+        for sibling in storage.list_folder(parent, or_empty=True).folders:
+            other = "/".join([parent, sibling, *names[depth + 1 :]])
+            is_rival = role(parted(sibling)) not in ("", TEST, role(parted(names[depth])))
+            if is_rival and other not in self.firsts and storage.is_file(other):
+                raise ConfigError(
+                    f"{match.document.path} may be about {path} or about {other}. Put the "
+                    "split's name into the annotations' file or folder, as in train.json."
+                )
 
     def _add(self, matches: dict[int, Match], position: int, match: Match) -> None:
         rival = matches.get(position)

@@ -70,7 +70,7 @@ class Reading:
 
     def _any_is_annotation(self, paths: list[str]) -> bool:
         """Captions must not all be read."""
-        filled = [path for path in paths if self.shelf.size(path) > 2]
+        filled = [p for p in paths[:: len(paths) // _TRIED**2 + 1] if self.shelf.size(p) > 2]
         found = self._each(filled[:: len(filled) // _TRIED + 1])
         return not filled or any(each is not None for each in found)
 
@@ -106,12 +106,12 @@ class Reading:
         if suffix == ".xml":
             is_worth_it = self._starts_well(path, lambda start: "<annotation" in start)
             return voc.read_xml(self.shelf.read(path, _LARGEST_XML), path) if is_worth_it else None
-        table = self._table(path) if suffix in TABLES or path in self.asked else None
+        table = self.table(path) if suffix in TABLES or path in self.asked else None
         if table or suffix != ".txt":
             return table
         content = self.shelf.read(path, _LARGEST_TEXT)
         text = content.decode(json.detect_encoding(content), "replace")
-        return yolo.read_text(text, path, lambda: self.classes_for(os.path.dirname(path)))
+        return yolo.read_rows(text, path, lambda: self.classes_for(os.path.dirname(path)))
 
     def _starts_well(self, path: str, test: Callable[[str], bool]) -> bool:
         if path in self.asked or path in self.shelf.members or self.shelf.size(path) <= _START:
@@ -131,7 +131,8 @@ class Reading:
         del content
         return coco.read_json(text, path, with_outlines=self.options.sought != "boxes")
 
-    def _table(self, path: str) -> Document | None:
+    def table(self, path: str) -> Document | None:
+        """None for a table without boxes."""
         if path in self.shelf.members:
             start = self.shelf.read(path)[:_START].decode(errors="replace").splitlines()[:2]
             if find_box_columns({",": [(n, line.split(",")) for n, line in enumerate(start)]}):
@@ -181,7 +182,4 @@ class Reading:
         if self.broken:
             count = len(self.broken)
             more = f" {count:,} files cannot be read." if count > 1 else ""
-            raise DataError(
-                f"{self.broken[0]}{more} To read the images without boxes, set {option('boxes')} "
-                "to none."
-            )
+            raise DataError(f"{self.broken[0]}{more}")

@@ -17,10 +17,13 @@ from solo.data.sources.splits import other_words, role
 from solo.errors import ConfigError, DataError
 
 TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
+ARCHIVES = (".zip", ".tar")
 SUFFIXES = (".json", ".xml", ".txt", *TABLES)
 ANNOTATION_WORDS = MASK_FILE_WORDS | {"anno", "annos", "anns", "annots", "xml", "xmls", "json"}
 ANNOTATION_WORDS |= {"jsons", "txt", "boxes", "bbox", "bboxes"}
+ROLE_WORDS = IMAGE_WORDS | ANNOTATION_WORDS | {"jpeg", "jpg", "png"}
 _LEVELS_UP = 3
+_MOST_ARCHIVES = 8  # more are shards, which hold samples and no annotation files
 _LARGEST_FILE = 1 << 31
 
 
@@ -59,7 +62,7 @@ class Shelf:
         """A file, or all that a folder or an archive holds."""
         if storage.is_folder(place):
             self.paths += [f"{place}/{path}" for path in files_below(place) if _is_wanted(path)]
-        elif place.lower().endswith((".zip", ".tar")):
+        elif place.lower().endswith(ARCHIVES):
             archive = archives.members_of(place, _is_wanted)
             found = {archive.name(n): (archive, n) for n in range(len(archive))}
             self.members |= found
@@ -79,8 +82,10 @@ def nearby(given: Sequence[str], image_folders: Iterable[str], lists_only: bool 
     `lists_only` looks into no other folders, which is enough for the lists of classes.
     """
     shelf = Shelf()
+    are_shards = sum(place.lower().endswith(ARCHIVES) for place in given) > _MOST_ARCHIVES
     for place in given:
-        if not (lists_only and storage.is_folder(place)):
+        is_folder = storage.is_folder(place)
+        if not (lists_only if is_folder else are_shards):
             shelf.add(place)
     whole = () if lists_only else tuple(f"{place}/" for place in given)
     homes = [place for place in given if storage.is_folder(place)]
@@ -109,7 +114,7 @@ def upwards(folder: str) -> list[str]:
     while len(found) <= _LEVELS_UP:
         parent, name = os.path.split(found[-1])
         own = set(other_words(parted(name))) - {"obj", "data", "set"}  # as in `obj_train_data`
-        is_inner = bool(own or role(parted(name))) and own <= IMAGE_WORDS | ANNOTATION_WORDS
+        is_inner = bool(own or role(parted(name))) and own <= ROLE_WORDS
         is_inner = is_inner or os.path.basename(parent).lower() in ("images", "labels")
         if not (is_inner and name) or found[-1] == origin(folder):
             break

@@ -68,7 +68,7 @@ def read_class_list(text: str, path: str) -> ClassList | None:
     return ClassList(path, names, "kpt_shape" in whole)
 
 
-def read_text(
+def read_rows(
     text: str, path: str, find_classes: Callable[[], ClassList | None]
 ) -> Document | None:
     """None for other text, such as a caption."""

@@ -268,6 +268,8 @@ def find_layout(samples: dict[str, Rows], path: str, options: ReadOptions) -> La
     with activity(f"Looking for the images that {path} names"):
         few = {separator: rows[:_SEARCHED_ROWS] for separator, rows in samples.items()}
         searched = list(dict.fromkeys(roots[:2] if options.root else roots[:1]))
+        if not options.root and os.path.basename(os.path.dirname(home)) == "ImageSets":  # VOC's
+            searched.append(os.path.join(os.path.dirname(os.path.dirname(home)), "JPEGImages"))
         layout = _layout_of_ids(searched, few, wanted, path)
         layout = layout or _layout_of_late_rows(roots, searched, few, wanted, path, options)
     if layout:
