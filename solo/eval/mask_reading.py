@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from solo.data.infer.legend import IGNORE, Entry, Legend, colour_codes, name_of
+from solo.data.infer.description import some
+from solo.data.infer.legend import IGNORE, KEY, Entry, Legend, colour_codes, name_of
 from solo.data.infer.mask_values import IGNORED, MaskValues, Survey, read_values
 from solo.errors import DataError
 
@@ -46,6 +47,10 @@ class TrainedClasses:
         own values are stated too.
         """
         stored = Legend.parse(self.stated)
+        if any(each.names for each in surveys):
+            stored, notes = self._for_polygons(read_values(surveys, stated, ignored), stored)
+            values = read_values(surveys, over(stated, text_of(stored)), ignored)
+            return replace(values, notes=values.notes + notes)
         legend = _layered(Legend.parse(stated), stored)
         with contextlib.suppress(DataError):
             guessed = read_values(surveys, text_of(legend), ignored)
@@ -57,7 +62,22 @@ class TrainedClasses:
         own = (Entry(code, code, f"output {n}") for n, code in enumerate(self.codes))
         legend = _layered(legend, Legend(tuple(entry for entry in own if entry.name in names)))
         values = read_values(surveys, text_of(legend), ignored)
-        return replace(values, names=[names.get(name, name) for name in values.names])
+        found = [names.get(name, name) for name in values.names]
+        each = zip(values.names, found, map(name_of, values.codes), strict=True)
+        assumed = [f"{v}={name}" for label, name, v in each if label in names and name != v]
+        return replace(values, names=found, notes=values.notes + _read_as(assumed))
+
+    def _for_polygons(self, values: MaskValues, stored: Legend) -> tuple[Legend, list[str]]:
+        """Polygons name their classes, and each file numbers them in its own way. So what is
+        `stored` of a number holds only for a class that the predictor does not know by name."""
+        unknown = [
+            p for p in zip(values.names, values.codes, strict=True) if p[0] not in self.names
+        ]
+        renamed = {
+            name: Entry(code, code, new) for name, code in unknown if (new := stored.name(code))
+        }
+        assumed = [f"{name}={entry.name}" for name, entry in renamed.items()]
+        return Legend(tuple(renamed.values())), _read_as(assumed)
 
     def unknown(self, values: MaskValues) -> list[str]:
         """The values that nothing has named, and that are no class of the predictor."""
@@ -68,6 +88,11 @@ class TrainedClasses:
         left_out = (s.codes[t == IGNORED] for s, t in zip(surveys, values.tables, strict=True))
         lost = np.intersect1d(np.concatenate(list(left_out)), self.codes).tolist()
         return not all(map(legend.name, lost))
+
+
+def _read_as(assumed: list[str]) -> list[str]:
+    text = f"The masks are read as the predictor's own: {some(assumed, 5)}. {KEY} can change that."
+    return [text] * bool(assumed)
 
 
 def _layered(first: Legend, second: Legend) -> Legend:

@@ -1,5 +1,7 @@
 """Whose labels a predictor has learned from. A MODEL's own list covers only its backbone."""
 
+import contextlib
+import io
 from dataclasses import replace
 from pathlib import Path
 
@@ -61,7 +63,7 @@ def learned_by(predictor: Model) -> tuple[TrainedOn, Source | None]:
 def _training_images(run: Path, exactly: bool) -> Source | None:
     """Unless `exactly`, they may include those that the run has held out."""
     try:
-        with without_logging():  # the run has said all that
+        with without_logging(), contextlib.redirect_stderr(io.StringIO()):  # the run has said it
             cfg = Run.read(run).inputs()
             if not is_at_hand(cfg):
                 return None

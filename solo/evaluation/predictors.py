@@ -31,6 +31,7 @@ from solo.evaluation.scoring.boxes import BoxSheet
 from solo.evaluation.scoring.sheet import ScoreSheet
 from solo.evaluation.truth import Truth, present_classes
 from solo.exports import history
+from solo.inference.anomaly import finds_anomalies
 from solo.inference.answers import open_predictor, predictor_folder
 from solo.reports import mistakes
 from solo.reports.galleries import Gallery
@@ -211,6 +212,10 @@ class Predictors:
 
 def _refuse_plain_model(name: str) -> None:
     folder = storage.as_path(predictor_folder(name))
+    if finds_anomalies(folder):
+        raise ConfigError(
+            f"{name} finds anomalies. To score it again, add --task anomaly and --train."
+        )
     if not (is_classifier(folder) or storage.is_file(folder / run_files.PREDICTOR)):
         raise ConfigError(
             f"{name} is no PREDICTOR, such as a finished run of `solo finetune`. To fit a linear "

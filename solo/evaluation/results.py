@@ -151,11 +151,12 @@ class Evaluation:
         if not self.score(self.best, most).low > self.guessing[self.metric]:
             rivals.append("guessing")
         if not self.has_probes:
-            score = self.cell(self.score(self.best))
-            has = f"{self.best} has the {self.metric.title} {score}"
+            standing = "the best" if self.differences else "better than guessing"
             if rivals:
-                return f"{has}, and is not clearly better than {' or '.join(rivals)}."
-            return f"{has}, and is {'the best' if self.differences else 'better than guessing'}."
+                standing = f"not clearly better than {' or '.join(rivals)}"
+            score = f"its {self.metric.title} is {self.cell(self.score(self.best))}"
+            guess = self.metric.text(self.guessing[self.metric])
+            return f"{self.best} is {standing}: {score}, and guessing gives {guess}."
         if not rivals:
             return f"With {most} labels, {self.best} is the best."
         return f"With {most} labels, {self.best} is not clearly better than {' or '.join(rivals)}."

@@ -150,7 +150,7 @@ def of_predictor(summary: dict[str, Any]) -> Verdict:
     if low is not None and low > guess:
         return Verdict("better", f"It learned: its {score}.")
     outcome: Outcome = "too close to call" if summary[key] > guess + 1e-6 else "worse"
-    advice = "Check the labels with `solo check`, or train longer."
+    advice = "Check the labels, train longer, or validate on more images."
     return Verdict(outcome, f"It is not clearly better than guessing: its {score}. {advice}")
 
 

@@ -4,6 +4,7 @@ import csv
 import functools
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +14,20 @@ from PIL import Image
 
 import solo
 from solo.cli import main
+from solo.data.decode.masks import Mask
+from solo.data.infer.mask_values import survey
 from solo.errors import ConfigError, DataError
+from solo.eval.mask_reading import TrainedClasses
 from solo.evaluation.metrics import ACCURACY
 from solo.sweeps import metrics as sweep_metrics
 from tests.shapes import TASKS, learning, tiny_finetuning, write_shapes
 from tests.support import saved_backbone
 
 QUICK = {"workers": 0, "device": "cpu"}
+EACH_TASK = [
+    pytest.param(task, marks=[] if task in ("classes", "segmentation") else pytest.mark.matrix)
+    for task in TASKS
+]
 KEYS = {
     "classes": {"balanced_accuracy": "val_balanced_acc", "accuracy": "val_acc1"},
     "multilabel": {"mAP": "val_map", "AUROC": "val_auroc"},
@@ -35,11 +43,13 @@ def trained(tmp_path_factory):
 
     @functools.cache
     def of(task):
-        root = write_shapes(tmp_path_factory.mktemp(task), task, val=10)
+        root = write_shapes(
+            tmp_path_factory.mktemp(task), task, val=40 if task == "detection" else 10
+        )
         more = {}
         if task == "segmentation":
             more = {"data": {"mask_values": "0=ground,1=square,2=disc"}}
-        steps = 40 if task == "detection" else 8
+        steps = 80 if task == "detection" else 8
         config = learning(root, run_dir=str(root / "run"), max_steps=steps, task=task, **more)
         return root, solo.finetune(config | {"report": {"enabled": True}})
 
@@ -71,7 +81,7 @@ def remapped(root, name, table):
     return name
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", EACH_TASK)
 def test_one_predictor_gets_the_scores_of_its_run(trained, task, capsys):
     root, run = trained(task)
     summary = summary_of(run)
@@ -96,7 +106,7 @@ def test_one_predictor_gets_the_scores_of_its_run(trained, task, capsys):
         solo.evaluate("out", val=root / "train", **QUICK)
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", EACH_TASK)
 def test_a_runs_report_is_drawn_again(trained, task):
     _, run = trained(task)
     summary, page = summary_of(run), (run / "report.html").read_text()
@@ -148,6 +158,7 @@ def test_classes_match_by_name_in_any_order(trained):
             solo.evaluate(edited(run, cause, names=wrong), val=root / "val", **QUICK)
 
 
+@pytest.mark.matrix
 def test_a_worse_detector_is_called_worse(trained):
     root, run = trained("detection")
     swapped = edited(run, "swapped", names=summary_of(run)["classes"][::-1])
@@ -186,7 +197,9 @@ def test_masks_are_never_renumbered_in_silence(trained):
     assert miou(remapped(root, "grey", {2: 255, 255: 7}), greys) == expected
 
 
-@pytest.mark.parametrize("task", ["classes", "segmentation"])
+@pytest.mark.parametrize(
+    "task", ["classes", pytest.param("segmentation", marks=pytest.mark.matrix)]
+)
 def test_probes_stand_beside_a_finetuned_run(trained, model, task):
     root, run = trained(task)
     sides = root / "train", root / "val"
@@ -205,6 +218,7 @@ def test_probes_stand_beside_a_finetuned_run(trained, model, task):
         solo.evaluate("probe/best", val=sides[0], **QUICK)
 
 
+@pytest.mark.matrix
 def test_a_linear_run_is_not_scored_on_its_training_images(trained, model):
     root, _ = trained("classes")
     shutil.copytree(root / "train", "train")
@@ -237,6 +251,7 @@ def test_leaked_and_unreadable_images_are_left_out(trained):
         solo.evaluate(run, val="val", max_skipped=0, **QUICK)
 
 
+@pytest.mark.matrix
 def test_what_cannot_be_compared_is_refused(trained, model):
     (boxes, detector), (classes, classifier) = trained("detection"), trained("classes")
     sides = {"train": boxes / "train", "val": boxes / "val"}
@@ -259,6 +274,42 @@ def test_what_cannot_be_compared_is_refused(trained, model):
         solo.benchmark(model, {"a": sides["train"]}, "table", val={"a": sides["val"]}, **QUICK)
     found = solo.evaluate(detector, classes / "train", classes / "val", shots="all", **QUICK)
     assert not found.predictors and "so its backbone is probed" in found.warnings[0]
+
+
+def test_polygons_keep_their_names_under_a_predictors_values():
+    found, _ = survey(Mask(np.arange(3).repeat(4).reshape(3, 4)), "a.json")
+    polygons = replace(found, names={0: "background", 1: "disc", 2: "square"})
+    names = ["ground", "square", "disc"]
+    values = TrainedClasses(names, [0, 1, 2], "0=ground,1=square,2=disc").read([polygons])
+    assert [values.names[number] for number in values.tables[0]] == ["ground", "disc", "square"]
+    assert "background=ground" in values.notes[0]
+    values = TrainedClasses(["none", "a, b", "c"], [0, 1, 2], "").read([found])
+    assert values.names == ["none", "a, b", "c"] and "0=none" in values.notes[0]
+
+
+def test_a_patient_of_the_training_images_is_not_scored(trained):
+    root, _ = trained("classes")
+    for split in ("train", "val"):
+        paths = sorted((root / split).glob("*/*.png"))
+        rows = [[path, path.parent.name, f"{split}{n}"] for n, path in enumerate(paths)]
+        with open(f"{split}.csv", "w", newline="") as file:
+            csv.writer(file).writerows([["path", "label", "patient_id"], *rows])
+    data = {"train_path": "train.csv", "val_path": "val.csv"}
+    run = solo.finetune(tiny_finetuning(root, data=data, max_steps=1))
+    Path("later.csv").write_text(Path("val.csv").read_text().replace(",val3", ",train3"))
+    found = solo.evaluate(run, val="later.csv", **QUICK)
+    assert found.val_images == 9 and "Those are not scored" in found.warnings[0]
+
+
+@pytest.mark.matrix
+def test_in_a_bucket_and_on_two_processes(trained, bucket):
+    root, run = trained("segmentation")
+    bucket.put_folder(run, "run")
+    bucket.put_folder(root / "val", "val")
+    places = {"val": f"{bucket}/val", "out": f"{bucket}/out"}
+    found = solo.evaluate(f"{bucket}/run", **places, devices=2, **QUICK)
+    assert found.score(found.best).value == pytest.approx(summary_of(run)["val_miou"], abs=1e-3)
+    assert {"out/report.html", "out/best/head.safetensors"} <= set(bucket.keys())
 
 
 @pytest.mark.gpu
