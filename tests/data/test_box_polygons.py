@@ -57,13 +57,20 @@ def test_run_length_codes_decode_as_pycocotools_encodes_them(pixels):
     assert np.array_equal(outlines._from_runs(outline), pixels)
 
 
-def test_coco_and_yolo_polygons_cover_what_pycocotools_does():
+def test_polygons_cover_what_pycocotools_does():
     inside = reference.decode(reference.frPyObjects([TRIANGLE], 30, 40))[..., 0] > 0
     path = annotated("d", ("zébra", [TRIANGLE]))
     draw("y/images", SCENE)
     put("y/labels/a.txt", "2 " + " ".join(map(str, np.divide(TRIANGLE, [40, 30] * 3))))
     put("y/classes.txt", "\n".join(NAMES))
-    for names, mask in (masks_of("d"), masks_of("d", masks=path), masks_of("y")):
+    points = np.reshape(TRIANGLE, (3, 2)).tolist()
+    draw("labelme", SCENE)
+    shapes = [{"label": "zébra", "points": points}]
+    put("labelme/a.json", json.dumps({"shapes": shapes, "imagePath": "a.jpg"}))
+    draw("cvat", SCENE)
+    polygon = f'<polygon label="zébra" points="{";".join(f"{x},{y}" for x, y in points)}"/>'
+    put("cvat/all.xml", f'<annotations><image name="a.jpg">{polygon}</image></annotations>')
+    for names, mask in (masks_of("d", masks=path), *map(masks_of, ["d", "y", "labelme", "cvat"])):
         assert names == ["background", "zébra"] and np.array_equal(mask == "zébra", inside)
     assert opened("d").targets.of(0, 30, 40).corners.tolist() == [[3.5, 2, 30, 27]]
     assert solo.check("d", masks=path, out="sheet.png")["masks"]["classes"] == names

@@ -151,6 +151,33 @@ def test_a_table_without_telling_headers_needs_the_data_or_the_key():
     assert read(opened("d", box_format="cxcywh"))[0][3] == [("no", 7, 10, 13, 14)]
 
 
+STUDIO = {"x": 10, "y": 20, "width": 20, "height": 40, "rectanglelabels": ["cat"]}
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"label": json.dumps([STUDIO | {"original_width": 50, "original_height": 25}])},
+        {
+            "region_shape_attributes": '{"name":"rect","x":5,"y":5,"width":10,"height":10}',
+            "region_attributes": '{"animal":"cat"}',
+        },
+        {"annotations": "[{'xmin': 5, 'ymin': 5, 'xmax': 15, 'ymax': 15, 'label': 'cat'}]"},
+        {"label_name": "cat", "bbox_x": 5, "bbox_y": 5, "bbox_width": 10, "bbox_height": 10},
+    ],
+)
+def test_other_tools_tables(cells):
+    draw("d", Scene("", "a", 50, 25, []))
+    sheet("d/export.csv", ["image", *cells], [["a.jpg", *cells.values()]])
+    assert read(opened("d")) == [("a", 50, 25, [("cat", 5, 5, 15, 15)])]
+
+
+def test_a_tables_paths_may_start_above_it():
+    rows = [[f"images/{s.stem}.jpg", *b] for s in drawn(folder="d/images") for b in s.boxes]
+    path = sheet("d/lists/t.csv", ["path", "label", "x1", "y1", "x2", "y2"], rows)
+    assert read(opened(path)) == expected(TRAIN[:-1])
+
+
 def test_tables_of_labels_are_not_taken_for_boxes():
     names = [f"{scene.stem}.jpg" for scene in drawn()]
     sheet("d/a.csv", None, zip(names, ["box", "3 cats", "objects"] * 3, strict=True))
@@ -410,5 +437,6 @@ def test_overlays_show_whole_names_in_any_script():
     tinted = draw_mask(picture, classes, ["a", "a name that is wider than the picture"])
     assert tinted.width > 150 and tinted.getpixel((39, 0)) == (0, 0, 0)
     assert tinted.getpixel((20, 0)) == tuple(value // 2 for value in colour_of(1))
-    cat, dog = (draw_boxes(Image.new("RGB", (90, 40)), [[2, 20, 30, 30]], [0], [n]) for n in "猫犬")
+    wide = Image.new("RGB", (90, 40))
+    cat, dog = (draw_boxes(wide, [[2, 20, 30, 30]], [0], [name]) for name in "猫犬")
     assert cat != dog

@@ -99,9 +99,10 @@ def _attach(
         source, matches, _empty(source, matches, reading, key, options), options.box_format
     )
     _describe(source, boxes, matches, pairing.unmatched)
-    source.targets = boxes
     if len(source.classes) < 2:
+        source.targets = None
         source.drop_labels()
+    source.targets = boxes
     if for_masks:
         _use_as_masks(source, boxes, options)
     elif options.mask_values and (masks := boxes.as_masks()):

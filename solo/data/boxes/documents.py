@@ -96,7 +96,7 @@ def stated_size(height: Any, width: Any) -> tuple[int, int]:
 def class_name(value: Any) -> str:
     if value is None or isinstance(value, list | dict) or not str(value).strip():
         raise ValueError("a box has no class")
-    return composed(str(value).strip())
+    return composed(" ".join(str(value).replace("\0", "").split()))
 
 
 def is_true(value: Any) -> bool:

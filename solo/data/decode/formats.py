@@ -138,7 +138,8 @@ def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
 def _tiff(content: bytes, check: SizeCheck, bands: int | None) -> Samples:
     import tifffile
 
-    with tifffile.TiffFile(io.BytesIO(content)) as tiff:
+    # A TiffFile is in a reference cycle, which would keep the bytes until a full collection.
+    with io.BytesIO(content) as file, tifffile.TiffFile(file) as tiff:
         series = tiff.series[0]
         page: Any = series.keyframe
         check(page.imagelength, page.imagewidth)

@@ -20,7 +20,7 @@ from solo.data.infer.listing import has_word, stem_of
 from solo.data.infer.looks import Looks
 from solo.data.infer.tables import Columns
 from solo.data.infer.words import MASK_FILE_WORDS
-from solo.data.sources.addresses import WEB_REFUSAL, is_web
+from solo.data.sources.addresses import WEB_REFUSAL, is_web, origin
 from solo.data.sources.base import Source, Subset
 from solo.data.sources.columns import annotate
 from solo.data.sources.finder import Finder, IdFinder, MemberFinder, nearby_folders, nearby_ids
@@ -271,6 +271,8 @@ def find_layout(samples: dict[str, Rows], path: str, options: ReadOptions) -> La
         if not options.root and os.path.basename(os.path.dirname(home)) == "ImageSets":  # VOC's
             searched.append(os.path.join(os.path.dirname(os.path.dirname(home)), "JPEGImages"))
         layout = _layout_of_ids(searched, few, wanted, path)
+        if not (layout or options.root) and home != origin(home):  # as VisA's tables have it
+            layout = _best_layout([Finder(os.path.dirname(home))], samples, wanted)
         layout = layout or _layout_of_late_rows(roots, searched, few, wanted, path, options)
     if layout:
         return layout
