@@ -1,6 +1,6 @@
 """The memory of masks for a large image, and whether an ONNX graph gives `solo predict`'s answers.
 
-    python scripts/measure_predictions.py memory --sides 2000 6000 --classes 100
+    python scripts/measure_predictions.py memory --sides 1500 5000 --classes 100
     python scripts/measure_predictions.py onnx RUN camvid/val/images --count 12
 
 `memory` takes a ResNet-18 with random weights, and needs Linux. Its baselines are the image's own
@@ -46,11 +46,10 @@ def cost(work: Callable[[], Any]) -> str:
     return f"{megabytes('VmHWM') - before:,.0f} MB in {time.process_time() - started:.0f} CPU s"
 
 
-def session_of(run: Path | str, folder: Path) -> Any:
+def session_of(graph: Path) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    print(exported := solo.export(run, "onnx", folder / "model.onnx"))
-    return onnxruntime.InferenceSession(exported.path, options)
+    return onnxruntime.InferenceSession(graph, options)
 
 
 def random_decoder(folder: Path, classes: int, scale: float) -> None:
@@ -68,11 +67,12 @@ def random_decoder(folder: Path, classes: int, scale: float) -> None:
 
 def memory(args: argparse.Namespace, folder: Path) -> None:
     random_decoder(folder / "run", args.classes, args.scale)
-    session = session_of(folder / "run", folder)
+    graph = solo.export(folder / "run", "onnx", folder / "model.onnx").path
     grain = Image.fromarray(np.random.default_rng(0).integers(0, 256, (99, 99, 3), np.uint8))
     for side in (TILE, *args.sides):  # the first pays for imports
         grain.resize((side, side)).save(path := folder / f"{side}.jpg")
         pixels = np.asarray(Image.open(path))
+        session = session_of(graph)  # a new one, since each keeps its memory
         predict = partial(solo.predict, folder / "run", path, folder / "masks", device="cpu")
         costs = {
             "predict": cost(predict),
@@ -87,7 +87,8 @@ def memory(args: argparse.Namespace, folder: Path) -> None:
 
 
 def onnx(args: argparse.Namespace, folder: Path) -> None:
-    session = session_of(args.run, folder)
+    print(exported := solo.export(args.run, "onnx", folder / "model.onnx"))
+    session = session_of(exported.path)
     metadata = session.get_modelmeta().custom_metadata_map
     paths = sorted(args.images.absolute().iterdir())[: args.count]
     images = (ImageOps.exif_transpose(Image.open(path)).convert("RGB") for path in paths)
@@ -117,7 +118,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
     command = commands.add_parser("memory")
-    command.add_argument("--sides", type=int, nargs="+", default=[2000, 6000])
+    command.add_argument("--sides", type=int, nargs="+", default=[1500, 5000])
     command.add_argument("--classes", type=int, default=100)
     command.add_argument("--scale", type=float, default=0.5)
     command.add_argument("--probabilities", action="store_true")

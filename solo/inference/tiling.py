@@ -19,7 +19,7 @@ from solo.data.augment.supervised import working_shape
 from solo.data.decode.values import full_scale
 
 OVERLAP = 0.25  # of a tile, at least
-_LOGITS_AT_A_TIME = 1 << 22
+_LOGITS_AT_A_TIME = 1 << 20
 _BICUBIC = Image.Resampling.BICUBIC
 BICUBIC_REACH = 2  # pixels of the coarser image
 
@@ -118,19 +118,27 @@ def _cut(pixels: np.ndarray, resized: Shape, corner: Shape, tile: Shape) -> np.n
 def _fill(mask: np.ndarray, logits: Tensor, y: Span, x: Span, watch: Watcher | None) -> None:
     """With the best class of the bilinearly interpolated logits, a strip of rows at a time."""
     owned = mask[y.owned, x.owned]
-    lines = max(_LOGITS_AT_A_TIME // (len(logits) * max(len(x.places), logits.shape[2])), 1)
-    for first in range(0, len(owned) if owned.size else 0, lines):
-        rows = _interpolated(logits, y.places[first : first + lines], 1)
-        strip = _interpolated(rows, x.places, 2)
+    if not owned.size:
+        return
+    rows, columns = (
+        (span.places * count - 0.5).clip(0, count - 1)
+        for span, count in zip((y, x), logits.shape[1:], strict=True)
+    )
+    lines = max(_LOGITS_AT_A_TIME // (len(logits) * len(columns)), 1)
+    for first in range(0, len(rows), lines):
+        cells = rows[first : first + lines]
+        top, bottom = int(cells[0]), int(cells[-1]) + 2
+        # Across first, while there are few rows: to pick whole rows is much faster.
+        strip = _interpolated(_interpolated(logits[:, top:bottom], columns, 2), cells - top, 1)
         owned[first : first + lines] = strip.max(0).indices.cpu().numpy()  # faster than argmax
         if watch:
             watch(y.owned.start + first, x.owned.start, strip)
 
 
-def _interpolated(logits: Tensor, places: np.ndarray, dim: int) -> Tensor:
-    last = logits.shape[dim] - 1
-    cells = torch.from_numpy(places * (last + 1) - 0.5).clamp(0, last).to(logits.device)
-    before = cells.long()
-    after = (before + 1).clamp(max=last)
-    weights = (cells - before).to(logits.dtype).view(-1, *[1] * (2 - dim))
-    return logits.index_select(dim, before).lerp(logits.index_select(dim, after), weights)
+def _interpolated(logits: Tensor, cells: np.ndarray, dim: int) -> Tensor:
+    """At these fractional positions along `dim`."""
+    positions = torch.from_numpy(cells).to(logits.device)
+    before = positions.long()
+    after = (before + 1).clamp(max=logits.shape[dim] - 1)
+    weights = (positions - before).to(logits.dtype).view(-1, *[1] * (2 - dim))
+    return logits.index_select(dim, before).lerp_(logits.index_select(dim, after), weights)

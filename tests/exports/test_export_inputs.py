@@ -20,6 +20,7 @@ from solo.cli import main
 from solo.data.preprocess import prepare
 from solo.data.sources.folders import one_image
 from solo.exports import formats, image_check, onnx_preprocessing
+from solo.exports.onnx_operators import Operators
 from solo.inference.features import Extractor
 from solo.inference.predictor import Head, Outputs, Predictor, save_predictor
 from tests.support import photo, saved_backbone
@@ -86,8 +87,9 @@ def test_a_predictor_sees_the_pixels_that_timm_and_onnx_make(fed):
     )
     onnx, runtime = (pytest.importorskip(name) for name in ("onnx", "onnxruntime"))
     versions = {"opset_imports": [onnx.helper.make_opsetid("", 18)], "ir_version": 10}
-    graph = onnx.helper.make_model(onnx_preprocessing._preprocessing(onnx, spec), **versions)
-    session = runtime.InferenceSession(graph.SerializeToString())
+    empty = onnx.helper.make_model(onnx.GraphProto(), **versions)
+    graph = onnx_preprocessing.with_preprocessing(Operators(onnx), empty, spec, None)
+    session = runtime.InferenceSession(graph)
     tall = [(101, 50), (70, 12)] * (int(Image.__version__.split(".")[0]) >= 13)  # passes swap
     for shape in [(48, 130), (9, 11), (12, 70), (133, 211), *tall]:
         Image.fromarray(photo(*shape)).save("photo.jpg")

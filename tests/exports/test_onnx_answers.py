@@ -34,6 +34,7 @@ from tests.inference.dense_predictors import (
     write_pictures,
 )
 from tests.support import photo
+from tests.test_docs import blocks
 
 MATRIX = pytest.mark.matrix
 EMPTY = onnx.helper.make_model(
@@ -74,6 +75,14 @@ def exported(model, *flags):
     return run, session.get_modelmeta().custom_metadata_map
 
 
+def as_in_the_manual(output):
+    """The variables of its lines that read this output, for pictures/1.png."""
+    opening, *others = (code for kind, code in blocks("docs/predicting.md") if kind == "python")
+    [lines] = [code for code in others if f'"{output}"' in code]
+    exec(opening.replace("photo.jpg", "pictures/1.png") + lines, scope := {})
+    return scope
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_masks(kind):
     values = COLOURS if kind.get("vit") else [[7], [0], [2000]]
@@ -88,6 +97,8 @@ def test_masks(kind):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         assert (ours == theirs).mean() > 0.999
     assert len(np.unique(run(pictures[1])["mask"])) >= 3
+    if not kind.get("vit"):
+        assert as_in_the_manual("mask")["value_of"]["cat"] == 2000
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -111,6 +122,8 @@ def test_boxes(kind):
         np.testing.assert_allclose(found["probabilities"], chances, atol=2e-3)
         counts.append(len(own))
     assert min(counts) == 0 and max(counts) > 0
+    if not kind.get("vit"):
+        assert len(as_in_the_manual("boxes")["found"]) == counts[1]
 
 
 @MATRIX
@@ -129,6 +142,11 @@ def test_a_linear_head_also_gives_its_answer(task):
         rows = read_rows(solo.predict(model, "pictures", "p.csv"))
         chances = np.concatenate([own["probabilities"] for own in found])
         np.testing.assert_allclose(chances, numbers(rows, ["p_ant", "p_bee", "p_cat"]), atol=2e-3)
+        scope = as_in_the_manual("probabilities")
+        assert rows[1]["label"] == (
+            scope["label"] if task == "classes" else "|".join(scope["labels"])
+        )
+        assert list(as_in_the_manual("logits")["targets"]) == ["ant", "bee", "cat"]
 
 
 @settings(max_examples=15)
