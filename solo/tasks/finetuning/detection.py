@@ -41,7 +41,7 @@ class _WithBoxes(Supervised):
         count = np.array(np.count_nonzero(stacked >= 0))
         return {_LABELS: stacked, _DISTANCES: np.stack(distances), COUNT: count}
 
-    def _of_one(self, index: int, row: np.ndarray) -> tuple[Tensor, Tensor]:
+    def _of_one(self, index: int, row: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         assert self.boxes and self.assign
         shape = self.shapes[0]
         own = self.boxes.of(index, int(row[draws.IMAGE_HEIGHT]), int(row[draws.IMAGE_WIDTH]))
@@ -49,7 +49,9 @@ class _WithBoxes(Supervised):
         cut = moved.clip(0, np.tile(shape[::-1], 2))
         learned = (_area(cut) >= _LEAST_VISIBLE * _area(moved)) & ~own.is_crowd
         corners, ignored = (torch.from_numpy(cut[which]).float() for which in (learned, ~learned))
-        return self.assign(corners, torch.from_numpy(own.classes[learned]).long(), ignored)
+        classes = torch.from_numpy(own.classes[learned]).long()
+        labels, distances = self.assign(corners, classes, ignored)
+        return labels.numpy(), distances.numpy()
 
 
 def _area(corners: np.ndarray) -> np.ndarray:
