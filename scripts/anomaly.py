@@ -19,13 +19,8 @@ from pathlib import Path
 
 _SAME_TILE = 100  # the largest step between the numbers of its exposures
 _GOOD = "MT_Free"
-# Freed memory stays with the process, which spares the peer a page fault for each of its passes.
-_ENVIRONMENT = {
-    "OMP_NUM_THREADS": "1",
-    "CUDA_VISIBLE_DEVICES": "",
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 33),
-}
+# Large pages spare the peer most page faults, of which each pass of its coreset has thousands.
+_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "THP_MEM_ALLOC_ENABLE": "1"}
 
 Tile = list[Path]
 

@@ -175,10 +175,10 @@ def test_only_good_images_give_a_predictor_and_its_onnx(mvtec, models, tmp_path)
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("layer", [None, -1])
-def test_a_vits_onnx(mvtec, models, tmp_path, layer):
-    found = evaluate(models[1], mvtec / "train/good", out=tmp_path / "out", layer=layer)
-    assert found.decisions[models[1]].layers == [layer or 2]
+def test_a_vits_layers_and_its_onnx(mvtec, models, tmp_path):
+    for layer in (-1, 0, None):
+        found = evaluate(models[1], mvtec / "train/good", out=tmp_path / "out", layer=layer)
+        assert found.decisions[models[1]].layers == [2 if layer is None else layer]
     assert_onnx_equals_predict(tmp_path / "out/best", tmp_path)
 
 
@@ -251,6 +251,46 @@ def test_visas_table_with_groups_and_defects_among_the_training_rows(mvtec, tmp_
     assert images.false_alarms == 1 / 6 and "too few" in warnings
     with pytest.raises(ConfigError, match=r"--false-alarms to 0\.167"):
         opened(tmp_path / "1cls.csv", false_alarms=0.05, group_column="lot")
+
+
+def test_masks_alone_say_which_images_are_good(mvtec, tmp_path):
+    for number in range(8):
+        pixels, mask = part(600 + number, "hole" if number < 3 else "good")
+        save(tmp_path / f"images/{number}.png", pixels)
+        if number < 3:
+            save(tmp_path / f"masks/{number}.png", mask)
+    good = mvtec / "train/good"
+    assert opened(good, tmp_path)[0].val.truth.is_defective.sum() == 3
+    save(tmp_path / "masks/7.png", mask)  # so a good image would have an empty mask
+    with pytest.raises(ConfigError, match="--empty-labels"):
+        opened(good, tmp_path)
+    assert len(opened(good, tmp_path, empty_labels="unknown")[0].val.source) == 4
+    for path in tmp_path.glob("masks/*"):
+        save(path, 255 - np.asarray(Image.open(path)))
+    truth = opened(good, tmp_path, empty_labels="unknown", mask_values="255=good,0=hole")[
+        0
+    ].val.truth
+    assert truth.is_defective.tolist() == [True, True, True, False]
+
+
+@pytest.mark.matrix
+def test_long_16_bit_images_keep_their_shape_and_scale(models, tmp_path):
+    def strip(seed, kind="good"):
+        return np.tile(part(3 * seed, kind)[0][..., 0], (1, 2))[:, :90].astype(np.uint16) * 16
+
+    for number in range(12):
+        save(tmp_path / f"good/{number}.png", strip(number))
+    found = evaluate(models[0], tmp_path / "good", out=tmp_path / "out", value_range=(0, 4080))
+    assert found.inputs[models[0]]["input_width"] == 72
+    save(tmp_path / "new/a.png", strip(50, "hole"))
+    [row] = predicted(tmp_path / "out", tmp_path / "new", tmp_path / "new.csv")
+    session = onnxruntime.InferenceSession(
+        solo.export(tmp_path / "out/best", "onnx", tmp_path / "a.onnx").path
+    )
+    given = {"image_uint16": np.dstack([strip(50, "hole")] * 3)}
+    score, heat = session.run(["score", "heat_map"], given)
+    assert score[0] == pytest.approx(float(row["score"]), rel=0.02)
+    assert row["label"] == "defective" and heat.shape == (40, 90)
 
 
 @pytest.mark.parametrize(

@@ -139,6 +139,7 @@ def named(*classes):
         (["Normal"], ["defect-free", "abnormal"], [], {"Normal", "defect-free"}),
         (["plain"], ["plain", "torn"], [], {"plain"}),
         (["a", "b", "c"], ["a", "b", "c"], ["a", "b"], {"a", "b"}),
+        (["crack"], ["good", "crack"], [], None),
         (["0", "1"], ["0", "1"], [], None),
         (["good", "normal"], ["good", "normal", "crack"], [], None),
         (["defective"], ["defective", "plain"], [], None),

@@ -35,7 +35,7 @@ _MUCH_SMALLER = 6  # times, on a side
 
 def evaluate_anomalies(
     names: list[str],
-    train: Images,
+    train: Images | None,
     val: Images | None,
     out: Place | None,
     max_skipped: float,
@@ -45,6 +45,8 @@ def evaluate_anomalies(
     **options: Any,
 ) -> AnomalyEvaluation:
     """The arguments are those of `solo.evaluate`, with the models as `names`."""
+    if train is None:
+        raise ConfigError("--task anomaly needs --train, with good images.")
     _check(false_alarms, bank_size, max_skipped, options)
     stated = [good_label] if isinstance(good_label, str | int) else list(good_label or ())
     with warnings_once() as warnings, contextlib.ExitStack() as stack:

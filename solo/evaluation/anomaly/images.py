@@ -14,6 +14,7 @@ from solo import rng, storage
 from solo.data.groups import with_likely_groups
 from solo.data.guard import Guard, check_readable
 from solo.data.infer.description import some
+from solo.data.infer.patterns import NO_MASKS
 from solo.data.inputs import Images, open_any, places_of, training_images, validation_images
 from solo.data.provenance import TrainedOn
 from solo.data.sources import external_masks, identity
@@ -78,7 +79,7 @@ def open_anomaly_images(
     good = good_classes(sources, good_labels)
     is_unknown = reading.empty_labels == "unknown"
     truths = {key: truth_of(source, key, good, is_unknown) for key, source in sources.items()}
-    notes: list[str] = []
+    notes = [f"Taken to have no defects: {some(sorted(good))}."] if good and not good_labels else []
     skipped = {}
     sides = {}
     for key, source in sources.items():
@@ -124,12 +125,29 @@ def _opened(train: Images, val: Images | None, reading: ReadOptions) -> dict[str
             return {"--train": training}
         validation = choose_split(whole, reading.val_split, [VAL, TEST], "--train", "val_split")
     else:
-        training, validation = training_images(train, reading), validation_images(val, reading)
-    if not (validation.targets or reading.masks) and len(given := places[1] or places[0]) == 1:
+        training, validation = _good_side(train, reading), validation_images(val, reading)
+    given = places[1] or places[0]
+    if not (validation.targets or reading.masks or reading.mask_values) and len(given) == 1:
         home = os.path.dirname(given[0])
         if storage.is_folder(given[0]) and storage.is_folder(os.path.join(home, _MVTEC_MASKS)):
             external_masks.attach_stated(validation, f"{_MVTEC_MASKS}/", [home], "--val")
+    states_masks = reading.masks not in (None, NO_MASKS) or reading.mask_values
+    if states_masks and not validation.targets:
+        raise ConfigError(
+            "--masks or --mask-values is set, but no masks of --val are found. Give --masks a "
+            "folder such as masks/, or a name such as '*_mask.png'."
+        )
     return {"--train": training, "--val": validation}
+
+
+def _good_side(train: Images, reading: ReadOptions) -> Source:
+    """Good images need no masks, so the options on those may be for --val alone."""
+    try:
+        return training_images(train, reading)
+    except ConfigError:
+        if not (reading.masks or reading.mask_values):
+            raise
+        return training_images(train, replace(reading, masks=None, mask_values=None))
 
 
 def _readable(source: Source, truth: Truth, used: np.ndarray, key: str, limit: float) -> Side:

@@ -44,9 +44,11 @@ def good_classes(sides: dict[str, Source], stated: Sequence[str]) -> set[str]:
     for name in sorted(good.difference(known)):
         has = f"classes are {some(known, 8)}" if known else "images have no classes"
         raise ConfigError(f"--good-label is {name}, but the {has}.{did_you_mean(name, known)}")
-    if len(each["--train"]) == 1:  # then it is good, unless its name or the user says otherwise
+    if len(each["--train"]) == 1:  # then it is good, unless a name or the user says otherwise
         [only] = each["--train"]
-        if not (_is_named(_BAD_NAME, only) or (stated and only in each.get("--val", ()))):
+        scored = each.get("--val", [])
+        has_rival = stated or any(_is_named(_GOOD_NAME, name) for name in scored)
+        if not (_is_named(_BAD_NAME, only) or (has_rival and only in scored)):
             good.add(only)
     for key, names in each.items():
         alike = {name for name in names if _is_named(_GOOD_NAME, name) and not stated}
@@ -60,9 +62,10 @@ def good_classes(sides: dict[str, Source], stated: Sequence[str]) -> set[str]:
                 f"{key} has no image of {some(stated)}, only of {some(names, 8)}. Repeat "
                 "--good-label for each class without defects."
             )
+        by_masks = " To go by the masks alone, add --label-type none." * bool(sides[key].targets)
         raise ConfigError(
             f"{key} has the classes {some(names, 8)}. Say which has no defects with --good-label "
-            "NAME, which may be repeated."
+            f"NAME, which may be repeated.{by_masks}"
         )
     return good
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from solo.data import prefetch
-from solo.data.class_masks import ClassMasks, with_classes
+from solo.data.class_masks import ClassMasks, with_classes, wrong_size
 from solo.data.decode.masks import Mask
 from solo.data.sources.base import Source, Subset
 from solo.data.sources.targets import Masks
@@ -54,12 +54,15 @@ class DefectMasks:
             return np.asarray(self._table[self._stated.classes(self._places[index])])
         return _marked(self.files.open(index)).astype(np.uint8)
 
-    def show_defects(self) -> np.ndarray:
-        """For each image, whether it has a mask with a defect."""
+    def show_defects(self, shapes: np.ndarray | None = None) -> np.ndarray:
+        """For each image, whether it has a mask with a defect. Masks must have its `shapes`."""
         found = np.zeros(len(self._source), bool)
         with activity(f"Reading the masks of {self._key}"):
             for index in prefetch.each(self._source, np.flatnonzero(self.files.known)):
-                found[index] = (self.read(index) == DEFECT).any()
+                mask = self.read(index)
+                if shapes is not None and mask.shape != tuple(shapes[index]):
+                    raise wrong_size(self._source, index, mask.shape, tuple(shapes[index]))
+                found[index] = (mask == DEFECT).any()
         return found
 
 

@@ -22,6 +22,7 @@ from solo.storage import Place
 _SHOWN = 6  # images in a gallery
 _IN_A_ROW = 3  # each beside its heat map
 _SIDE = 256
+_ABOVE_THE_LAST_THREE = r"/(?:[^/\s]+/)*?(?=[^/\s]+(?:/[^/\s]+){0,2}(?!\S))"  # of any other path
 _OUTLINE = (40, 255, 120)
 _LEGEND = {
     0: "a usual good patch",
@@ -59,7 +60,7 @@ def _shortener(models: list[str], folders: list[str]) -> Callable[[str], str]:
         common = os.path.commonpath([PurePath(path).parent.parent for path in paths])
         short |= {path: os.path.relpath(path, common) for path in paths}
     starts = "|".join(map(re.escape, sorted(short, key=len, reverse=True)))
-    pattern = re.compile(rf"(?<!\S)(?:{starts})")
+    pattern = re.compile(rf"(?<!\S)(?:{starts}|{_ABOVE_THE_LAST_THREE})")
     return lambda text: pattern.sub(lambda found: short.get(found[0], ""), text)
 
 

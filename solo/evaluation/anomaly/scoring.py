@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 
 from solo.data import prefetch
-from solo.data.class_masks import wrong_size
 from solo.data.guard import Guard
 from solo.data.sources.targets import Masks
 from solo.eval.intervals import Estimate, Jackknife
@@ -34,7 +33,7 @@ class Scoring:
         self._is_marked = np.zeros(len(val.source), bool)
         if isinstance(val.source.targets, Masks):
             self.masks = DefectMasks(val.source, "--val")
-            self._is_marked = self.masks.show_defects()
+            self._is_marked = self.masks.show_defects(val.glance.shapes)
             self._check_masks(guard)
 
     def _check_masks(self, guard: Guard) -> None:
@@ -79,8 +78,6 @@ class Scoring:
                 truth = self.masks.read(index)
             else:
                 truth = np.full(shape, GOOD, np.uint8)
-            if truth.shape != shape:
-                raise wrong_size(self.val.source, index, truth.shape, shape)
             grid = detector.patch_scores[index].view(detector.grid)
             yield index, enlarged(grid, shape).numpy(), truth
 
