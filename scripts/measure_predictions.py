@@ -102,16 +102,18 @@ def onnx(args: argparse.Namespace, folder: Path) -> None:
         return
     with solo.predict(args.run, paths, folder / "boxes.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
-    boxes, labels, scores, _ = map(np.concatenate, zip(*answers, strict=True))
-    print(f"predict gives {len(rows)} boxes, and the graph {len(boxes)}.")
-    if rows and len(rows) == len(boxes):
-        names = np.array(json.loads(metadata["classes"]))[labels]
-        ours = np.array([[float(row[key]) for key in (*CORNERS, "confidence")] for row in rows])
-        print(
-            f"{(names != [row['label'] for row in rows]).sum()} labels differ, corners by at most "
-            f"{np.abs(ours[:, :4] - boxes).max():.3f} px, and confidences by "
-            f"{np.abs(ours[:, 4] - scores).max():.1e}."
-        )
+    names = np.array(json.loads(metadata["classes"]))
+    gaps = []
+    for row in rows:  # each to its nearest, since two of nearly one confidence may change places
+        boxes, labels, scores, _ = answers[paths.index(Path(row["path"]))]
+        off = np.abs(np.c_[boxes, scores] - [float(row[key]) for key in (*CORNERS, "confidence")])
+        alike = off[names[labels] == row["label"]]
+        gaps.append(min(alike.tolist(), key=max, default=[np.inf] * 5))
+    *corners, confidence = np.max([[0.0] * 5, *gaps], axis=0)
+    print(
+        f"predict gives {len(rows)} boxes, and the graph {sum(len(each[0]) for each in answers)}. "
+        f"Corners differ by at most {max(corners):.3f} px, and confidences by {confidence:.1e}."
+    )
 
 
 def main() -> None:
