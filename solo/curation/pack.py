@@ -65,7 +65,7 @@ def pack(
             raise SoloError(f"{name} must be at least 1, not {value}.")
     if fps is not None and not 0 < fps < math.inf:
         raise SoloError(f"--fps must be a number above 0, not {fps}.")
-    source = _open(images, fps, ReadOptions(**options).for_targets("auto"))
+    source = _open(images, fps, ReadOptions(**options))
     _refuse_annotations(source)
     settings = {
         **_VERSION,
@@ -86,7 +86,7 @@ def pack(
 
 
 def _refuse_annotations(source: Source) -> None:
-    """A pack has no place for boxes, nor for the names of polygons' classes."""
+    """Those that an option names. A pack has no place for boxes or polygons."""
     targets = source.targets
     is_drawn = isinstance(targets, Masks) and any(
         isinstance(each, OutlineMasks) for each in targets.sources
@@ -94,8 +94,8 @@ def _refuse_annotations(source: Source) -> None:
     if is_drawn or isinstance(targets, Boxes):
         raise ConfigError(
             f"IMAGES has {'polygons' if is_drawn else 'boxes'}, which a pack does not keep. "
-            f"Fine-tune on the collection itself. To pack only its images, for pretraining, set "
-            f"{option('boxes')} to none{', and leave out --masks' * is_drawn}."
+            f"Fine-tune on the collection itself. To pack only its images, for pretraining, leave "
+            f"out {option('masks' if is_drawn else 'boxes')}."
         )
 
 

@@ -403,11 +403,11 @@ def test_a_list_that_solo_writes_keeps_the_boxes(name, way):
     assert read(opened("keep.csv")) == expected(every[0:8:2])
 
 
-def test_a_pack_refuses_boxes():
+def test_a_pack_takes_the_images_and_refuses_to_be_given_boxes():
     WRITERS["voc"](Path("d"), scenes())
     with pytest.raises(solo.SoloError, match=r"does not keep.*data\.boxes"):
-        solo.pack("d", "packed")
-    assert len(opened(solo.pack("d", "packed", workers=1, boxes="none"))) == 10
+        solo.pack("d", "packed", boxes="d/Annotations")
+    assert len(opened(solo.pack("d", "packed", workers=1))) == 10
 
 
 def test_boxes_go_to_other_processes():
