@@ -68,14 +68,11 @@ def backbones_of(method):
     return ["vit"] if method_class(method).needs.vit else list(BACKBONES)
 
 
-# `make test` tries one method of each kind on one backbone, and three of them in every way. Every
+# `make test` tries three methods in every way, and four of other kinds on one backbone. Every
 # method has its own tests and its stored curve there too. `make test-all` tries all in every way.
 WIDE = bool(os.environ.get("SOLO_TEST_ALL"))
 THOROUGH = ALL_METHODS if WIDE else ["byol", "dino", "simclr"]
-_OTHER_KINDS = (
-    "capi deepclusterv2 detcon dinov2 distill ijepa mae mocov2plus smog swav vicregl wmse"
-)
-TRIED = sorted({*THOROUGH, *_OTHER_KINDS.split()})
+TRIED = sorted({*THOROUGH, "dinov2", "mae", "mocov2plus", "swav"})
 CASES = [(m, b) for m in TRIED for b in backbones_of(m)[: 2 if m in THOROUGH else 1]]
 
 

@@ -151,7 +151,7 @@ def test_the_predictor_ignores_padding():
     close(padded.unflatten(1, (3, 4))[:, :, :3].flatten(1, 2), alone)
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 @pytest.mark.parametrize("kind", ["vit-avg", "eva02"])
 def test_the_adapter_traces_as_one_graph(kind):
     net, images = network(kind), pictures()

@@ -201,7 +201,7 @@ def test_each_torchvision_family_learns_in_all_but_its_head(name):
     assert idle and idle <= adapter_for(model.backbone).classifier_names()
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 @pytest.mark.parametrize("task", ["detection", "segmentation"])
 def test_the_encoder_of_a_larger_network_is_pretrained_in_place(images, task):
     if task == "detection":

@@ -81,7 +81,7 @@ def test_scripts_report_a_mistake_without_importing_torch(script):
     assert "Did you mean seed?" in err and not re.search(r"\btorch\b", err)
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_the_quickstart_learns():
     assert main(["pretrain", "--config", "quickstart"]) == 0
     [path] = Path().glob("trained_models/*/summary.json")

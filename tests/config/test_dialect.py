@@ -93,7 +93,7 @@ def test_resume_from_checkpoint_forks():
     assert load_config("recipes/a.yaml", ["resume_from_checkpoint=a.ckpt"]).fork_from == "a.ckpt"
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_it_trains_and_is_evaluated(images):
     Path("recipes/linear.yaml").write_text(
         "hydra: {}\npretrained_feature_extractor: None\npretrain_method: simsiam\n"

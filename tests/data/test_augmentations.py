@@ -230,6 +230,7 @@ def test_the_executors_agree_at_sizes_that_fill_no_tile(height, width, size, cha
     assert_within(in_workers(image, row, size), on_device(image, row, size), 1)
 
 
+@pytest.mark.matrix
 @given(st.integers(1, 30), st.integers(1, 30), st.integers(1, 4), st.integers(0, 99))
 def test_deep_images_and_oblong_views_are_as_on_the_device(height, width, channels, seed):
     image = np.random.default_rng(seed).integers(0, 256, (37, 45, channels), np.uint8)

@@ -290,7 +290,7 @@ def damaged(tmp_path):
     return root
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_unreadable_images_are_replaced_alike_and_listed(damaged):
     config = tiny(damaged, max_steps=8, log_every_n_steps=4)
     stop_after(5, config)

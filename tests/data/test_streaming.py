@@ -77,6 +77,7 @@ def bytes_below(folder, pattern="*"):
     return sizes
 
 
+@pytest.mark.matrix
 def test_two_nodes_with_small_caches_fetch_each_block_about_once(large, bucket, monkeypatch):
     url, local = bucket.put_folder(large, "pack"), opened(large)
     total = bytes_below(large, "*.tar")

@@ -89,7 +89,7 @@ def validated_cases():
     return found, log.reduce([2**40 + 1.5])[1:]
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_ranks_share_the_search_and_agree_on_ties():
     shared, exchanged = on_ranks(2, validated_cases)
     for ours, alone in zip(shared, validated_cases()[0], strict=True):

@@ -24,8 +24,8 @@ def task_arguments(task):
     return ("train", "val"), {"task": task}
 
 
+@pytest.mark.matrix
 @pytest.mark.gpu
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "task",
     ["classes", "regression"]

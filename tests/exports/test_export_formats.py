@@ -102,7 +102,7 @@ def test_an_export_replaces_no_other_file(format, name):
     assert Path(name).read_bytes() == before
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 @pytest.mark.parametrize("command", ["linear", "evaluate"])
 def test_a_predictor_keeps_its_head_and_class_names(images, command):
     model = saved_backbone("model", "resnet18")

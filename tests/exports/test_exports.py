@@ -57,7 +57,7 @@ def test_timm(name, channels, kwargs):
     assert "local-dir:" in Path("out/README.md").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_timm_needs_no_solo(resnet):
     solo.export(resnet, "timm", "out")
     program = "import sys, timm; sys.modules['solo'] = None\n"
@@ -154,6 +154,7 @@ def test_an_export_never_replaces_its_source(resnet):
             solo.export(resnet, format, out)
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(("format", "name"), [("timm", "out"), ("state_dict", "out.pt")])
 def test_from_a_bucket_into_a_bucket(resnet, bucket, format, name):
     model = bucket.put_folder(resnet, "model")

@@ -71,7 +71,7 @@ def on_helpers(count, command):
     return on_devices(when_ready, count, "cpu")
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_results_and_warnings_are_those_of_one_process(model, tmp_path, monkeypatch):
     make_folders(tmp_path, 90, 15)
     for path in [*sorted(Path("train/ant").iterdir())[7:14], Path("train/cat/089.png")]:

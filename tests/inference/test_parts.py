@@ -275,7 +275,7 @@ def test_every_tool_takes_a_dataset(model, photos, computed):
     assert computed() == 1
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_everything_may_be_in_a_bucket(model, tmp_path, bucket, computed):
     photos = make_folders(tmp_path, 18, 6) / "train"
     model = bucket.put_folder(model, "model")

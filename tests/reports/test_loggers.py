@@ -119,6 +119,7 @@ def test_tensorboard_continues_and_gets_the_pictures(images):
     assert "report/map" in events.Tags()["images"]
 
 
+@pytest.mark.matrix
 def test_wandb_without_a_login_logs_offline_with_group_and_pictures(images, tmp_path):
     import yaml
 

@@ -122,7 +122,7 @@ def test_a_point_that_began_on_an_earlier_split_keeps_it(write, images, caplog):
     assert "keeps its validation images" in caplog.text
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_a_failure_stops_no_other_and_only_the_unfinished_run_again(write, images, capsys):
     file = write(grid={"optimizer.lr": [1e200, 0.2, 0]}, rank_by="train_loss")
     assert main(["sweep", file, "--out", "out", "--jobs", "2"]) == 1

@@ -69,6 +69,7 @@ def by_speed(values, quick):
     ]
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("method", by_speed(ALL_METHODS, quick="dino"))
 def test_the_whole_step_compiles_no_graph_after_the_third_step(method, tmp_path):
     graphs = counts.graphs_of_whole_step(counts.tiny_model(method, tmp_path))

@@ -178,7 +178,7 @@ def on_each_layout(images, configs):
     return pretrain_all(configs), with_a_bad_term(images, 3)
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_any_layout_logs_the_same(images):
     config = tiny(images, "dino", "vit", max_steps=3, **QUICK)
     layouts = {"fsdp": {"strategy": "fsdp"}, "parts": {"accumulate_grad_batches": 2}}

@@ -82,7 +82,7 @@ def test_only_a_mistake_ends_the_agent(monkeypatch, error, ends):
     assert kill.mock_calls == [mock.call(77, signal.SIGTERM)] * ends
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_an_idle_rank_waits_and_all_end_alike():
     """The runs follow each other in the agent's store, as restarts do."""
     options = ["--nnodes", "1:1", "--nproc-per-node=3", "--standalone", "--local-addr=127.0.0.1"]

@@ -82,7 +82,7 @@ def test_every_method_is_traced_at_its_full_batch(method, images, caplog):
     torch.testing.assert_close(run.model.state_dict(), weights, rtol=0, atol=0)
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_the_keys_that_save_memory_show(images):
     def activations(**changes):
         return memory(images, "simclr", "vit", **{"precision": "32-true"} | changes).device[

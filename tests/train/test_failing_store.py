@@ -53,7 +53,7 @@ def stop_often(config, failures):
     return stops, agreed == [any(pair) for pair in flags]
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_one_ranks_error_stops_all_with_the_last_whole_step(images, bucket):
     """Two batches make a step, and the fourth step ends an epoch."""
     packs = {part: solo.pack(images / part, part, workers=1) for part in ("train", "val")}

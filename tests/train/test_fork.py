@@ -286,7 +286,7 @@ def test_a_fork_in_a_bucket_of_a_run_in_a_bucket(images, parent, bucket):
     assert_same_run(again, parent, tolerance=0)
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_forks_on_other_layouts(images, parent):
     start = str(parent / "step-2.ckpt")
     sharded = {"strategy": "fsdp", **KEEP}

@@ -141,7 +141,7 @@ def test_a_jobs_limit_counts(line, file, tmp_path, monkeypatch):
     assert machine.total_ram() == machine.usable_ram() == 5_000_000
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_sizes_of_a_billion_are_refused_under_a_cap_on_memory():
     keys = ["method_kwargs.proj_hidden_dim", "data.num_classes", "augmentations.0.num_crops"]
     overrides = [f"{key}={size}" for key in keys for size in (10**9, 10**8 - 1)]

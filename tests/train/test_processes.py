@@ -97,6 +97,7 @@ def test_a_signal_does_not_wait_for_a_distant_log_step(command):
     assert 0 < checkpoint("run")["global_step"] < 2000
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("devices", [1, pytest.param(2, marks=MATRIX)])
 def test_a_live_run_is_not_shared_and_sigkill_loses_nothing(command, devices):
     same = "max_steps=60", "checkpoint.every_n_steps=3"
@@ -118,6 +119,7 @@ def test_sigkill_in_the_middle_of_a_save(command):
     assert_same_run(solo.pretrain("tiny.yaml", FAULTY), reference(*FAULTY), 0)
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -204,6 +206,7 @@ def test_wandb_continues_the_same_run(command):
     assert sorted(steps) == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("strategy", ["ddp_spawn", pytest.param("ddp_notebook", marks=MATRIX)])
 def test_spawned_ranks_and_workers_with_wandb(command, strategy):
     same = ["check_val_every_n_epoch=0"]
@@ -226,12 +229,14 @@ def test_a_method_defined_in_a_script_without_a_main_guard(command):
     assert_same_run("run", reference())
 
 
+@pytest.mark.matrix
 def test_verify_catches_a_method_that_forgets_to_gather(command, capsys):
     overrides = ["method=forgetful", "~method_kwargs", FAULTY[1], "devices=2"]
     assert solo.cli.main(["verify", *command[1:], *overrides]) == 1
     assert "first in backbone.0.weight" in capsys.readouterr().out
 
 
+@pytest.mark.matrix
 def test_verify_passes_a_right_one(command):
     verdict = solo.verify("tiny.yaml", ["precision=32-true", "optimizer.name=adamw"])
     assert verdict and verdict.processes == 2 and 0 < verdict.largest_difference < 1e-12

@@ -168,7 +168,7 @@ def runs_on_ranks(images, folder):
     return [runs_on_any_layout(images, folder / name, name) for name in ("ddp", "fsdp")]
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_ddp_and_fsdp_give_the_ranks_of_one_process(images, tmp_path):
     alone = runs_on_any_layout(images, tmp_path / "alone", "auto")
     for together in on_ranks(2, runs_on_ranks, images, tmp_path):

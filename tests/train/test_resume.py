@@ -161,6 +161,7 @@ def interrupted_and_whole(images, root):
             solo.pretrain(config, [f"run_dir={root / method}-{which}"])
 
 
+@pytest.mark.matrix
 def test_bit_identical_where_the_order_of_a_sum_matters(images, tmp_path):
     on_ranks(3, interrupted_and_whole, images, tmp_path)
     for method in ("byol", "dino", "simclr"):

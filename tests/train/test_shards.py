@@ -167,6 +167,7 @@ def steps_with_shards(run):
     return sorted(int(path.name.split("-")[1]) for path in (run / "checkpoint-shards").iterdir())
 
 
+@pytest.mark.matrix
 def test_shards_resume_bit_for_bit_and_fall_back(root):
     assert_same_state(root / "whole", root / "one")
     assert_same_state(root / "resumed", root / "whole", 0)

@@ -255,7 +255,7 @@ def collectives_by_step(images, root):
     return found
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_a_step_has_only_the_collectives_of_its_mathematics(images, tmp_path):
     # SimCLR: a gather and its gradient. DINO: the centre. BYOL: BatchNorm forward in three heads
     # and backward in two. A step that logs has one more, and DINO's another for its prototypes.
