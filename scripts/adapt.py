@@ -1,4 +1,4 @@
-"""The table of docs/adapt.md: `adapt` beside released weights and other ways to spend the time.
+"""For docs/reference/results.md: `adapt` beside released weights and other ways to spend the time.
 
 Each SET is a folder with train/CLASS/ and val/CLASS/. No model sees a label in training. A probe is
 then fitted as by `solo evaluate`, on 20 draws of 5 labels a class and on all labels. The same

@@ -1,6 +1,6 @@
 """Accuracy against training time, of the `fast` recipes beside each method's defaults.
 
-It prints the tables of docs/results.md and writes their plot. Each finished run is kept in --out,
+It prints tables and a plot for docs/reference/results.md. Each finished run is kept in --out,
 so the same command goes on after a stop.
 """
 

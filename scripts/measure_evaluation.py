@@ -1,4 +1,4 @@
-"""The figures of docs/evaluation.md and docs/curation.md. Times are CPU seconds on one thread."""
+"""Figures on evaluation and curation for docs/reference/results.md, in CPU seconds of a thread."""
 
 import argparse
 import multiprocessing

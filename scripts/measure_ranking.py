@@ -1,4 +1,4 @@
-"""The table of docs/ranking.md: how well RankMe and LiDAR rank a sweep, against linear accuracy.
+"""For docs/reference/results.md: how well RankMe and LiDAR rank a sweep, against linear accuracy.
 
 Each finished run's figures are computed from its last checkpoint, on the images that it trained on,
 as at the end of a run. Its accuracy is that of `solo evaluate`'s probe on the frozen backbone.

@@ -1,4 +1,4 @@
-"""Prints the table of docs/results.md from the finished runs of a sweep."""
+"""Prints the figures of each method in docs/reference/results.md, from a finished sweep."""
 
 import argparse
 import contextlib

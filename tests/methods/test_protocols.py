@@ -152,7 +152,7 @@ def test_the_papers_recipes_take_a_step():
     papers = [p.stem for p, cfg in zip(paths, configs, strict=True) if cfg.backbone.network]
     assert {"dino", "ibot", "dinov2", "mae", "ijepa", "capi"} <= set(papers)
     for name in papers:
-        assert f"`linear/{name}`" in (ROOT / "docs/linear.md").read_text()
+        assert f"`linear/{name}`" in (ROOT / "docs/reference/methods.md").read_text()
         overrides = [f"pretrained_feature_extractor={start}", "data.num_classes=3"]
         linear = LinearModel(solo.load_config(f"linear/{name}", overrides))
         loss = take_step(

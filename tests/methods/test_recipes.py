@@ -1,5 +1,5 @@
 """The `imagenet/` recipes, narrowed. These very runs were compared with the authors' code, step by
-step, as docs/methods.md describes. A change to a stored curve needs that comparison again."""
+step, as docs/reference/methods.md says. A change to a stored curve needs that comparison again."""
 
 import json
 import os
