@@ -247,7 +247,7 @@ def test_visas_table_with_groups_and_defects_among_the_training_rows(mvtec, tmp_
     images, warnings = opened(tmp_path / "1cls.csv", group_column="lot")
     assert not set(images.bank.source.groups) & set(images.held_out.source.groups)
     assert len(images.val.source) == 23 and images.val.source.targets.known.sum() >= 14
-    assert "Only the 40 good images" in images.notes[0]
+    assert "Only the 40 good images" in " ".join(images.notes)
     assert images.false_alarms == 1 / 6 and "too few" in warnings
     with pytest.raises(ConfigError, match=r"--false-alarms to 0\.167"):
         opened(tmp_path / "1cls.csv", false_alarms=0.05, group_column="lot")
