@@ -5,6 +5,7 @@ from importlib import import_module, metadata
 from typing import TYPE_CHECKING, Any
 
 from solo.errors import ConfigError, DataError, Interrupted, SoloError, TrainingError
+from solo.lazy import submodule
 
 if TYPE_CHECKING:
     from solo.api import estimate, finetune, linear, load_config, pretrain, verify
@@ -74,10 +75,6 @@ _HOMES = {
     "export": "exports",
     "load_weights": "exports.into_network",
 }
-_PACKAGES = {
-    *("backbones", "config", "data", "distributed", "eval"),
-    *("losses", "methods", "nn", "optim", "utils"),
-}
 
 
 def _warn_if_solo_learn_is_installed() -> None:
@@ -95,6 +92,4 @@ _warn_if_solo_learn_is_installed()
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(f"solo.{_HOMES[name]}"), name)
-    if name in _PACKAGES:
-        return import_module(f"solo.{name}")
-    raise AttributeError(f"module 'solo' has no attribute {name!r}")
+    return submodule(__name__, name)

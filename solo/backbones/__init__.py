@@ -6,6 +6,7 @@ from solo.backbones import constructors
 from solo.backbones.build import backbone_names, build_backbone
 from solo.backbones.spec import BackboneSpec
 from solo.backbones.store import load_backbone
+from solo.lazy import submodule
 
 __all__ = ["BackboneSpec", "backbone_names", "build_backbone", "load_backbone"]
 
@@ -13,4 +14,4 @@ __all__ = ["BackboneSpec", "backbone_names", "build_backbone", "load_backbone"]
 def __getattr__(name: str) -> Any:
     if name in constructors.NAMES:
         return constructors.constructor(name)
-    raise AttributeError(f"module 'solo.backbones' has no attribute {name!r}")
+    return submodule(__name__, name)

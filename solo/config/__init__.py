@@ -6,13 +6,14 @@ This file is for users. solo's own modules import from the package's other files
 from typing import Any
 
 from solo.config.schema import Config
+from solo.lazy import submodule
 
 __all__ = ["Config", "load_config"]
 
 
 def __getattr__(name: str) -> Any:
     if name != "load_config":
-        raise AttributeError(f"module 'solo.config' has no attribute {name!r}")
+        return submodule(__name__, name)
     from solo.api import load_config
 
     return load_config

@@ -1,7 +1,11 @@
 """Self-supervised methods. Each is a LightningModule built from a config."""
 
+from functools import partial
+from typing import TYPE_CHECKING
+
 from solo.batch import Batch, Geometry, Output, cross_view_pairs
 from solo.config.declaration import Needs
+from solo.lazy import submodule
 from solo.methods.adapt import Adapt
 from solo.methods.aim import AIM
 from solo.methods.all4one import All4One
@@ -104,3 +108,6 @@ __all__ = [
     "per_step",
     "register",
 ]
+
+if not TYPE_CHECKING:  # where it would hide a misspelt import
+    __getattr__ = partial(submodule, __name__)

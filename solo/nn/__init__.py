@@ -1,5 +1,9 @@
 """Layers and small parts that methods share."""
 
+from functools import partial
+from typing import TYPE_CHECKING
+
+from solo.lazy import submodule
 from solo.nn.batchnorm import SyncBatchNorm, sync_batchnorm
 from solo.nn.clustering import sinkhorn
 from solo.nn.heads import DINOHead, Prototypes, mlp
@@ -21,3 +25,6 @@ __all__ = [
     "sync_batchnorm",
     "whiten",
 ]
+
+if not TYPE_CHECKING:  # where it would hide a misspelt import
+    __getattr__ = partial(submodule, __name__)
