@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo install lint test test-all test-gpu gpu-check bench reference curves
+.PHONY: demo install lint test test-all test-gpu gpu-check bench docs reference curves
 
 demo: $(VENV)/.core
 	$(BIN)/solo pretrain --config quickstart
@@ -33,6 +33,10 @@ gpu-check: $(VENV)/.test
 bench: $(VENV)/.core
 	$(BIN)/python scripts/bench.py $(ARGS)
 
+# Open site/index.html. It needs no server.
+docs: $(VENV)/.docs
+	$(BIN)/python -m mkdocs build --strict
+
 reference: $(VENV)/.core
 	$(BIN)/python scripts/reference.py
 
@@ -50,6 +54,10 @@ $(VENV)/.test: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -e ".[test]"
 	touch $(VENV)/.core $@
 
+$(VENV)/.docs: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e ".[docs]"
+	touch $(VENV)/.core $@
+
 $(VENV)/.all: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[test,lint]"
-	touch $(VENV)/.core $(VENV)/.test $@
+	$(BIN)/python -m pip install -e ".[test,lint,docs]"
+	touch $(VENV)/.core $(VENV)/.test $(VENV)/.docs $@

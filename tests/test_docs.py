@@ -1,68 +1,100 @@
-"""The manual is current, and its commands and examples run."""
+"""The manual is current and keeps its form, and its commands and programs run."""
 
+import contextlib
 import functools
-import glob
+import inspect
+import json
 import re
-import runpy
-import shlex
-import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
-from PIL import Image
 
 import solo
+from scripts.manual.blocks import split
+from scripts.manual.generated import NOTEBOOKS, generated_files
+from scripts.manual.notebooks import SETUP
 from solo.cli import main
 from solo.runs.experiment import INCIDENTAL
 from solo.sweeps.definition import load_sweep
 from solo.train.loop.user_callbacks import configured_classes
-from tests.data.scenes import film
-from tests.support import ROOT, make_folders, photo, saved_backbone, tiny
+from tests.manual import SHORT, blocks, follow, make_stand_ins, tiny_hub
+from tests.support import ROOT, tiny
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
-
-
-def blocks(page):
-    return re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(), re.S)
-
-
-def commands(code):
-    """Each line's words, as a shell would pass them."""
-    for line in code.replace("\\\n", " ").splitlines():
-        words = shlex.split(line, comments=True)
-        yield [match for word in words for match in ("*" in word and glob.glob(word)) or [word]]
+DOCS = ROOT / "docs"
+START = ["index", "install", "tutorial", "research", "from-solo-learn"]
+GUIDES = sorted(path.stem for path in DOCS.glob("*.md") if path.stem not in START)
+PAGES = [
+    *sorted(ROOT.glob("*.md")),
+    *sorted(DOCS.glob("*.md")),
+    *sorted(DOCS.glob("reference/*.md")),
+]
+each_page = pytest.mark.parametrize("path", PAGES, ids=lambda path: str(path.relative_to(ROOT)))
 
 
-def test_the_reference_is_current():
-    for path, text in runpy.run_path(ROOT / "scripts/reference.py")["pages"]().items():
-        assert path.read_text() == text, "run `make reference`"
-    assert [
-        key for key in INCIDENTAL if f"`{key}`" not in (ROOT / "docs/resuming.md").read_text()
-    ] == []
+@pytest.fixture(autouse=True)
+def _forget_what_a_page_imports(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    yield
+    for name in ("simdino", "uniformity", "my_method", "my_nets"):
+        solo.methods.METHODS.pop(name, None)
+        sys.modules.pop(name, None)
 
 
-@pytest.mark.parametrize("page", ["keys.md", "methods.md"])
-def test_every_key_has_a_meaning(page):
-    rows = re.findall(r"^\| `.*", (ROOT / "docs" / page).read_text(), re.M)
+def prose(path):
+    return re.sub(r"```.*?```", "", path.read_text(), flags=re.S)
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", prose(path), re.M)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def broken_links(text, page):
+    return [
+        f"{file}#{anchor}"
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text)
+        if not (target := page.parent / file if file else page).exists()
+        or (anchor and anchor not in anchors(target))
+    ]
+
+
+def test_the_reference_and_the_notebooks_are_current():
+    for path, text in generated_files().items():
+        is_current = path.read_text() == text  # pytest's diff of such long texts takes minutes
+        assert is_current, f"{path.name} is out of date: run `make reference`"
+        assert not re.search(r" at 0x[0-9a-f]+", text)
+
+
+def test_the_keys_that_may_change_at_a_resume_are_listed():
+    assert [key for key in INCIDENTAL if f"`{key}`" not in (DOCS / "resuming.md").read_text()] == []
+
+
+@pytest.mark.parametrize("page", ["keys.md", "methods.md", "commands.md"])
+def test_every_key_and_flag_has_a_meaning(page):
+    rows = re.findall(r"^\| `.*", (DOCS / "reference" / page).read_text(), re.M)
     assert len(rows) > 100
     assert [row for row in rows if re.search(r"\|\s*\|$", row)] == []
 
 
-@pytest.mark.parametrize("path", PAGES, ids=lambda p: p.name)
+@each_page
 def test_links_lead_somewhere(path):
-    prose = re.sub(r"```.*?```", "", path.read_text(), flags=re.S)
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
-        text = (path.parent / file if file else path).read_text(errors="replace")
-        headings = re.findall(r"^#+ (.*)", text, re.M)
-        assert not anchor or anchor in [
-            re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings
-        ]
+    assert broken_links(prose(path), path) == []
 
 
-@pytest.mark.parametrize("path", PAGES, ids=lambda p: p.name)
+def test_the_pages_that_messages_recipes_and_scripts_name_exist():
+    files = [*ROOT.glob("solo/**/*.py"), *ROOT.glob("configs/**/*.yaml"), *ROOT.glob("scripts/*.*")]
+    named = {
+        name for file in files for name in re.findall(r"docs/[\w/-]+\.md[#\w-]*", file.read_text())
+    }
+    assert len(named) > 5
+    assert broken_links(" ".join(f"[]({name})" for name in named), ROOT / "README.md") == []
+
+
+@each_page
 def test_tables_have_one_heading_and_whole_rows(path):
     for table in re.findall(r"(?:^\|.*\n)+", path.read_text(), re.M):
         rows = table.splitlines()
@@ -70,103 +102,123 @@ def test_tables_have_one_heading_and_whole_rows(path):
         assert len({len(re.findall(r"(?<!\\)\|", row)) for row in rows}) == 1, rows[0]
 
 
+def test_every_guide_opens_with_a_command():
+    opening = re.compile(r"# .*\n\n```(bash|sh|python)\n")
+    assert [name for name in GUIDES if not opening.match((DOCS / f"{name}.md").read_text())] == []
+
+
+def test_start_and_the_guides_stay_short():
+    assert sum(len(path.read_text().split()) for path in DOCS.glob("*.md")) <= 25_000
+
+
+def test_the_note_on_gpus_stands_once_besides_the_readme():
+    note = re.compile(r"\b(no|not|nothing|never)\b[^.|]{0,40}\brun on (a|any) (real )?GPU", re.I)
+    found = [path.name for path in PAGES for _ in note.finditer(" ".join(prose(path).split()))]
+    assert found == ["README.md", "results.md"]
+
+
+def resolves(name):
+    """Each module is first taken off its package, where an earlier import may have left it."""
+    value = solo
+    with pytest.MonkeyPatch.context() as patch, contextlib.suppress(AttributeError):
+        for part in name.split(".")[1:]:
+            if inspect.ismodule(getattr(value, "__dict__", {}).get(part)):
+                patch.delitem(vars(value), part)
+            value = getattr(value, part)
+        return True
+    return False
+
+
+def test_every_dotted_name_resolves_after_a_bare_import():
+    dotted = re.compile(r"(?<![\w./-])solo(?:\.\w+)+")
+    names = {name for path in PAGES for name in dotted.findall(path.read_text())}
+    names -= {"solo.args", "solo.tools"}  # the manual says that these are gone
+    assert "solo.optim.Muon" in names
+    assert [name for name in sorted(names) if not resolves(name)] == []
+    assert not resolves("solo.absent") and not resolves("solo.nn.absent")
+
+
+def test_the_help_and_the_configs_names_need_no_torch():
+    program = """
+import atexit, sys, solo
+atexit.register(lambda: print("torch" in sys.modules))
+solo.config.fields.Positive, solo.schedules.cosine
+solo.cli.main(["--help"])
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=ROOT)
+    assert (done.returncode, done.stdout.split()[-1]) == (0, "False"), done.stderr
+
+
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_a_notebooks_cells_are_its_pages_blocks(name):
+    page = (DOCS / f"{name}.md").read_text()
+    path = DOCS / "notebooks" / f"{name}.ipynb"
+    assert f"](notebooks/{name}.ipynb)" in page
+    cells = json.loads(path.read_text())["cells"]
+    setup, *code = ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    assert setup == SETUP
+    steps = [block for block in split(page) if block.language not in ("markdown", "text", "sh")]
+    for cell, block in zip(code, steps, strict=True):
+        magic = {"bash": "%%bash -e\n", "python": ""}.get(block.language)
+        magic = f"%%writefile {block.file}\n" if block.file else magic
+        assert cell == magic + block.text.strip("\n")
+    text = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
+    assert "](../" in text and broken_links(text, path) == []
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in START[2:])])
+def test_the_readme_and_the_tutorials_hold_no_block_that_is_not_run(page):
+    for block in split((ROOT / page).read_text()):
+        assert block.file or block.language in ("markdown", "text", "bash", "python"), block.text
+
+
 @pytest.mark.slow
 def test_the_tutorial(monkeypatch):
-    """Training is cut to one small step, and a tiny model stands in for the Hub's."""
-    make_folders(Path("steel"), train=60, val=9)
-    saved_backbone("MODEL", "vit_tiny", 28, patch_size=14, embed_dim=12, depth=4)
-    monkeypatch.setattr("solo.backbones.hub.download", lambda _: Path("MODEL"))
-    short = ["max_steps=1", "optimizer.global_batch_size=8", "report.enabled=false"]
-    for language, code in blocks("docs/tutorial.md"):
-        if language == "python":
-            exec(code, scope := {})  # A reader runs each block as a script of its own.
-        for words in commands(code) if language == "bash" else ():
-            assert main(words[1:] + short * (words[1] == "pretrain")) == 0, words
-    assert Path("predictions.csv").read_text().splitlines()[1].split(",")[1] == scope["label"]
+    tiny_hub(monkeypatch)
+    fewer = {"range(684)": "range(78)", "< 504": "< 60", "< 384": "< 24"}
+    label = follow("docs/tutorial.md", fewer)["label"]
+    assert Path("predictions.csv").read_text().splitlines()[1].split(",")[1] == label
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param("docs/adapt.md", marks=pytest.mark.matrix),
-        "docs/curation.md",
-        "docs/evaluation.md",
-        "docs/linear.md",
-        "docs/sweeps.md",
-        "docs/weights.md",
-        pytest.param("README.md", marks=pytest.mark.matrix),
-        pytest.param("docs/data.md", marks=pytest.mark.matrix),
-    ],
-)
-def test_commands(page, images, monkeypatch, request):
-    """Training is cut to one small step, and a tiny model stands in for the Hub's."""
-    Path("photos/train").mkdir(parents=True)
-    for number in range(16):
-        Image.fromarray(photo(32, 32, number)).save(f"photos/{'train/' * (number > 0)}{number}.jpg")
-    shutil.copytree(images, "images")
-    saved_backbone("MODEL", "vit_tiny", 28, patch_size=14, embed_dim=12, depth=2)
-    monkeypatch.setattr("solo.backbones.hub.download", lambda _: Path("MODEL"))
-    if page == "docs/evaluation.md":
-        shutil.copytree(solo.pretrain(tiny(images, run_dir="RUN", max_steps=1)), "OTHER_RUN")
-    lines = [
-        w for kind, code in blocks(page) if kind == "bash" for w in commands(code) if w[0] == "solo"
-    ]
-    if page == "docs/data.md":
-        bucket = request.getfixturevalue("bucket")
-        bucket.put_folder("photos/train", "images")
-        bucket.put_folder(solo.pack("photos/train", "shards", shard_size=8), "shards")
-        Path("labels.csv").write_text("".join(f"{n}.jpg,{'ab'[n % 2]}\n" for n in range(1, 16)))
-        film("videos/a.mp4", frames=10)
-        lines = [[word.replace("s3://bucket", str(bucket)) for word in words] for words in lines]
-    for words in lines:
-        short = ["max_steps=1", "optimizer.global_batch_size=8"] * (
-            words[1] in ("pretrain", "linear")
-        )
-        assert main(words[1:] + short) == 0, words
-    assert lines
-
-
-def follow(page, shorter):
-    """Save each block that the text before it gives a name, and run the others."""
-    text = (ROOT / page).read_text()
-    for old, new in shorter.items():
-        assert old in text, old
-        text = text.replace(old, new)
-    for before, language, code in re.findall(r"(.*?)```(\w+)\n(.*?)```", text, re.S):
-        if name := re.search(r"(?:Save this[^`]* as|one config,) `([\w.]+)`", before):
-            Path(name[1]).write_text(code)
-        elif language == "python":
-            exec(code, {})
-        for words in commands(code) if language == "bash" else ():
-            assert main(words[1:]) == 0, words
-
-
-@pytest.mark.slow
 @pytest.mark.matrix
-def test_the_tutorial_for_researchers(monkeypatch):
-    """With two seeds, and a few small steps."""
-    make_folders(Path("plants"), train=60, val=9)
-    monkeypatch.setattr(sys, "path", [*sys.path])
-    shorter = {"batch_size: 32": "batch_size: 8", "max_steps: 150": "max_steps: 4", ": 50": ": 2"}
-    shorter |= {"(100, 150)": "(2, 4)", "25": "2", "[0, 1, 2]": "[0, 1]"}
-    try:
-        follow("docs/research.md", shorter)
-    finally:
-        solo.methods.METHODS.pop("simdino", None)
-        sys.modules.pop("simdino", None)
+def test_the_tutorial_for_researchers():
+    shorter = {"batch_size: 32": "batch_size: 8", "max_steps: 100": "max_steps: 4", ": 50": ": 2"}
+    shorter |= {"(50, 100)": "(2, 4)", "25": "2", '100), ("val", 40)': '10), ("val", 4)'}
+    follow("docs/research.md", shorter, overrides=[])
     assert "simdino" in Path("compared/table.tex").read_text()
     assert "<svg" in Path("compared/curves/val_knn_acc1.svg").read_text()
     assert "cooled at 6" in Path("final/table.tex").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
+def test_the_tutorial_on_moving_from_solo_learn():
+    follow("docs/from-solo-learn.md", overrides=[])
+
+
+# Their programs are whole. Those of the other guides are fragments, or have a test of their own.
+WITH_PROGRAMS = ("docs/augmentation.md", "docs/images.md", "docs/linear.md", "docs/models.md")
+WITH_COMMANDS = [
+    page
+    for page in ["README.md", "docs/index.md", *(f"docs/{name}.md" for name in GUIDES)]
+    if "bash" in dict(blocks(page)) and page != "docs/forking.md"
+]
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("page", [*WITH_COMMANDS, "docs/reference/methods.md"])
+def test_commands(page, images, monkeypatch, request):
+    tiny_hub(monkeypatch, cnn=page == "docs/models.md")
+    places = make_stand_ins(page, images, request)
+    monkeypatch.setattr(solo, "pretrain", functools.partial(solo.pretrain, overrides=SHORT))
+    follow(page, places, programs=page in (*WITH_PROGRAMS, "README.md"))
+
+
 @pytest.mark.matrix
 def test_the_page_on_forks(images):
     Path("small.yaml").write_text(yaml.safe_dump(tiny(images, max_steps=10)))
     shorter = {"quickstart": "small.yaml", "step-100": "step-2", "step-150": "step-4"}
     shorter |= {"step-200": "step-4", "=50": "=2", "125": "4", "225": "6", ": 25": ": 2"}
-    follow("docs/forking.md", shorter)
+    follow("docs/forking.md", shorter, overrides=[])
     assert main(["sweep", "cooldowns.yaml", "--out", "cooled"]) == 0
 
 
@@ -181,9 +233,12 @@ def test_yaml_examples_load():
     Path("c.yaml").write_text(config)
     Path("s.yaml").write_text(sweep)
     assert solo.load_config("c.yaml").method == "dino" and len(load_sweep("s.yaml").points) == 8
+    assert (
+        solo.load_config(yaml.safe_load(dict(blocks("docs/augmentation.md"))["yaml"])).num_views
+        == 2
+    )
 
 
-@pytest.mark.slow
 @pytest.mark.matrix
 @pytest.mark.filterwarnings("ignore")
 def test_the_python_page():
@@ -200,35 +255,3 @@ def test_the_python_page():
     assert scope["model"].step == 46
     exec(with_callbacks.replace("(cfg,", '(cfg, ["run_dir=with_callbacks"],'), scope)
     assert list(Path("logs").rglob("metrics.csv"))
-
-
-@pytest.mark.slow
-@pytest.mark.matrix
-@pytest.mark.parametrize("page", ["docs/models.md", "docs/images.md", "docs/augmentation.md"])
-def test_the_pages_on_own_networks_images_and_views(page, monkeypatch):
-    """Training is cut to one small step."""
-    short = ["max_steps=1", "optimizer.global_batch_size=8", "report.enabled=false"]
-    short.append("precision=32-true")
-    for folder in ("photos", "before", "after", "strips", "scans"):
-        Path(folder).mkdir()
-    for number in range(16):
-        pixels = photo(32, 32, number)
-        for name in (f"photos/{number}.jpg", f"before/{number}.png", f"after/{number}.png"):
-            Image.fromarray(pixels).save(name)
-        Image.fromarray(photo(32, 128, number)).save(f"strips/{number}.png")
-        Image.fromarray(pixels[..., 0].astype("float32") * 4 - 500).save(f"scans/{number}.tif")
-    rows = [f"photos/{number}.jpg,{number // 4}\n" for number in range(16)]
-    Path("frames.csv").write_text("path,video\n" + "".join(rows))
-    saved_backbone("MODEL", "small_cnn", 32)
-    monkeypatch.setattr(sys, "path", [*sys.path])
-    monkeypatch.setattr(solo, "pretrain", functools.partial(solo.pretrain, overrides=short))
-    scope = {}
-    for language, code in blocks(page):
-        if language == "yaml":
-            assert solo.load_config(yaml.safe_load(code)).num_views == 2
-        if language == "python":
-            exec(code, scope)
-            if "def make_encoder" in code:
-                Path("my_nets.py").write_text(code.partition("\nnet = ")[0])
-        for words in commands(code) if language == "bash" else ():
-            assert main(words[1:] + short * (words[1] == "pretrain")) == 0, words

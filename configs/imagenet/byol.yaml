@@ -1,4 +1,5 @@
-# The 100-epoch ResNet-50 setting of Grill et al. (2020). docs/methods.md says what still differs.
+# The 100-epoch ResNet-50 setting of Grill et al. (2020). docs/reference/methods.md says what still
+# differs.
 defaults: [_base, ../_methods/byol, ../_views/asymmetric]
 backbone: {zero_init_residual: true}
 method_kwargs: {last_bias: false}

@@ -1,5 +1,5 @@
 # What Balestriero and LeCun (2025) recommend, on a ViT-L/14. Their ImageNet script is not
-# published: docs/methods.md says where each setting comes from.
+# published: docs/reference/methods.md says where each setting comes from.
 defaults: [_base]
 method: lejepa
 backbone: {name: vit_large, kwargs: {patch_size: 14, drop_path_rate: 0.1}}

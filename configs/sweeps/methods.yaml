@@ -1,4 +1,4 @@
-# Every method with its own defaults and one small budget. docs/results.md has the table.
+# Every method with its own defaults and one small budget. docs/reference/results.md has the table.
 overrides:
   data.dataset: cifar10
   backbone.name: small_cnn

@@ -203,7 +203,7 @@ def _advice(name: str, block: Any, prefix: str, in_config: bool) -> str:
     if near:
         return near
     if block is Config:
-        return " docs/keys.md lists all keys."
+        return " docs/reference/keys.md lists all keys."
     if not keys:
         return f" {prefix[:-1]} takes no keys here."
     return f" The keys here are {', '.join(keys)}."

@@ -1,4 +1,4 @@
-"""Every key of a config, with its type and its default. The comments become docs/keys.md.
+"""Every key of a config, with its type and its default. The comments become docs/reference/keys.md.
 
 A config exists in two states. As the user *asked* for it, some keys may hold `"auto"`. Once it is
 *resolved*, each of those has a value. Both states use the same dataclasses, and the type variable
@@ -74,13 +74,15 @@ class Backbone(Block, Generic[A]):
     # Arguments for the network's constructor, such as `{drop_path_rate: 0.1}` for stochastic depth.
     kwargs: Options = field(default_factory=Options)
     # The first layers of a ResNet. `cifar` is a 3×3 convolution without max pooling, for small
-    # images. `cifar_padded` is solo-learn's version of it.
+    # images. `cifar_padded` is solo-learn's version of it. For views of up to 64 px, `auto` is
+    # `cifar` on a fresh ResNet, and gives a fresh `vit_tiny` to `vit_large` patches of 4 or 8 px.
     stem: Literal["standard", "cifar", "cifar_padded"] | A = AUTO_DEFAULT
     # Start each residual branch of a fresh ResNet at zero, by the scale of its last BatchNorm.
     # Networks without such blocks are not affected.
     zero_init_residual: bool = False
     # Give a fresh CNN a [fixed first layer that whitens](fast.md#a-whitening-first-layer) its
-    # input. Other networks are not affected.
+    # input. Other networks are not affected. It needs BatchNorm, and a first convolution with at
+    # least 16 filters, overlapping windows, and one or three input channels.
     whitening_layer: bool = False
     # Pretrained weights to start from: any [MODEL](weights.md).
     weights: PathText | None = None
@@ -88,7 +90,8 @@ class Backbone(Block, Generic[A]):
     # the method's paper evaluates. See [the default](weights.md#student-or-teacher).
     network: Literal["student", "teacher", "paper"] | None = None
     # The fraction of the run for which the backbone is frozen and only the heads train. The
-    # backbone's learning rate then warms up for as long again.
+    # backbone's learning rate then warms up for as long again. `auto` is 0.1 when pretraining from
+    # `weights`, and otherwise 0.
     frozen_share: Probability | A = AUTO_DEFAULT
     # Keep the running statistics of the backbone's BatchNorm layers, and normalise with them in
     # training too. `auto` does so when [pretraining continues](weights.md#batchnorm) from weights.
@@ -118,8 +121,9 @@ class Backbone(Block, Generic[A]):
 
 @dataclass(slots=True)
 class Momentum(Block, Generic[A]):
-    # The EMA momentum (decay) at the start. After each optimizer step, the teacher becomes
-    # tau × teacher + (1 − tau) × student.
+    # The EMA momentum (decay) at the start. After each optimizer step, the teacher becomes tau ×
+    # teacher + (1 − tau) × student. `auto` is 1 − N / steps, from 0.7 to 0.996, where N is 20 for
+    # most methods.
     base_tau: Probability | A = AUTO_DEFAULT
     # The EMA momentum at the end of the run.
     final_tau: Probability = 1.0
@@ -207,20 +211,21 @@ class Config(Block, Generic[A]):
 
     # The name of the run, for its folder and for loggers. By default, the method and the dataset.
     name: str | None = None
-    method: str = "simclr"  # The self-supervised [method](methods.md).
+    method: str = "simclr"  # The self-supervised [method](reference/methods.md).
     # Python files or modules to import first, which register your own methods and backbones.
     imports: list[str] = field(default_factory=list)
     # The network (encoder) that is trained and exported.
     backbone: Backbone[A] = field(default_factory=Backbone)
-    # The method's own [options](methods.md#options), such as its temperature and head sizes.
+    # The method's own [options](reference/methods.md#options), such as its temperature and head
+    # sizes.
     method_kwargs: Options = field(default_factory=Options)
     # For methods with an EMA teacher (momentum encoder), whose weights are an exponential moving
     # average of the student's.
     momentum: Momentum[A] | None = None
     # The images, and how they are loaded.
     data: Data[A] = field(default_factory=Data)
-    # The name of a [preset](data.md#views), or a list with one entry for each kind of view (crop).
-    # `N` is an entry's position in the list, from 0.
+    # The name of a [preset](augmentation.md#presets), or a list with one entry for each kind of
+    # view (crop). `N` is an entry's position in the list, from 0.
     augmentations: list[View[A]] = field(default_factory=list)
     # [Progressive resizing](fast.md#smaller-and-milder-views-first): the first stages of the run,
     # with smaller or milder views. After the last entry, the views are those of `augmentations`.
@@ -254,7 +259,9 @@ class Config(Block, Generic[A]):
     gradient_clip_algorithm: Literal["norm", "value"] = "norm"
     # Synchronized BatchNorm: compute its statistics over all GPUs.
     sync_batchnorm: bool = True
-    # Full or mixed precision (AMP). On a GPU, float32 matrix products use TF32.
+    # Full or mixed precision (AMP). On a GPU, float32 matrix products use TF32. `auto` is
+    # `bf16-mixed` if the hardware has bf16, and otherwise `16-mixed` on a GPU and `32-true` on a
+    # CPU.
     precision: Precision | A = AUTO_DEFAULT
 
     # The method that trained a solo-learn checkpoint, if its `args.json` is missing.
@@ -307,6 +314,8 @@ class Config(Block, Generic[A]):
     # Lightning callbacks, which run in each process. `N` is an entry's position in the list.
     callbacks: list[Callback] = field(default_factory=list)
     # Lightning's [profiler](config.md#callbacks-and-profiling). It writes into the run folder.
+    # `simple` times each hook, `advanced` is cProfile, and `pytorch` records operators and a Chrome
+    # trace.
     profiler: Literal["simple", "advanced", "pytorch"] | None = None
     report: Report = field(default_factory=Report)  # The HTML report of a run.
     # Log the training metrics to `metrics.csv` and the loggers every this many optimizer steps.

@@ -54,7 +54,7 @@ class Data(Block, Generic[A]):
     # The cells that [mark a missing label](data.md#missing-labels), such as `NA,-1`; or `empty`.
     missing_labels: str | list[str] | None = None
     # What an empty cell among [several labels](data.md#targets-that-are-not-classes) means, or an
-    # image without [a mask](data.md#images-without-a-mask) or [boxes](boxes.md#empty-images).
+    # image without [a mask](masks.md#images-without-a-mask) or [boxes](boxes.md#empty-images).
     empty_labels: EmptyLabels = "auto"
     # What stands between the labels in a cell such as `cat;dog`.
     label_separator: str | None = None
@@ -65,11 +65,11 @@ class Data(Block, Generic[A]):
     group_column: str | None = None
     # The column of a table that names each image's [split](data.md#splits), or `none`.
     split_column: str | None = None
-    # [Where an image's mask is](data.md#masks), such as `masks/{name}.png` or a file of
-    # [polygons](boxes.md#polygons-as-masks); or `none`.
+    # [Where an image's mask is](masks.md), such as `masks/{name}.png` or a file of
+    # [polygons](masks.md#polygons-as-masks); or `none`.
     masks: str | None = None
-    # [Which values or colours of the masks are which class](data.md#what-a-masks-values-mean), such
-    # as `0=road,1=car,255=ignore`.
+    # [Which values or colours of the masks are which class](masks.md#what-a-masks-values-mean),
+    # such as `0=road,1=car,255=ignore`.
     mask_values: str | None = None
     # [The annotations of boxes](boxes.md), where they are not found unaided: files, folders or
     # patterns, for the training and the validation images together; or `none`.
@@ -88,11 +88,14 @@ class Data(Block, Generic[A]):
     fraction: Share | None = None
     # The number of classes. It is counted from the data; give it to build a method without data.
     num_classes: Annotated[int, Range(0, MAX_SIZE)] | None = None
-    # The number of image channels, such as 1 for grayscale or 3 for RGB.
+    # The number of image channels, such as 1 for grayscale or 3 for RGB. `auto` takes that of the
+    # starting weights, or else measures the images.
     channels: Repeats | A = AUTO_DEFAULT
-    # The mean of each channel for input normalisation, with pixel values from 0 to 1.
+    # The mean of each channel for input normalisation, with pixel values from 0 to 1. `auto` takes
+    # that of the starting weights, or else measures the images.
     mean: list[float] | A = AUTO_DEFAULT
-    # The standard deviation of each channel for input normalisation.
+    # The standard deviation of each channel for input normalisation. `auto` takes that of the
+    # starting weights, or else measures the images.
     std: list[Positive] | A = AUTO_DEFAULT
     # `[low, high]`: the [values that become black and white](images.md#value-ranges) in images with
     # over 8 bits, such as a CT window. With null, they keep the scale of their type.
@@ -122,7 +125,8 @@ class Data(Block, Generic[A]):
     # [Where augmentation runs](augmentation.md#executors): in the data loader's workers, or on
     # the GPU.
     executor: Literal["workers", "device"] | A = AUTO_DEFAULT
-    # The number of data loader workers for each GPU or training process.
+    # The number of data loader workers for each GPU or training process. On a GPU, `auto` is the
+    # process's share of the cores less one, from 1 to 16. On a CPU it is 0.
     num_workers: SmallCount | Auto = AUTO
     # How multiprocessing starts the data loader's workers.
     worker_start_method: Literal["auto", "fork", "spawn", "forkserver"] = AUTO

@@ -37,15 +37,19 @@ class Optimizer(Block, Generic[A]):
     # The base learning rate, for a batch of 256. `lr_scaling` adapts it to the global batch size.
     lr: NonNegative | A = AUTO_DEFAULT
     # Base learning rates that a linear evaluation tries in one run, with a classifier for each.
+    # `auto` is 0.1 to 100 times the automatic `lr`.
     lr_grid: list[Positive] | A | None = AUTO_DEFAULT
     # The learning rate scaling rule. The peak learning rate is `lr` × global batch size / 256
     # (`linear`), `lr` × the square root of that ratio (`sqrt`), or `lr` itself (`none`).
     lr_scaling: Literal["linear", "sqrt", "none"] = "linear"
     # The learning rate of the online linear probe, which measures accuracy during pretraining.
+    # `auto` is 0.01 for Adam, and otherwise 0.1.
     classifier_lr: NonNegative | A = AUTO_DEFAULT
     # Apply `lr_scaling` to `classifier_lr` too.
     scale_classifier_lr: bool = False
-    # The weight decay, or its starting value if `final_weight_decay` is set.
+    # The weight decay, or its starting value if `final_weight_decay` is set. `auto` is 0.05 for
+    # AdamW, 1e-4 for SGD, 1e-6 for Adam and LARS, and 0 for a linear probe. For Muon from fresh
+    # weights it is 4.5 / (peak learning rate × steps), from 0.05 to 1.
     weight_decay: NonNegative | A = AUTO_DEFAULT
     # The weight decay at the end of the run, reached on a cosine schedule.
     final_weight_decay: NonNegative | None = None
@@ -59,7 +63,8 @@ class Optimizer(Block, Generic[A]):
     relative_lr: bool = False
     # A factor on the learning rate of biases and normalisation layers, as in Barlow Twins.
     bias_lr_factor: Positive = 1.0
-    # Apply no weight decay to biases, normalisation layers, tokens and position embeddings.
+    # Apply no weight decay to biases, normalisation layers, tokens and position embeddings. `auto`
+    # is true for AdamW and Muon.
     exclude_bias_n_norm_wd: bool | A = AUTO_DEFAULT
     # Apply weight decay to tokens, position embeddings and the prototypes' lengths in spite of
     # `exclude_bias_n_norm_wd`, as DINO, iBOT, DINOv2, I-JEPA and MAE do.
@@ -105,7 +110,8 @@ class MuonOptions:
     nesterov: bool = True  # Use Nesterov momentum.
     ns_steps: Annotated[int, Range(1, 100)] = 5  # The number of Newton-Schulz iterations.
     # A matrix whose shorter side is longer than this is orthogonalised in blocks, which bounds the
-    # cost of a step.
+    # cost of a step. A step then takes at most 6 × `block_size` × `ns_steps` operations for each
+    # parameter.
     block_size: Size = 256
     # AdamW's `betas`, for biases, normalisation layers, embeddings and prototypes.
     betas: list[Annotated[float, Range(0, 0.999999)]] = field(default_factory=lambda: [0.9, 0.999])
@@ -145,7 +151,7 @@ class Scheduler(Block, Generic[A]):
     # under any other if you give `warmup_epochs`.
     warmup: bool | Auto = AUTO
     # The length of the learning rate warmup, in epochs. If that would be the whole run, `auto` is
-    # used instead, with a warning.
+    # used instead, with a warning. `auto` is 5% of the run.
     warmup_epochs: NonNegative | A = AUTO_DEFAULT
     # The learning rate at the start of the warmup. It is not scaled with the batch size.
     warmup_start_lr: NonNegative = 3e-5
@@ -162,6 +168,7 @@ class Scheduler(Block, Generic[A]):
     # The epochs (milestones) at which `step` multiplies the learning rate by `gamma`.
     lr_decay_steps: list[NonNegative] | None = None
     # The factor on the learning rate at each milestone (`step`) or each epoch (`exponential`).
+    # `auto` is 0.1 for `step`, and for `exponential` a decay to a hundredth over the run.
     gamma: Share | A = AUTO_DEFAULT
     # Whether the learning rate is updated at every step or once an epoch.
     interval: Literal["step", "epoch"] = "step"

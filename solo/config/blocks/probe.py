@@ -14,7 +14,7 @@ class Probe(Block):
     features: Literal["pooled", "class_token", "mean_patch", "class_token_and_mean_patch"] = (
         "pooled"
     )
-    # The [block](evaluation.md#earlier-layers) whose output it reads, from 0. Negative numbers
+    # The [block](embedding.md#earlier-layers) whose output it reads, from 0. Negative numbers
     # count from the end.
     layer: int = -1
     # Concatenate the class tokens (or with `mean_patch`, the means) of this many ViT blocks, up to

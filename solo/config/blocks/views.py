@@ -35,9 +35,12 @@ def shape_in_words(size: int | Shape) -> str:
 @dataclass(slots=True)
 class ResizedCrop(Block, Generic[A]):
     enabled: bool = True  # If false, the view is a centre crop.
-    crop_min_scale: Share | A = 0.08  # The smallest crop, as a fraction of the image's area.
+    # The smallest crop, as a fraction of the image's area. `auto` is 0.3 for views of up to 64 px,
+    # and otherwise 0.08.
+    crop_min_scale: Share | A = 0.08
     crop_max_scale: Share = 1.0  # The largest crop, as a fraction of the image's area.
     # Where a crop lies when its drawn size does not fit into a [long image](images.md#long-images).
+    # `auto` is `random` if some images are long, and otherwise `center`.
     fallback: Literal["random", "center"] | A = AUTO_DEFAULT
 
 
@@ -55,7 +58,9 @@ class ColorJitter(Block):
 class Blur(Block, Generic[A]):
     prob: Probability = 0.0  # The probability of applying it.
     min_sigma: Positive = 0.1  # The smallest standard deviation of the blur, in pixels.
-    max_sigma: Positive | A = 2.0  # The largest standard deviation of the blur, in pixels.
+    # The largest standard deviation of the blur, in pixels. `auto` is 2 at 224 px, and in
+    # proportion at other sizes.
+    max_sigma: Positive | A = 2.0
 
 
 @dataclass(slots=True)
@@ -79,10 +84,13 @@ class View(Block, Generic[A]):
     # A RandAugment policy in timm's notation, such as `rand-m9-mstd0.5-inc1`.
     rand_augment: str | None = None
     # The image size (resolution) of the view in pixels: a square's side, or `[height, width]`.
+    # `auto` is the input size of the starting weights, or else the images' median shorter side,
+    # limited to 16 to 224 px and rounded to whole patches.
     crop_size: Side | tuple[Side, Side] | A = AUTO_DEFAULT
     # For local crops with `crop_size: auto`: their size as a fraction of the global crops' size.
     relative_size: Share = 1.0
-    # How many views of each image are made with these settings.
+    # How many views of each image are made with these settings. `auto` is 2 local crops if the
+    # global ones have up to 64 px, and otherwise 6.
     num_crops: SmallCount | A = 1
     # Set by solo: which [transform of yours](augmentation.md#your-own-transforms) made the view.
     transform: str | None = None
@@ -105,8 +113,10 @@ class ViewStage(Block):
     # The fraction of the run at which this stage ends. It must be above the last entry's.
     until: Share = 0.5
     # The views' size as a fraction of their `crop_size`. It is rounded to a size that suits the
-    # backbone, and global views keep at least 16 px, or 4 patches, on a side.
+    # backbone, and global views keep at least 16 px, or 4 patches, on a side. A backbone that takes
+    # only one size, such as Swin, keeps it.
     size: Share = 1.0
     # The strength of the augmentations: 1 is as configured, and 0 leaves only flips, rotations,
-    # RandAugment and the largest crops.
+    # RandAugment and the largest crops. It scales the colour jitter, the range of the crop's area,
+    # and the probabilities of grayscale, blur, solarization and equalization.
     strength: Probability = 1.0
