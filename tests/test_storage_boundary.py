@@ -12,6 +12,7 @@ PACKAGE = Path(solo.__file__).parent
 
 # A folder, a file, or file:function, with what it touches instead.
 EXCEPTIONS = {
+    "reports/paths.py": "it asks whether some text names a local folder, and must reach no bucket",
     "storage/": "the file system",
     "lock.py": "the file system",
     "config/": "config files, and the code that they import",

@@ -14,7 +14,7 @@ from solo.config import files as config_files
 from solo.config.blocks.data import Data
 from solo.config.fields import AUTO
 from solo.config.overrides import parse_override
-from solo.config.schema import FINETUNE, Config
+from solo.config.schema import FINETUNE, LINEAR, Config
 from solo.serialization import read_object
 
 _OF_TARGETS = ("masks", "mask_values", "boxes", "box_format", "val_split")
@@ -30,8 +30,8 @@ def next_steps(cfg: Config, folder: Path) -> str:
     model += [f"--imports={entry}" for entry in cfg.imports]
     summary = run_files.read_summary(folder)
     outcome = summary.get("verdict_outcome")
-    if cfg.method == FINETUNE:
-        return _after_finetuning(model, folder, summary)
+    if cfg.method in (FINETUNE, LINEAR):
+        return _for_a_predictor(cfg.method, model, folder, summary)
     if summary.get("weight_mix") == 0:
         return "\nNext: use the starting weights, which this run's backbone equals."
     if _has_collapsed(summary):
@@ -55,15 +55,15 @@ def next_steps(cfg: Config, folder: Path) -> str:
     return "\n".join(["", "Next:", *_lines(tips), load])
 
 
-def _after_finetuning(model: list[str], folder: Path, summary: dict[str, Any]) -> str:
+def _for_a_predictor(task: str, model: list[str], folder: Path, summary: dict[str, Any]) -> str:
     if summary.get("verdict_outcome") in ("worse", "too close to call"):
-        again = ["finetune", f"--config={_short(folder / run_files.CONFIG)}"]
+        again = [task, f"--config={_short(folder / run_files.CONFIG)}"]
         tips = {"Train four times as long": [*again, f"max_steps={4 * int(summary['step'])}"]}
         return "\n".join(["", "Next: check the targets with `solo check`.", *_lines(tips)])
     out = "masks" if summary.get("task") == "segmentation" else "predictions.csv"
     tips = {
         "Apply it to your IMAGES": ["predict", model[0], "IMAGES", *model[1:], "--out", out],
-        "Export it": ["export", *model, "--format", "onnx", "--preprocess", "--out", "model.onnx"],
+        "Export it": ["export", *model, "--format", "onnx", "--out", "model.onnx"],
     }
     return "\n".join(["", "Next:", *_lines(tips)])
 

@@ -80,7 +80,7 @@ def _train_one(cfg: Config, args: argparse.Namespace) -> None:
         say(dry_run(cfg), end="")
         return
     folder = launch(cfg)
-    if args.task in (PRETRAIN, FINETUNE) and _is_first_process():
+    if args.task in (PRETRAIN, FINETUNE, LINEAR) and _is_first_process():
         say(next_steps(cfg, folder))
 
 

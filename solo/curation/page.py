@@ -1,8 +1,7 @@
 """The report of `solo curate`, with contact sheets."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path, PurePath
+from pathlib import Path
 
 import numpy as np
 
@@ -13,9 +12,12 @@ from solo.reports.galleries import Gallery, Tile
 from solo.reports.rendering import write_page
 from solo.reports.thumbnails import thumbnail
 
-_COLUMNS = 11  # four pairs, with their gaps
-_GAP = -1
-_MOST_ROWS = 20
+_MOST_SHOWN = 200  # images on a sheet
+_MOST_OF_A_GROUP = 12
+_NEXT_STEP = (
+    "Look through the sheets below. Then train with `data.train_path=keep.csv`, and label the "
+    "images in `pick.csv` first."
+)
 _SHEETS = {  # each one's title and text
     "leaks": (
         "Copies among the validation images",
@@ -52,45 +54,51 @@ def write_report(folder: Path, source: Source, found: Found, decoder: Decoder) -
         style = "query" if marks_kept and is_kept[index] else ""
         if found.is_held_out[index]:
             style = "other"
-        return Tile(thumbnail(source, index, decoder), path, PurePath(path).name, style)
+        name = [*source.classes, ""][source.label(index)]
+        return Tile(thumbnail(source, index, decoder), path, f"{name}\n{path}".strip(), style)
 
     within = [group for group in found.duplicates if not found.is_held_out[group].any()]
-    groups: dict[str, Iterable[np.ndarray]] = {
-        "leaks": found.leaks[:, ::-1],
+    groups = {
+        "leaks": list(found.leaks[:, ::-1]),
         "duplicates": within,
-        "outliers": _split(found.outliers),
-        "pick": _split(found.pick),
+        "outliers": [found.outliers],
+        "pick": [found.pick],
     }
     galleries = []
     for name, (title, text) in _SHEETS.items():
-        rows = _in_rows(groups[name])
-        tiles = [
-            [None if index == _GAP else tile(index, name == "duplicates") for index in row]
-            for row in rows[:_MOST_ROWS]
-        ]
-        more = f" These are the first {_MOST_ROWS} rows." if len(rows) > _MOST_ROWS else ""
-        if rows:
+        most = _MOST_OF_A_GROUP if name == "duplicates" else _MOST_SHOWN
+        tiles: list[list[Tile | None]] = []
+        for group in filter(len, groups[name]):
+            if sum(map(len, tiles)) >= _MOST_SHOWN:
+                break
+            tiles.append([tile(index, name == "duplicates") for index in group[:most].tolist()])
+        shown, count = sum(map(len, tiles)), sum(map(len, groups[name]))
+        more = f" These are {shown} of {count:,} images." * (shown < count)
+        if tiles:
             galleries.append(Gallery(name, title, text + more, tiles))
     figures = {
         "Images": found.count,
         "Groups of near-duplicates": len(found.duplicates),
-        "Images that leak": len(found.leaks),
+        "Copies of validation images": len(found.leaks),
         "Images to train on": int((~found.is_held_out[found.keep]).sum()),
     }
-    path = folder / run_files.REPORT
-    write_page(path, "curation.html", title="Curation", figures=figures, galleries=galleries)
+    write_page(
+        folder / run_files.REPORT,
+        "curation.html",
+        title="Curation",
+        headline=_headline(found),
+        next_step=_NEXT_STEP,
+        figures=figures,
+        galleries=galleries,
+    )
 
 
-def _split(indexes: np.ndarray) -> list[np.ndarray]:
-    return [indexes[start : start + _COLUMNS] for start in range(0, len(indexes), _COLUMNS)]
-
-
-def _in_rows(groups: Iterable[np.ndarray]) -> list[list[int]]:
-    """As many groups in a row as fit, with a gap between two. A long group is cut."""
-    rows: list[list[int]] = []
-    for group in groups:
-        if rows and len(rows[-1]) + 1 + len(group) <= _COLUMNS:
-            rows[-1] += [_GAP, *group.tolist()]
-        else:
-            rows.append(group[:_COLUMNS].tolist())
-    return [row + [_GAP] * (_COLUMNS - len(row)) for row in rows]
+def _headline(found: Found) -> str:
+    given = int((~found.is_held_out[: found.count]).sum())
+    kept = int((~found.is_held_out[found.keep]).sum())
+    if kept == given:
+        return f"Keep all {given:,} training images. None was found to be a needless copy."
+    return (
+        f"Keep {kept:,} of the {given:,} training images. The rest are copies of images that are "
+        "kept, or of validation images."
+    )

@@ -54,6 +54,7 @@ class Curation:
             f"Images to label next: {len(self.pick)}, in pick.csv.",
             f"Images to train on: {len(self.keep) - self.held_out}, in keep.csv{beside}.",
             f"Report: {self.folder / run_files.REPORT}",
+            "Next: look through the report, train on keep.csv, and label pick.csv first.",
         ]
         return "\n".join(line for line in lines if self.leaks or "leaks.csv" not in line)
 

@@ -59,6 +59,7 @@ class Dataset:
     mixture: Mixture | None = None  # with `data.weights`
     # Of the training images' targets that are not classes, by the key that names them.
     target_digests: dict[str, str] = field(default_factory=dict)
+    val_target_digest: str | None = None  # likewise
 
     def digests(self) -> dict[str, str]:
         """Of what `data.extra_columns` and `data.weights` refer to, for a run's identity."""
@@ -186,10 +187,11 @@ def _splits(collection: Source, cfg: Config) -> tuple[Source, Source | None]:
         if data.no_labels and (pool := [name for name in names if role(name) == UNLABELED]):
             trained += pool
             train = take_split(collection, *trained)
-        log.warning(
-            f"{key} holds the splits {', '.join(names)}, and only {' and '.join(trained)} "
-            f"{'are' if trained[1:] else 'is'} trained on. data.split picks another, or `all`."
-        )
+        if any(name not in trained and role(name) not in (VAL, TEST) for name in names):
+            log.warning(
+                f"{key} holds the splits {', '.join(names)}, and only {' and '.join(trained)} "
+                f"{'are' if trained[1:] else 'is'} trained on. data.split picks another, or `all`."
+            )
     if data.val_path:
         return train, None
     if data.val_split and (data.val_fraction or train is collection):

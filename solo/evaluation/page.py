@@ -1,9 +1,7 @@
 """The results and the report of `solo evaluate`."""
 
 import math
-import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
@@ -17,7 +15,7 @@ from solo.serialization import write_json
 
 RESULTS = "results.json"
 # Of the curve's plot.
-_LEFT, _RIGHT, _TOP, _BOTTOM = 90, 590, 12, 272
+_LEFT, _RIGHT, _TOP, _BOTTOM = 110, 440, 12, 232
 
 
 @dataclass
@@ -33,8 +31,6 @@ def write(
     """`findings` are by model, with all labels. The first are the best's, as `gallery` is."""
     evaluation.folder = output.path
     write_json(output.draft / RESULTS, {"format_version": 1, **evaluation.as_json()})
-    short = _short_names(evaluation.models)
-    evaluation = _renamed(evaluation, short)
     differences: dict[tuple[str, str], dict[Shots, Difference]] = {}
     for each in evaluation.differences:
         differences.setdefault((each.model, each.versus), {})[each.shots] = each
@@ -46,34 +42,9 @@ def write(
         metrics=list(evaluation.results[0].scores),
         curve=_curve(evaluation) if evaluation.has_probes else None,
         differences=differences,
-        findings={short[model]: own for model, own in findings.items()},
+        findings=findings,
         galleries=[replace(gallery, text=f"Of {evaluation.best}. {gallery.text}")]
         * bool(gallery.rows),
-    )
-
-
-def _short_names(models: list[str]) -> dict[str, str]:
-    """For a page that is shared: without the folders that all absolute paths have in common."""
-    paths = [model for model in models if os.path.isabs(model)]
-    common = os.path.commonpath([Path(path).parent.parent for path in paths]) if paths else ""
-    short = {model: os.path.relpath(model, common) if model in paths else model for model in models}
-    return short if len(set(short.values())) == len(short) else {model: model for model in models}
-
-
-def _renamed(evaluation: Evaluation, names: dict[str, str]) -> Evaluation:
-    warnings = evaluation.warnings
-    for old in sorted(names, key=len, reverse=True):
-        warnings = [warning.replace(old, names[old]) for warning in warnings]
-    return replace(
-        evaluation,
-        results=[replace(each, model=names[each.model]) for each in evaluation.results],
-        differences=[
-            replace(each, model=names[each.model], versus=names[each.versus])
-            for each in evaluation.differences
-        ],
-        best=names[evaluation.best],
-        predictors=[names[model] for model in evaluation.predictors],
-        warnings=warnings,
     )
 
 
@@ -103,5 +74,7 @@ def _curve(evaluation: Evaluation) -> _Curve:
     return _Curve(
         lines,
         x_ticks=list(zip(places.round(1).tolist(), map(str, evaluation.shots), strict=True)),
-        y_ticks=[(height(tick), f"{tick:.4g}") for tick in ticks],
+        y_ticks=[
+            (height(tick), f"{tick:z.{max(-math.floor(math.log10(step)), 0)}f}") for tick in ticks
+        ],
     )

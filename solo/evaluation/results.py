@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from solo.data.infer.description import some
 from solo.eval.intervals import Interval, Outcome
 from solo.evaluation.baselines import PIXELS, UNTRAINED
 from solo.evaluation.metrics import Metric
-from solo.terminal import printable
+from solo.terminal import command, printable
 
 Shots = int | Literal["all"]
 ALL: Literal["all"] = "all"
@@ -137,8 +136,8 @@ class Evaluation:
         }
 
     @property
-    def headline(self) -> str:
-        """How sure the choice of `best` is, beside every other model and each baseline."""
+    def rivals(self) -> list[str]:
+        """The models and baselines, and "guessing", than which `best` is not clearly better."""
         most = self.shots[-1]
         rivals = []
         for difference in self.differences:
@@ -147,19 +146,55 @@ class Evaluation:
                 winning = "better" if self.best == difference.model else "worse"
                 pair.remove(self.best)
                 if difference.outcome != winning:
-                    rivals.append(_BASELINES.get(pair[0], pair[0]))
+                    rivals.append(pair[0])
         if not self.score(self.best, most).low > self.guessing[self.metric]:
             rivals.append("guessing")
-        if not self.has_probes:
-            standing = "the best" if self.differences else "better than guessing"
-            if rivals:
-                standing = f"not clearly better than {' or '.join(rivals)}"
-            score = f"its {self.metric.title} is {self.cell(self.score(self.best))}"
-            guess = self.metric.text(self.guessing[self.metric])
-            return f"{self.best} is {standing}: {score}, and guessing gives {guess}."
-        if not rivals:
-            return f"With {most} labels, {self.best} is the best."
-        return f"With {most} labels, {self.best} is not clearly better than {' or '.join(rivals)}."
+        return rivals
+
+    @property
+    def headline(self) -> str:
+        """The score of `best`, how sure that choice is, and what the baselines get."""
+        most = self.shots[-1]
+        standing = "the best" if self.differences else "better than guessing"
+        if rivals := [_BASELINES.get(name, name) for name in self.rivals]:
+            standing = f"not clearly better than {' or '.join(rivals)}"
+        start = f"With {_labels([most])}, " if self.has_probes and self.shots != [ALL] else ""
+        score = self.score(self.best, most)
+        value, low, high = map(self._with_unit, (score.value, score.low, score.high))
+        return (
+            f"{start}{self.best} is {standing}: its {self.metric.title} is {value}. That compares "
+            f"with {self.baselines}. Its 95% interval is {low} to {high}."
+        )
+
+    @property
+    def baselines(self) -> str:
+        """Their scores at the most labels, as a list in words."""
+        each = [
+            f"{self._with_unit(self.score(model, self.shots[-1]).value)} for {words}"
+            for model, words in _BASELINES.items()
+            if model in self.models
+        ]
+        return _listed([*each, f"{self._with_unit(self.guessing[self.metric])} for guessing"])
+
+    def next_step(self, best_folder: str) -> str:
+        """What to do with the outcome, with commands in backticks."""
+        if {*_BASELINES, "guessing"} & {*self.rivals}:
+            return "Check the labels with `solo check IMAGES`, add images, or try another model."
+        more = " More validation images would tell the models apart." * bool(self.rivals)
+        if self.task == "retrieval":
+            return f"Use it on your images with `solo embed` and `solo search`.{more}"
+        if self.folder and self.has_best_folder:
+            predictor = best_folder
+        elif self.best in self.predictors:
+            predictor = self.best
+        else:
+            return f"Add `--out DIR` to keep it for `solo predict`, and to get a report.{more}"
+        out = "masks" if self.task == "segmentation" else "predictions.csv"
+        words = command(["solo", "predict", predictor, "IMAGES", "--out", out])
+        return f"Apply it to new images with `{words}`.{more}"
+
+    def _with_unit(self, value: float) -> str:
+        return self.metric.text(value) + "%" * self.metric.is_percentage
 
     @property
     def trivial_baseline(self) -> str:
@@ -202,8 +237,9 @@ class Evaluation:
     def _where(self, found: list[Difference]) -> str:
         if not self.has_probes:
             return f"({self.metric.title} {self.cell(found[0].interval, sign='+')})"
-        each = [f"{d.shots} ({self.metric.text(d.interval.value, '+')})" for d in found]
-        return f"with {some(each, len(each))} labels"
+        gaps = _listed([self.metric.text(d.interval.value, "+") for d in found])
+        unit = " points" * self.metric.is_percentage
+        return f"with {_labels([d.shots for d in found])} ({self.metric.title} {gaps}{unit})"
 
     def cell(self, interval: Interval, metric: Metric | None = None, sign: str = "") -> str:
         value, low, high = (
@@ -230,20 +266,32 @@ class Evaluation:
         cells = self._cells()
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         lines = [
+            self.headline,
             f"Task: {self.task}. {self.metric.title} on {self.val_images} images (95% intervals):",
             *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells),
             *self.propagation,
             self.trivial_baseline,
             *self.verdicts,
             *self.on_seeds,
-            self.headline,
             *(f"Note: {warning}" for warning in self.warnings),
         ]
         if self.folder:
             lines.append(f"Report: {self.folder / 'report.html'}")
         if self.folder and self.has_best_folder:
             lines.append(f"{self.best} with its head: {self.folder / 'best'}")
+        lines.append(f"Next: {self.next_step(str((self.folder or Path()) / 'best'))}")
         return "\n".join(map(printable, lines))
+
+
+def _listed(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
+def _labels(shots: list[Shots]) -> str:
+    """Such as "1 and 5 labels for each class and with all labels"."""
+    counts = [str(count) for count in shots if count != ALL]
+    few = [f"{_listed(counts)} label{'s' * (counts != ['1'])} for each class"] if counts else []
+    return " and with ".join(few + ["all labels"] * (ALL in shots))
 
 
 def numbers_of(interval: Interval, name: str) -> dict[str, float | None]:

@@ -10,13 +10,12 @@ from solo.eval.intervals import Interval
 from solo.evaluation.metrics import Metric
 from solo.evaluation.results import Shots, numbers_of
 from solo.reports.figures import Series, line_chart
+from solo.reports.paths import shortener
 from solo.reports.tables import SUFFIXES, Cell, Column, Score, Table
 from solo.serialization import write_json
 from solo.terminal import printable
 
 FORMAT_VERSION = 1
-# Of an absolute path or a URL, all but its last two parts. A table is made to be published.
-_FOLDERS = re.compile(r"(?<!\S)(/|\w+://)\S*/(?=[^\s/]+/[^\s/])")
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ class Benchmark:
         for row in self.rows:
             scores = [Score(s.value, interval=(s.low, s.high)) for s in row.scores.values()]
             rows.append([row.model, *[row.step] * self.has_steps, *scores])
-        notes += [f"Note: {_FOLDERS.sub('.../', warning)}" for warning in self.warnings]
+        notes += [f"Note: {text}" for text in map(shortener(self.warnings), self.warnings)]
         return Table(columns, rows, notes)
 
     def figure(self, data: str) -> str:
@@ -104,7 +103,16 @@ class Benchmark:
             [Series(label, points) for label, points in lines.items()],
             "Step" if steps else "Model",
             f"{data}: {_title(self.data[data].metric)}",
-            f"With {self.shots} labels for each class, and 95% intervals.",
+            f"{self._answer(data)} With {self.shots} labels for each class, and 95% intervals.",
+        )
+
+    def _answer(self, data: str) -> str:
+        best = max(self.rows, key=lambda row: row.scores[data].value)
+        at = "" if best.step is None else f" at step {best.step:,}"
+        metric, guessing = self.data[data].metric, self.data[data].guessing
+        return (
+            f"{best.model}{at} scores highest, with {metric.text(best.scores[data].value)}. "
+            f"Guessing gives {metric.text(guessing)}."
         )
 
     def as_json(self) -> dict[str, Any]:

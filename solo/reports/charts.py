@@ -5,7 +5,8 @@ import statistics
 from dataclasses import dataclass
 
 WIDTH, HEIGHT = 360, 200
-LEFT, RIGHT, TOP, BOTTOM = 48, 348, 10, 176
+TOP, BOTTOM = 10, 176
+SIGN_WIDTH = 8.5  # the most that a digit of an axis takes, in the usual fonts
 _MOST_POINTS = 240
 FEW_POINTS = 12  # a line with no more is drawn with a dot at each
 
@@ -29,6 +30,8 @@ class Chart:
     lines: list[Line]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
+    left: float  # of the area inside the axes, which leaves room for their labels
+    right: float
 
 
 def chart(title: str, metric: str, curves: dict[int, Curve]) -> Chart:
@@ -37,16 +40,22 @@ def chart(title: str, metric: str, curves: dict[int, Curve]) -> Chart:
     steps, values = zip(*(point for curve in thinned.values() for point in curve), strict=True)
     last = max(*steps, 1)
     low, high = padded(min(values), max(values), 0.05)
+    across, up = labelled(0, last, True, 5.5), labelled(low, high, False, 5.5)
+    widest = SIGN_WIDTH * max(map(len, across.values()))
+    left, right = 10 + SIGN_WIDTH * max(3, *map(len, up.values())), WIDTH - 4 - widest / 2
+    while across.keys() - {0} and (right - left) * sorted(across)[1] / last < widest + SIGN_WIDTH:
+        across = dict(list(across.items())[::2])
 
     def x(step: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * step / last, 1)
+        return round(left + (right - left) * step / last, 1)
 
     def y(value: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * (value - low) / (high - low), 1)
 
     lines = [Line(run, [(x(s), y(v)) for s, v in curve]) for run, curve in thinned.items()]
-    across = [(x(step), f"{step:,.0f}") for step in ticks(0, last) if step == int(step)]
-    return Chart(title, metric, lines, across, [(y(v), f"{v:.5g}") for v in ticks(low, high)])
+    x_ticks = [(x(step), text) for step, text in across.items()]
+    y_ticks = [(y(value), text) for value, text in up.items()]
+    return Chart(title, metric, lines, x_ticks, y_ticks, left, right)
 
 
 def _thinned(curve: Curve) -> list[tuple[float, float]]:
@@ -61,6 +70,18 @@ def padded(low: float, high: float, share: float) -> tuple[float, float]:
     span = high - low if high - low > 1e-9 * abs(high) else abs(high)
     margin = share * span if span > 1e-300 else 1
     return low - margin, high + margin
+
+
+def labelled(low: float, high: float, whole: bool, gaps: float = 7.5) -> dict[float, str]:
+    """The ticks, with as many digits as tell them apart."""
+    values = ticks(low, high, gaps)
+    step, largest = values[1] - values[0], max(map(abs, values))
+    power = math.floor(math.log10(step) + 1e-3)
+    style = f"z,.{0 if whole else max(-power, 0)}f"
+    if not 1e-4 < largest < 1e7:
+        style = f".{math.floor(math.log10(largest) + 1e-9) - power}e"
+    kept = [value for value in values if not whole or abs(value - round(value)) < 1e-9]
+    return {value: format(value, style).replace("-", "−") if value else "0" for value in kept}
 
 
 def ticks(low: float, high: float, gaps: float = 5.5) -> list[float]:

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
 
-from solo.reports.charts import FEW_POINTS, padded, ticks
+from solo.reports.charts import FEW_POINTS, labelled, padded
+from solo.reports.paths import shortener
 from solo.terminal import printable
 
 # Okabe and Ito's colours for the colour-blind, without the yellow that white paper swallows.
@@ -58,12 +59,14 @@ def line_chart(series: Sequence[Series], x_title: str, y_title: str, note: str =
         >>> line_chart([dino], "Step", "kNN accuracy, %")[:4]
         '<svg'
     """
+    shorten = shortener([x_title, y_title, note, *(each.label for each in series)])
+    x_title, y_title, note = map(shorten, (x_title, y_title, note))
     lines = [list(_stretches(each.points)) for each in series]
     points = [point for line in lines for stretch in line for point in stretch] or [(0, 0, 0, 0)]
     xs, ys = [point[0] for point in points], [value for point in points for value in point[1:]]
     x_range, y_range = padded(min(xs), max(xs), 0.02), padded(min(ys), max(ys), 0.05)
     whole = all(float(point[0]).is_integer() for each in series for point in each.points)
-    x_ticks, y_ticks = _labelled(*x_range, whole), _labelled(*y_range, False)
+    x_ticks, y_ticks = labelled(*x_range, whole), labelled(*y_range, False)
     if sum(_width(text) + _FONT for text in x_ticks.values()) > _WIDTH:
         x_ticks = dict(list(x_ticks.items())[::2])
 
@@ -83,7 +86,7 @@ def line_chart(series: Sequence[Series], x_title: str, y_title: str, note: str =
     for title in _wrapped(x_title, _WIDTH):
         base += _ROW + 2
         parts.append(_text(title, left + _WIDTH / 2, base))
-    labels = {n: each.label for n, each in enumerate(series) if lines[n] and each.label}
+    labels = {n: shorten(each.label) for n, each in enumerate(series) if lines[n] and each.label}
     legend, base = _legend(labels, left, base + 6, _WIDTH)
     for sentence in _wrapped(note, _WIDTH):
         base += _ROW
@@ -109,18 +112,6 @@ def _stretches(points: Sequence[Point]) -> Iterator[list[Point]]:
             inner, last = rest[:-1], rest[-1:]
             blocks = (zip(*inner[n : n + size], strict=True) for n in range(0, len(inner), size))
             yield [first, *(tuple(map(statistics.fmean, block)) for block in blocks), *last]
-
-
-def _labelled(low: float, high: float, whole: bool) -> dict[float, str]:
-    """The ticks, with as many digits as tell them apart."""
-    values = ticks(low, high, 7.5)
-    step, largest = values[1] - values[0], max(map(abs, values))
-    power = math.floor(math.log10(step) + 1e-3)
-    style = f"z,.{0 if whole else max(-power, 0)}f"
-    if not 1e-4 < largest < 1e7:
-        style = f".{math.floor(math.log10(largest) + 1e-9) - power}e"
-    kept = [value for value in values if not whole or abs(value - round(value)) < 1e-9]
-    return {value: format(value, style).replace("-", "−") if value else "0" for value in kept}
 
 
 def _axes(

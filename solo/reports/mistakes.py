@@ -37,7 +37,6 @@ def of_whole_images(val: Source, worst: Sequence[Mistake], decoder: Decoder) -> 
             thumbnail(val, mistake.index, decoder),
             short_name(val, mistake.index),
             f"{mistake.truth} → {mistake.prediction}",
-            "wide",
         )
         for mistake in worst
     ]
@@ -60,7 +59,7 @@ def of_masks(
     for mistake in shown:
         image = thumbnail(val, mistake.index, decoder, _MASK_SIDE)
         name = short_name(val, mistake.index)
-        rows.append([Tile(image, name, name, "wide")])
+        rows.append([Tile(image, name, name)])
         captions = mistake.truth, mistake.prediction
         for classes, caption in zip(masks(mistake.index), captions, strict=True):
             rows[-1].append(Tile(draw_mask(image, classes, names, legend=False), name, caption))
@@ -99,8 +98,8 @@ def of_boxes(
             )
         )
         name = short_name(val, mistake.index)
-        left = Tile(labelled, name, f"{name}: {mistake.truth}", "wide")
-        rows.append([left, Tile(predicted, name, mistake.prediction, "wide")])
+        left = Tile(labelled, name, f"{name}: {mistake.truth}")
+        rows.append([left, Tile(predicted, name, mistake.prediction)])
     text = (
         f"The labels, and beside them the boxes with a confidence of {threshold:.2f} or more. A "
         "sure false box is often an object that nobody has labelled."

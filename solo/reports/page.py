@@ -10,7 +10,7 @@ from solo.data.dataset import is_at_hand, open_dataset
 from solo.data.sources.base import Source
 from solo.errors import ConfigError, DataError, SoloError, StorageError, log
 from solo.eval.findings import SCORE_TITLES, Findings, score_text
-from solo.reports import charts, finetuned
+from solo.reports import advice, charts, finetuned
 from solo.reports.galleries import Gallery, galleries
 from solo.reports.rendering import write_page
 from solo.reports.run import Run
@@ -31,7 +31,7 @@ _MAIN_CURVES = {
     "images_per_second": "Images a second",
     "data_wait": "Share of the time spent waiting for data",
 }
-_COMPARED = ("val_knn_acc1", "val_acc1", "effective_rank", "train_loss", "step")
+_COMPARED = ("val_knn_acc1", "val_acc1", "train_loss", "step")
 _NO_PICTURES = "This report has no pictures, because the images or the backbone could not be read."
 
 
@@ -112,7 +112,9 @@ def write_run_report(
             log.warning("%s %s", note, error)
         title = str(run.tree.get("name"))
         content = {"galleries": drawn, "note": note, "findings": Findings.of_summary(run.summary)}
-        _write(output.draft, [run], title=title, run=run, **content)
+        _write(
+            output.draft, [run], title=title, run=run, next_step=advice.next_step(run), **content
+        )
     return run.verdict, drawn
 
 
@@ -143,8 +145,15 @@ def write_comparison(folders: list[Path], path: Path) -> None:
     wanted = dict.fromkeys([*_scores_of_finetuned(each), *_COMPARED])
     compared = [name for name in wanted if any(name in run.curves for run in each)]
     title = f"{len(each)} run{'s' * (len(each) > 1)} compared"
+    headline, next_step = advice.of_comparison(each, _labels(each))
+    content = {"headline": headline, "next_step": next_step, "differing": differing}
     with page_file(path) as output:
-        _write(output.draft, each, title=title, differing=differing, compared=compared)
+        _write(output.draft, each, title=title, compared=compared, **content)
+
+
+def _labels(each: list[Run]) -> list[str]:
+    names = [run_files.absolute_path(run.folder).name for run in each]
+    return names if len(set(names)) == len(names) else [str(run.folder) for run in each]
 
 
 def _scores_of_finetuned(each: list[Run]) -> dict[str, str]:
@@ -168,12 +177,11 @@ def _write(path: Path, each: list[Run], **content: Any) -> None:
         if name not in ("step", "epoch")
         if (curves := {n: run.curves[name] for n, run in enumerate(each) if name in run.curves})
     ]
-    labels = [run_files.absolute_path(run.folder).name for run in each]
     write_page(
         path,
         "page.html",
         runs=each,
-        labels=labels if len(set(labels)) == len(labels) else [str(run.folder) for run in each],
+        labels=_labels(each),
         curves=[chart for chart in drawn if chart.metric in titles],
         more_curves=[chart for chart in drawn if chart.metric not in titles],
         names=titles,

@@ -1,5 +1,6 @@
 """What a report knows of a run from its files, and what it concludes."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,10 @@ from solo.reports.charts import Curve
 from solo.reports.verdict import Measure, Verdict, of_classifier, of_mixed_weights, of_predictor
 
 _OF_PRETRAINING = ("effective_rank", "embedding_std")
+# Warnings in the summaries of earlier versions, of things that are as they should be.
+_HARMLESS = re.compile(
+    r"are left out \((fc|head|classifier)\)|splits train, val(, test)?, and only"
+)
 
 
 @dataclass
@@ -68,7 +73,7 @@ class Run:
 
     @property
     def warnings(self) -> list[str]:
-        return self.summary.get("warnings", [])
+        return [text for text in self.summary.get("warnings", []) if not _HARMLESS.search(text)]
 
     def last(self, metric: str) -> float | None:
         return self.curves[metric][-1][1] if metric in self.curves else None

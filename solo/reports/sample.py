@@ -28,7 +28,7 @@ from solo.eval.knn import class_votes, neighbours, vote_weights
 from solo.inference.features import Extractor
 from solo.reports.pictures import Display
 from solo.reports.run import Run
-from solo.reports.verdict import Measure
+from solo.reports.verdict import VIEW_MATCHING, Measure
 
 THUMBNAIL = 96
 SHOWN = 8  # images whose views, neighbours and patches are drawn
@@ -130,8 +130,8 @@ class Sample:
             (neighbours(view, feats, 1, "cosine")[1][:, 0] == torch.arange(size)).numpy()
             for view, feats in zip(views, self.feats, strict=True)
         )
-        what = f"augmented views that find their own image among {size}; needs no labels"
-        return [*found, Measure.of_hits("view matching", what, before, after)]
+        what = f"How often an augmented image is matched to its original, among {size} images."
+        return [*found, Measure.of_hits(VIEW_MATCHING, what, before, after)]
 
     def _knn(self) -> list[Measure]:
         """Each image is classified by the others, apart from its copies and its own group."""

@@ -4,11 +4,12 @@ import math
 import re
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from solo import storage
+from solo.reports.paths import shortener
 from solo.serialization import write_csv
 from solo.terminal import printable
 
@@ -90,7 +91,8 @@ class Table:
         if path.suffix.lower() == ".csv":
             write_csv(path, self.csv_rows())
         else:
-            render = {".md": self.markdown, ".tex": self.latex}[path.suffix.lower()]
+            shared = self._without_paths()
+            render = {".md": shared.markdown, ".tex": shared.latex}[path.suffix.lower()]
             storage.write_text(path, render())
 
     def csv_rows(self) -> list[list[Any]]:
@@ -129,6 +131,16 @@ class Table:
         lines += [r"% Needs \usepackage{booktabs}", rf"\begin{{tabular}}{{{alignment}}}"]
         lines += [r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"]
         return "\n".join(lines) + "\n"
+
+    def _without_paths(self) -> "Table":
+        """For a file that is made to be published."""
+        texts = [cell for row in self.rows for cell in row if isinstance(cell, str)]
+        shorten = shortener([*texts, *self.notes, *(column.title for column in self.columns)])
+        return Table(
+            [replace(column, title=shorten(column.title)) for column in self.columns],
+            [[shorten(c) if isinstance(c, str) else c for c in row] for row in self.rows],
+            list(map(shorten, self.notes)),
+        )
 
     def _by_column(self) -> list[tuple[Column, list[Cell]]]:
         return [(column, [row[n] for row in self.rows]) for n, column in enumerate(self.columns)]

@@ -11,6 +11,7 @@ from solo.eval.balance import balanced_accuracy, guessing, is_uneven
 from solo.eval.findings import scores_in_words
 from solo.eval.intervals import Outcome, paired_change, unpaired_change
 
+VIEW_MATCHING = "view matching"
 _TONES = {"better": "good", "worse": "bad"}
 
 
@@ -89,8 +90,16 @@ class Measure(NamedTuple):
         note = summary.get("classes_note", "")
         return cls(_knn_name(uneven), where, before, after, margin, baseline, note)
 
+    @property
+    def needs_labels(self) -> bool:
+        return self.name != VIEW_MATCHING
+
     def verdict(self) -> Verdict:
         assert self.before is not None
+        if not self.needs_labels:
+            name = "the share of augmented images that it matches to their originals"
+            note = "No labels show how good it is for your task."
+            return self._replace(name=name, note=note).verdict()
         change = f"from {self.before:.1f}% to {self.after:.1f}%"
         baseline = "" if self.guessing is None else f" Guessing gives {self.guessing:.1f}%."
         rest = f"{baseline} {self.note}".rstrip()
@@ -127,15 +136,16 @@ def of_mixed_weights(summary: dict[str, Any]) -> Verdict:
     result = f"keeps {share:.0%} of the weights' change" if share else "is the starting weights"
     result = f"The result {result}, because {summary['weight_mix_reason']}."
     if "weight_mix_measure" not in summary:
-        advice = "With 20 labelled images or more in data.val_path, a run measures that."
-        return Verdict("not measured", f"{result} No labels show whether it is better. {advice}")
+        unknown = "No labels show whether it is better than the starting weights."
+        advice = "With 20 labelled images or more in data.val_path, a run measures its gain."
+        return Verdict("not measured", f"{unknown} {result} {advice}")
     measure = Measure(**summary["weight_mix_measure"])
     measured = measure._replace(name=f"{measure.name} ({measure.explanation})", note="").verdict()
     if share:
         more = " More labelled images would tell." * (measured.outcome == "too close to call")
         return Verdict(measured.outcome, f"{measured.text}{more} {result} {measure.note}".rstrip())
-    score = f"Their {measure.name} is {measure.before:.1f}% ({measure.explanation})."
-    text = f"Training did not help. {result} {score} {measure.note}"
+    score = f"The start's {measure.name} is {measure.before:.1f}% ({measure.explanation})."
+    text = f"Training did not help. {score} {result} {measure.note}"
     return Verdict("too close to call", text.rstrip())
 
 

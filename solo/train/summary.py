@@ -60,7 +60,10 @@ def finish(
     for line in lines if run.cfg.method == FINETUNE else (*_accuracies(summary), *lines):
         say(line)
     if ranks.get("rankme"):
-        say(f"Without labels: RankMe {ranks['rankme']:.1f}, LiDAR {ranks['lidar']:.1f}.")
+        say(
+            f"Without labels: RankMe {ranks['rankme']:.1f}, LiDAR {ranks['lidar']:.1f}. "
+            "Both count the independent ways in which the features differ."
+        )
         _log_ranks(run, {name: ranks[name] for name in FIGURES})
     if history.skipped:
         say(f"Images that could not be read: {len(history.skipped)}, in skipped_images.csv.")

@@ -252,7 +252,13 @@ def test_resnet_checkpoints(resnet, layout, caplog):
     content = state if layout == "bare" else {"state_dict": state, "arch": "resnet18"}
     torch.save(content, "w.pth.tar", _use_new_zipfile_serialization="old" not in layout)
     same("w.pth.tar", resnet, 32)
-    assert "1 tensors are no part of the backbone" in caplog.text and "assumed" in caplog.text
+    assert "no part of the backbone" not in caplog.text and "assumed" in caplog.text
+
+
+def test_only_a_surprising_tensor_is_named(resnet, caplog):
+    torch.save(named(resnet, "backbone.") | {"fc.weight": HEAD, "neck.weight": HEAD}, "w.pth")
+    same("w.pth", resnet, 32)
+    assert "1 tensors are no part of the backbone, and are left out (neck)" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,9 @@ def test_the_command_finds_copies_and_changes_no_image(model, photos):
     pick = names(row["path"] for row in read("out/pick.csv"))
     assert len(pick) == 5 and pick <= keep
     assert read("out/outliers.csv")
-    assert Path("out/report.html").read_text().count("<img") >= 7 + 5
+    page = Path("out/report.html").read_text()
+    assert page.count("<img") >= 7 + 5 and "Keep 20 of the" in page
+    assert str(Path(photos).absolute().parent) not in page
     assert {path: path.read_bytes() for path in Path(photos).iterdir()} == before
 
 

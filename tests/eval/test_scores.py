@@ -177,7 +177,7 @@ def test_the_verdict_names_the_folders_and_never_rests_on_labels_that_were_learn
     verdict = summary_of(solo.pretrain(tiny(None, data=data, **REPORTED)))["verdict"]
     assert "the folders week1 and week2 for classes" in verdict and "no_labels=true" in verdict
     verdict = summary_of(solo.pretrain(tiny(None, "supcon", data=data, **REPORTED)))["verdict"]
-    assert "view matching" in verdict
+    assert "matches to their originals" in verdict
 
 
 @pytest.mark.slow

@@ -99,6 +99,7 @@ def test_a_copy_of_a_model_gets_the_same_labels_and_no_verdict(model, small, mon
     pairs = [each for each in evaluation.differences if each.versus == "copy"]
     assert [(each.interval.value, each.outcome) for each in pairs] == [(0, "too close to call")] * 2
     assert "is not clearly better than copy" in evaluation.headline
+    assert "% for guessing" in evaluation.headline and ") labels" not in str(evaluation)
     assert encoded == ["--train", "--val"] * 4  # once for each model and baseline
 
 

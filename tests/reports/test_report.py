@@ -58,12 +58,14 @@ def test_a_run_ends_with_a_whole_page(hostile):
     assert page.values("id") == ["verdict", "views", "neighbours", "map", "patches", "config"]
     before, after = summary["initial_val_knn_acc1"], summary["val_knn_acc1"]
     assert f"from {before:.1f}% to {after:.1f}%" in page.text
-    assert summary["warnings"][0] in page.text and "attention" in page.text
+    assert "attention" in page.text and "warnings" in " ".join(page.values("class"))
+    assert page.text.index("Next:") < page.text.index("View matching")
 
 
 def test_names_stay_text_and_nothing_is_fetched(hostile):
     for page in map(Page, (hostile[0] / "report.html", solo.report(hostile))):
-        assert MARKUP in page.text
+        assert MARKUP in page.text and "Next:" in page.text
+        assert str(hostile[0].parents[1]) not in page.text + str(page.tags)
         assert not (page.values("onerror") or page.values("href"))
         assert all(source.startswith("data:image/") for source in page.values("src"))
         assert "script" not in {tag for tag, _ in page.tags}
@@ -73,6 +75,17 @@ def test_a_comparison_overlays_runs_and_shows_what_differs(hostile):
     text = solo.report(hostile, "both.html").read_text()
     assert text.partition("</figure>")[0].count("<polyline") == 2
     assert re.findall(r"<th><code>(.*?)</code>", text) == ["seed"]
+
+
+def test_pages_of_probes_hold_no_absolute_path(hostile, images):
+    train, val = (str(images / split) for split in ("train", "val"))
+    data = {"train_path": train, "val_path": val, "num_workers": 0}
+    keys = {"pretrained_feature_extractor": str(hostile[0]), "data": data, "max_steps": 2}
+    linear = solo.linear(keys | {"optimizer": {"global_batch_size": 8}} | ON)
+    solo.evaluate(hostile, train, val, "all", out="out", workers=0)
+    for page in map(Page, (linear / "report.html", "out/report.html")):
+        assert "Next:" in page.text
+        assert str(hostile[0].parents[1]) not in page.text + str(page.tags)
 
 
 PROBE = """<script>onload = () => { document.body.textContent = JSON.stringify({
@@ -104,7 +117,7 @@ def test_in_a_browser(hostile, tmp_path, width):
 
 def test_without_labels_it_still_judges(images):
     run = solo.pretrain(tiny(images, data={"no_labels": True, "val_path": None}, **ON))
-    assert re.search(r"view matching \w+ from [\d.]+% to", Page(run / "report.html").text)
+    assert re.search(r"their originals \w+ from [\d.]+% to", Page(run / "report.html").text)
 
 
 def test_the_network_before_training_is_the_one_that_the_run_began_with(images):
@@ -163,8 +176,10 @@ def test_a_fault_in_the_report_does_not_fail_the_run(images, monkeypatch, caplog
 def test_any_curve_stays_inside_its_frame(values):
     chart = charts.chart("", "", {0: list(enumerate(values))})
     [line] = chart.lines
-    assert all(
-        charts.LEFT <= x <= charts.RIGHT and charts.TOP <= y <= charts.BOTTOM
-        for x, y in line.points
-    )
+    assert all(chart.left - 0.1 <= x <= chart.right + 0.1 for x, _ in line.points)
+    assert all(charts.TOP <= y <= charts.BOTTOM for _, y in line.points)
+    labels = [text for _, text in chart.y_ticks]
+    assert len(set(labels)) == len(labels)
+    assert charts.SIGN_WIDTH * max(map(len, labels)) <= chart.left - 6
+    assert all(x + charts.SIGN_WIDTH * len(text) / 2 <= charts.WIDTH for x, text in chart.x_ticks)
     assert 1 <= len(chart.y_ticks) <= 6

@@ -94,7 +94,8 @@ def under(state: dict[str, Any], prefix: str) -> Weights:
 
 
 def report_left_out(path: Path, names: Iterable[str]) -> None:
-    if names := sorted(names):
+    """A classifier or a pretraining head is expected beside a backbone, and is not named."""
+    if names := sorted(name for name in names if not _HEADS.fullmatch(name)):
         groups = sorted({name.partition(".")[0] for name in names})
         log.warning(
             f"{path}: {len(names)} tensors are no part of the backbone, and are left out "

@@ -74,8 +74,7 @@ def evaluate_anomalies(
             evaluation.folder = output.path
             best = evaluation.best
             _write(output.draft, evaluation, fitted[best], scoring, seen[best])
-            sources = [side.source for side in (images.bank, images.val) if side]
-            page.write_report(output.draft, evaluation, fitted[best], scoring, sources, places)
+            page.write_report(output.draft, evaluation, fitted[best], scoring)
     return evaluation
 
 

@@ -1,15 +1,11 @@
 """The report of `solo evaluate --task anomaly`."""
 
-import os
-import re
-from collections.abc import Callable
 from pathlib import Path, PurePath
 
 import numpy as np
 from PIL import Image, ImageFilter
 
-from solo import run_files, storage
-from solo.data.sources.base import Source
+from solo import run_files
 from solo.evaluation.anomaly.detectors import Detector
 from solo.evaluation.anomaly.results import AnomalyEvaluation
 from solo.evaluation.anomaly.scoring import Scoring
@@ -17,12 +13,10 @@ from solo.inference.anomaly_maps import PALETTE, heat_map
 from solo.reports.galleries import Gallery, Tile
 from solo.reports.rendering import write_page
 from solo.reports.thumbnails import thumbnail
-from solo.storage import Place
 
 _SHOWN = 6  # images in a gallery
 _IN_A_ROW = 3  # each beside its heat map
 _SIDE = 256
-_ABOVE_THE_LAST_THREE = r"/(?:[^/\s]+/)*?(?=[^/\s]+(?:/[^/\s]+){0,2}(?!\S))"  # of any other path
 _OUTLINE = (40, 255, 120)
 _LEGEND = {
     0: "a usual good patch",
@@ -33,35 +27,15 @@ _LEGEND = {
 
 
 def write_report(
-    folder: Path,
-    evaluation: AnomalyEvaluation,
-    best: Detector,
-    scoring: Scoring | None,
-    sources: list[Source],
-    places: list[Place],
+    folder: Path, evaluation: AnomalyEvaluation, best: Detector, scoring: Scoring | None
 ) -> None:
-    """`sources` are all images, and `places` the paths that were given for them."""
-    ends = [source.name(index) for source in sources for index in (0, len(source) - 1)]
-    folders = [os.path.dirname(name) for name in ends] + [*map(storage.absolute, places)]
     write_page(
         folder / run_files.REPORT,
         "anomaly.html",
         title="Evaluation: anomalies",
         evaluation=evaluation,
-        short=_shortener(list(evaluation.decisions), folders),
         galleries=_galleries(best, scoring) if scoring else [],
     )
-
-
-def _shortener(models: list[str], folders: list[str]) -> Callable[[str], str]:
-    """For a page that is shared: it takes from a text all that lies above the inputs."""
-    short = {f"{os.path.dirname(place)}/": "" for place in folders if os.path.dirname(place)}
-    if paths := [model for model in models if os.path.isabs(model)]:
-        common = os.path.commonpath([PurePath(path).parent.parent for path in paths])
-        short |= {path: os.path.relpath(path, common) for path in paths}
-    starts = "|".join(map(re.escape, sorted(short, key=len, reverse=True)))
-    pattern = re.compile(rf"(?<!\S)(?:{starts}|{_ABOVE_THE_LAST_THREE})")
-    return lambda text: pattern.sub(lambda found: short.get(found[0], ""), text)
 
 
 def _galleries(best: Detector, scoring: Scoring) -> list[Gallery]:
@@ -104,4 +78,4 @@ def _tiles(best: Detector, scoring: Scoring, index: int, score: float) -> list[T
         image.paste(_OUTLINE, mask=mask.filter(ImageFilter.FIND_EDGES))
     name = "/".join(PurePath(source.name(index)).parts[-2:])
     caption = f"{scoring.val.truth.kinds[index]}: score {score:.4g}"
-    return [Tile(image, name, name, "wide"), Tile(blended, name, caption, "wide")]
+    return [Tile(image, name, name), Tile(blended, name, caption)]

@@ -1,13 +1,14 @@
 """The outcome of `solo evaluate --task anomaly`, as data and as text."""
 
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from solo.eval.intervals import Interval
 from solo.evaluation.baselines import PIXELS, UNTRAINED
 from solo.evaluation.metrics import Metric
 from solo.evaluation.results import Evaluation, numbers_of
-from solo.terminal import printable
+from solo.terminal import command, printable
 
 PIXEL_AUROC = Metric("pixel_AUROC", "pixel AUROC", is_rate=False)
 _IN_WORDS = {PIXELS: "raw pixels", UNTRAINED: "an untrained network"}
@@ -92,23 +93,28 @@ class AnomalyEvaluation(Evaluation):
     @property
     def headline(self) -> str:
         if not self.results:
-            return (
-                "There are only good images, so nothing shows how many defects it finds. Add some "
-                "as --val to learn that."
-            )
-        rivals = []
-        for each in self.differences:
-            if self.best == each.model and each.outcome != "better":
-                rivals.append(each.versus)
-            elif self.best == each.versus and each.outcome != "worse":
-                rivals.append(each.model)
-        score = self.score(self.best)
-        rivals += [] if score.low > self.guessing[self.metric] else ["guessing"]
-        has = f"{self.best} has the AUROC {self.cell(score)}"
-        if not rivals:
-            return f"{has}, and is the best."
-        names = " or ".join(_IN_WORDS.get(name, name) for name in rivals)
-        return f"{has}, and is not clearly better than {names}."
+            return "There are only good images, so nothing shows how many defects it finds."
+        own = self.decisions[self.best]
+        assert own.good and own.defective
+        standing = "the best"
+        if rivals := [_IN_WORDS.get(name, name) for name in self.rivals]:
+            standing = f"not clearly better than {' or '.join(rivals)}"
+        return (
+            f"{self.best} finds {own.defective.flagged} of {own.defective.images} defective "
+            f"images, and raises a false alarm on {own.good.flagged} of {own.good.images} good "
+            f"ones. By AUROC it is {standing}. "
+            f"It scores {self.cell(self.score(self.best))}, against {self.baselines}."
+        )
+
+    def next_step(self, best_folder: str) -> str:
+        if not self.results:
+            return "Add some defective images as `--val` to learn that."
+        if {*_IN_WORDS, "guessing"} & {*self.rivals}:
+            return "Try another model or a larger `--size`, or add validation images."
+        if not self.folder:
+            return "Add `--out DIR` to keep it for `solo predict`, and to get a report."
+        words = command(["solo", "predict", best_folder, "IMAGES", "--out", "scores.csv"])
+        return f"Apply it to new images with `{words}`, or ship it with `solo export`."
 
     @property
     def verdicts(self) -> list[str]:
@@ -156,10 +162,11 @@ class AnomalyEvaluation(Evaluation):
                 self.on_threshold,
                 *_aligned(self.alarm_table(self.best)),
             ]
-        lines += [self.headline, *(f"Note: {text}" for text in [*self.notes, *self.warnings])]
+        lines = [self.headline, *lines, *(f"Note: {text}" for text in self.notes + self.warnings)]
         if self.folder:
             lines.append(f"Report: {self.folder / 'report.html'}")
             lines.append(f"{self.best} with its bank and threshold: {self.folder / 'best'}")
+        lines.append(f"Next: {self.next_step(str((self.folder or Path()) / 'best'))}")
         return "\n".join(map(printable, lines))
 
 
