@@ -60,7 +60,7 @@ def run_peer(folder: Path, backbone: str) -> None:
 
     torch.manual_seed(0)
     module = Patchcore(backbone=backbone)
-    scores = []
+    scores: list[float] = []
     for name in ("train", "val"):
         with (folder / f"{name}.csv").open() as file:
             rows = list(csv.DictReader(file))

@@ -36,7 +36,7 @@ from torchvision.transforms import v2
 
 WEIGHTS = "resnet18.a1_in1k"
 _CHANNELS = 128
-_BACKBONE_LR = 5e-4  # near the middle of solo's, which differ by layer
+_BACKBONE_LR = 5e-4  # solo's are 4.7e-4 and 9.4e-4, by layer
 
 Box = tuple[str, list[float]]
 
@@ -59,9 +59,10 @@ class _Backbone(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.body: Any = timm.create_model(WEIGHTS, True, features_only=True, out_indices=(2, 3, 4))
+        body: Any = timm.create_model(WEIGHTS, True, features_only=True, out_indices=(2, 3, 4))
+        self.body: nn.Module = body
         extra = LastLevelP6P7(_CHANNELS, _CHANNELS)
-        widths = self.body.feature_info.channels()
+        widths = body.feature_info.channels()
         self.fpn = FeaturePyramidNetwork(widths, _CHANNELS, extra, partial(nn.GroupNorm, 32))
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
@@ -73,7 +74,7 @@ def plain_loop(root: Path, run: Path, out: Path) -> None:
     cfg = yaml.safe_load((run / "config.yaml").read_text())
     size, steps = cfg["augmentations"][0]["crop_size"], cfg["max_steps"]
     batch_size = cfg["optimizer"]["global_batch_size"]
-    head_lr = cfg["optimizer"]["lr"] * batch_size / 256 * cfg["method_kwargs"]["head_lr_factor"]
+    head_lr = 1e-2 * math.sqrt(batch_size / 256)
     train = read_split(root, "train")
     names = sorted({name for boxes in train.values() for name, _ in boxes})
     torch.manual_seed(cfg["seed"])
@@ -112,7 +113,7 @@ def plain_loop(root: Path, run: Path, out: Path) -> None:
     loader = torch.utils.data.DataLoader(paths, batch_size, True, drop_last=True, collate_fn=list)
     for batch in itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), steps):
         images, targets = zip(*map(sample, batch), strict=True)
-        sum(model(list(images), list(targets)).values()).backward()
+        torch.stack([*model(list(images), list(targets)).values()]).sum().backward()
         nn.utils.clip_grad_norm_(model.parameters(), 10)
         optimizer.step()
         optimizer.zero_grad()

@@ -152,7 +152,9 @@ def finetune(
     Args:
         cfg: a YAML file, a dict, a DictConfig or a Config; or None for the defaults.
         overrides: `KEY=VALUE` texts, as on the command line.
-        dataset, val_dataset, backbone, transform, callbacks, logger: as for `solo.pretrain`.
+        dataset, val_dataset: torch Datasets of images with classes, in place of the paths.
+        backbone: a pretrained nn.Module, in place of `backbone.weights`.
+        transform, callbacks, logger: as for `solo.pretrain`.
 
     Returns:
         The run folder, which `solo.predict`, `solo.evaluate` and `solo.export` take.
@@ -161,7 +163,7 @@ def finetune(
         run = solo.finetune({"backbone": {"weights": "run"}, "data": {"train_path": "cells"}})
     """
     objects = UserObjects(dataset, val_dataset, backbone, transform, callbacks, logger)
-    return launch(config_for(FINETUNE, cfg, overrides), objects=objects)
+    return launch(config_for(FINETUNE, cfg, overrides, objects), objects=objects)
 
 
 def estimate(
@@ -192,7 +194,7 @@ def estimate(
         print(solo.estimate("quickstart", ["optimizer.global_batch_size=512"]))
     """
     objects = UserObjects(dataset, val_dataset, backbone, transform)
-    return estimate_config(config_for(task, cfg, overrides), objects, timed)
+    return estimate_config(config_for(task, cfg, overrides, objects), objects, timed)
 
 
 def verify(cfg: ConfigSource, overrides: Iterable[str] | None = None, steps: int = 3) -> Verdict:
@@ -238,7 +240,12 @@ def pretrain_batches(
     return epoch_batches(load_config(cfg), epoch, dataset, transform)
 
 
-def config_for(task: str, source: ConfigSource, overrides: Iterable[str] | None) -> Config:
+def config_for(
+    task: str,
+    source: ConfigSource,
+    overrides: Iterable[str] | None,
+    objects: UserObjects = NO_OBJECTS,
+) -> Config:
     """The config of the command `solo TASK`."""
     cfg = load_config(source, overrides, task=task)
     if task_name(cfg.method) != task:
@@ -247,7 +254,7 @@ def config_for(task: str, source: ConfigSource, overrides: Iterable[str] | None)
             "pretrain from stored weights, give backbone.weights in place of "
             "pretrained_feature_extractor."
         )
-    check_weights_are_named(cfg)  # here too, since a dry run launches nothing
+    check_weights_are_named(cfg, objects)  # here too, since a dry run launches nothing
     return cfg
 
 

@@ -164,7 +164,7 @@ def _of_training(cfg: Config) -> Iterator[_Idle]:
         yield _Idle(("backbone.network", "pretrain_method"), key, cause=key)
     probe = ("optimizer.classifier_lr", "optimizer.scale_classifier_lr")
     if cfg.method == FINETUNE:
-        key = "method_kwargs.head_lr_factor"
+        key = "method_kwargs.head_lr"
         yield _Idle(probe, f"pretraining: here {key} gives the head's learning rate", cause=key)
     if cfg.method == LINEAR:
         need = "pretraining: here the classifier's learning rate is optimizer.lr"

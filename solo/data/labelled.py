@@ -7,6 +7,7 @@ from solo.data.infer.description import some
 from solo.data.sources.base import Source, Subset, in_order
 from solo.data.sources.options import option
 from solo.data.sources.targets import Boxes, Masks, MultiLabels, Numbers
+from solo.data.sources.torch_datasets import TorchImages
 from solo.errors import ConfigError, DataError, log
 
 # The kind of targets that each task reads.
@@ -30,6 +31,11 @@ def prefer(source: Source, kind: str) -> None:
 def kind_of(source: Source, key: str) -> str:
     if source.targets:
         return source.targets.kind
+    if isinstance(source, TorchImages) and not source.labelled:
+        raise DataError(
+            f"The Dataset for {key} gives no classes, which are the only targets that solo takes "
+            "from one. For others, give the images as files, with a table, masks or annotations."
+        )
     if not source.labelled:
         raise DataError(
             f"{key} has no labels. Give a folder with a folder for each class, a folder with "

@@ -53,11 +53,21 @@ class Mixture:
         paths: as the user named them.
         starts: where each path's images begin among the training images, and where the last end.
         weights: one for each path.
+        images: the training images in the order of the paths, unless they have that order.
     """
 
     paths: Sequence[str]
     starts: Sequence[int]
     weights: Sequence[Fraction]
+    images: np.ndarray | None = None
+
+    @classmethod
+    def of_classes(cls, labels: np.ndarray) -> "Mixture":
+        """Draws each class equally often, as if it were a path."""
+        classes, counts = np.unique(labels, return_counts=True)
+        starts = [0, *np.cumsum(counts).tolist()]
+        by_class = np.argsort(labels, kind="stable")
+        return cls([*map(str, classes)], starts, [Fraction(1)] * len(classes), by_class)
 
     @classmethod
     def of(cls, train: Source, paths: Sequence[str], weights: Sequence[float]) -> "Mixture":
@@ -94,6 +104,7 @@ class Mixture:
         # Shuffled within each batch, so that every rank and every accumulated part gets the mix.
         keys = rng.split(rng.key(seed, "mix"), np.array(steps))[:, None]
         places = np.take_along_axis(places, rng.split(keys, np.arange(batch_size)).argsort(1), 1)
+        images = images if self.images is None else self.images[images]
         return images[places], passes[places]
 
     def _drawn(self, totals: np.ndarray) -> np.ndarray:
@@ -103,8 +114,9 @@ class Mixture:
         `totals` holds Python's integers, which keep this exact.
         """
         counts = []
-        for number, weight in enumerate(self.weights):
-            share = weight / sum(self.weights[number:])
+        left = sum(self.weights, Fraction(0))
+        for weight in self.weights:
+            share, left = weight / left, left - weight
             counts.append(totals * share.numerator // share.denominator)
             totals = totals - counts[-1]
         return np.array(counts, np.int64)

@@ -13,7 +13,7 @@ import numpy as np
 from solo import storage
 from solo.data.groups import with_likely_groups
 from solo.data.sources import identity
-from solo.data.sources.targets import Masks
+from solo.data.sources.targets import Masks, MultiLabels, Numbers
 from solo.errors import DataError
 from solo.eval.intervals import Interval
 from solo.evaluation.tasks import DownstreamTask
@@ -46,7 +46,7 @@ def data_fingerprint(task: DownstreamTask) -> str:
             digest.update(ascii(side.targets.stated_values).encode())
             for index in range(len(side)):
                 digest.update(side.targets.read(index).tobytes())
-        elif side.targets:
+        elif isinstance(side.targets, Numbers | MultiLabels):
             digest.update(side.targets.values.tobytes())
     return digest.hexdigest()
 

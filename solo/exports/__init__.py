@@ -18,6 +18,7 @@ from solo.exports.equivalence import values_in_words
 from solo.exports.for_onnx import to_onnx
 from solo.exports.model_card import without_places, write_model_card
 from solo.inference.anomaly import finds_anomalies
+from solo.inference.answers import predictor_folder
 from solo.inference.model_input import ModelInput, with_input
 from solo.inference.predictor import read_predictor, refuse_unfinished
 from solo.storage import Place
@@ -97,6 +98,7 @@ def export(
         )
     if preprocess and format != "onnx":
         raise ConfigError(f"--preprocess needs --format onnx, since {format} holds only weights.")
+    model = predictor_folder(model)
     if is_for_anomalies := finds_anomalies(model):
         check_anomaly_export(format, fit, tile_size)
     predictor = read_predictor(model, backbone=backbone)
@@ -142,6 +144,7 @@ def export(
         if is_for_anomalies:
             difference, advice = anomalies_to_onnx(net, stored, model, path)
         elif format == "onnx" and predictor:
+            preprocess |= stored.method == FINETUNE
             difference, advice = heads.to_onnx_with_head(net, stored, predictor, path, preprocess)
         elif format == "onnx":
             difference, advice = to_onnx(net, stored, path, preprocess=preprocess)

@@ -54,7 +54,7 @@ def anomalies_to_onnx(net: nn.Module, stored: Stored, model: Model, path: Path) 
     )
 
     def ending(op: Operators) -> dict[str, Type]:
-        low, high = np.float32(spec.heat_range)
+        low, high = np.array(spec.heat_range, np.float32)
         op.Greater("score", np.float32(spec.threshold), output="is_defective")
         shares = op.Div(op.Sub(op.Squeeze("patch_scores", [0]), low), high - low)
         shares = op.Clip(shares, np.float32(0), np.float32(1))

@@ -55,7 +55,10 @@ def boxes_to_onnx(network: nn.Module, stored: Stored, outputs: Outputs, path: Pa
 
     def compare(images: Tensor, pixels: np.ndarray) -> float:
         pairs = ((session, network(images)), (second, made_up))
-        found = [_gap(run_on(graph, pixels), *true, outputs, pixels.shape) for graph, true in pairs]
+        found = [
+            _gap(run_on(graph, pixels), corners, chances, outputs, pixels.shape)
+            for graph, (corners, chances) in pairs
+        ]
         return float(np.max(found))
 
     return float(np.max([*gaps, gap_from_pixels(first_part, spec, compare)])), usage

@@ -100,7 +100,7 @@ class _Axis(NamedTuple):
     length: str
     resized: str
     tile: float
-    count: str  # of its tiles
+    tiles: str  # their number
 
 
 class _Span(NamedTuple):
@@ -129,9 +129,9 @@ def _put_in_loops(
             return _values(op, "logits", y.places, x.places, table)
 
         empty = _no_values(op, op.Shape(y.places), [0], table)
-        return op.joined(across.count, tile, empty, _part_type(op, table), axis=1)
+        return op.joined(across.tiles, tile, empty, _part_type(op, table), axis=1)
 
-    mask = _mask(op, down.count, row_of_tiles, across.length, table)
+    mask = _mask(op, down.tiles, row_of_tiles, across.length, table)
     op.replace_nodes(graph, preprocessing.pixel_inputs(op, spec))
     del graph.output[:], graph.value_info[:]
     graph.output.extend(op.typed(list(mask), list(mask.values())))

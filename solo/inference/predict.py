@@ -100,7 +100,7 @@ def predict(
 
 def _rows(opened: OpenPredictor, source: Source) -> Iterator[list[Any]]:
     """A list that reads back as the images with their predicted labels."""
-    indexes = []
+    indexes: list[int] = []
     logits = np.empty((len(source), len(opened.outputs.names)))
     for index, answer in opened.answers(source, "IMAGES"):
         logits[len(indexes)] = answer

@@ -33,7 +33,6 @@ FORMAT_VERSION = 4
 DESCRIPTION = run_files.PREDICTOR
 HEAD = run_files.HEAD
 _SINCE = {"layer": 3, "dense": 4, "stated_mask_values": 4, "threshold": 4}
-_LOGITS_AT_A_TIME = 1 << 22
 MOST_SCALE = 64
 
 HeadTask = Literal["classes", "multilabel", "regression", "segmentation", "detection"]
@@ -49,21 +48,6 @@ class Head:
 
     def to(self, device: torch.device) -> "Head":
         return Head(self.weight.to(device), self.bias.to(device))
-
-    def mask(self, patches: Tensor, shape: tuple[int, ...]) -> Tensor:
-        """The class of each pixel of an image of this `shape`, from (rows, columns, D) patches."""
-        logits = self(patches).permute(2, 0, 1).contiguous()
-        height, width = shape[:2]
-        classes, rows, _ = logits.shape
-        # Bilinear resizing is linear along each axis, so it can make a strip of rows at a time.
-        identity = torch.eye(rows, dtype=logits.dtype, device=logits.device)
-        vertical = F.interpolate(identity[None], height, mode="linear")[0].T  # (height, rows)
-        mask = torch.empty((height, width), dtype=torch.int64, device=logits.device)
-        lines = max(_LOGITS_AT_A_TIME // (classes * width), 1)
-        for strip, weights in zip(mask.split(lines), vertical.split(lines), strict=True):
-            resized = F.interpolate((weights @ logits)[None], strip.shape, mode="bilinear")[0]
-            strip[:] = resized.max(0).indices  # on a CPU, argmax takes ten times as long
-        return mask
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ class Pyramid(nn.Module):
         self.fpn = FeaturePyramidNetwork(widths, channels, extra, partial(nn.GroupNorm, GROUPS))
 
     def forward(self, patches: Sequence[Tensor]) -> list[Tensor]:
-        maps = {}
+        maps: dict[str, Tensor] = {}
         for level, resize, tokens in zip(self.levels, self.resizers, patches, strict=True):
             maps[str(len(maps))] = resize(tokens.unflatten(1, level.grid).permute(0, 3, 1, 2))
         return list(self.fpn(maps).values())

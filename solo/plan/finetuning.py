@@ -4,7 +4,15 @@ import copy
 import math
 import re
 
-from solo.config.auto import LARGE_SIDE, DatasetStats, TargetStats, rounded
+from solo.config.auto import (
+    LARGE_SIDE,
+    REFERENCE_BATCH,
+    DatasetStats,
+    TargetStats,
+    lr_scaling,
+    rounded,
+    view_pixels,
+)
 from solo.config.blocks.optimizer import optimizer_family
 from solo.config.blocks.views import Shape, View, as_shape, as_size
 from solo.config.command import is_stated
@@ -20,7 +28,9 @@ _MOST_EPOCHS = 200
 _PASSES_OVER_PIXELS = 3  # for masks, where a view is only a part of its image
 _VALIDATIONS = 4
 _STEPS_BETWEEN_CHECKPOINTS = 100
-_HEAD_LR_FACTOR = 30.0
+
+_FRESH_LR = 1e-2  # of Adam for new layers, at the reference batch size
+_PRETRAINED_SHARE = 1 / 30  # of that, for weights of DINOv2's size
 
 _SMALLEST_BOX = 20  # pixels of the input, for the smallest class's median box
 _THINNEST_REGION = 12  # likewise
@@ -59,11 +69,34 @@ def fit_to_targets(cfg: Config, stats: DatasetStats, start: Shape, patch: int | 
     if cfg.task in ("segmentation", "detection") and cfg.data.fit == AUTO:
         cfg.data.fit = "whole"
     _fit_augmentations(cfg, view, targets)
-    _fit_learning_rates(cfg)
     if stats.targets:
         _fit_batch_size(cfg, stats.num_images)
     _fit_length(cfg, max(stats.num_images, 1), targets)
     return cfg
+
+
+def fit_learning_rate(cfg: Config, batch: int, is_pretrained: bool) -> None:
+    """With Adam, whose steps do not follow the size of the weights. Others have the usual rule."""
+    if cfg.optimizer.lr == AUTO and _is_adam(cfg):
+        peak = _fresh_lr(batch) * (_PRETRAINED_SHARE if is_pretrained else 1)
+        cfg.optimizer.lr = float(f"{peak / lr_scaling(cfg, batch):.3g}")
+        if not is_stated(cfg, "optimizer.relative_lr"):
+            cfg.optimizer.relative_lr = is_pretrained
+
+
+def head_lr(cfg: Config, batch: int, backbone_lr: float) -> float:
+    """The peak learning rate of the new head."""
+    if cfg.method_kwargs.head_lr != AUTO:
+        return float(cfg.method_kwargs.head_lr)
+    return max(_fresh_lr(batch), backbone_lr) if _is_adam(cfg) else backbone_lr
+
+
+def _is_adam(cfg: Config) -> bool:
+    return "adam" in optimizer_family(cfg.optimizer.name)
+
+
+def _fresh_lr(batch: int) -> float:
+    return _FRESH_LR * math.sqrt(batch / REFERENCE_BATCH)
 
 
 def max_boxes(cfg: Config, targets: TargetStats) -> int:
@@ -115,16 +148,6 @@ def _fit_augmentations(cfg: Config, view: View, targets: TargetStats) -> None:
         view.color_jitter.prob = 0.0
 
 
-def _fit_learning_rates(cfg: Config) -> None:
-    """Adam's steps do not follow the size of the weights, so pretrained ones need their own."""
-    is_adam = "adam" in optimizer_family(cfg.optimizer.name)
-    protects_weights = bool(cfg.backbone.weights) and is_adam
-    if cfg.method_kwargs.head_lr_factor == AUTO:
-        cfg.method_kwargs.head_lr_factor = _HEAD_LR_FACTOR if protects_weights else 1.0
-    if not is_stated(cfg, "optimizer.relative_lr"):
-        cfg.optimizer.relative_lr = protects_weights
-
-
 def _fit_batch_size(cfg: Config, images: int) -> None:
     """A power of two that depends on the images alone, and not on the number of devices."""
     key = "optimizer.global_batch_size"
@@ -142,7 +165,7 @@ def _fit_length(cfg: Config, images: int, targets: TargetStats) -> None:
         epochs = min(max(math.ceil(_FEWEST_STEPS / per_epoch), _FEWEST_EPOCHS), _MOST_EPOCHS)
         if cfg.task == "segmentation":
             pixels = math.prod(targets.shape) * cfg.method_kwargs.scale**2
-            tiles = pixels / math.prod(as_shape(cfg.augmentations[0].crop_size))
+            tiles = pixels / view_pixels(cfg.augmentations)
             epochs = max(epochs, math.ceil(_PASSES_OVER_PIXELS * tiles))
         cfg.max_epochs = epochs
     epochs = math.ceil(cfg.max_steps / per_epoch) if cfg.max_steps else cfg.max_epochs or 1

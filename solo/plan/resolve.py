@@ -28,7 +28,7 @@ from solo.config.schema import FINETUNE, Config, Momentum, ResolvedConfig, froze
 from solo.config.tasks import trains_classifier
 from solo.errors import log
 from solo.nn.batchnorm import batch_norms
-from solo.plan.finetuning import fit_to_targets
+from solo.plan.finetuning import fit_learning_rate, fit_to_targets
 from solo.plan.rules import WIDE, fit_to_images, fit_to_length
 
 _BATCHES_TO_LEARN = 50  # after which BatchNorm's running statistics have forgotten their start
@@ -125,6 +125,8 @@ def resolve(
         length = _own_length(cfg)
         cfg.precision = "32-true" if cfg.precision == AUTO else cfg.precision
         cfg.data.executor = "workers" if cfg.data.executor == AUTO else cfg.data.executor
+    if cfg.method == FINETUNE:  # a user's own network is taken to be pretrained
+        fit_learning_rate(cfg, length.global_batch_size, start is not None or own is not None)
     traits = _traits(spec, cfg) if cfg.optimizer.lr == AUTO else BackboneTraits()
     cfg = fit_to_length(cfg, length, traits.batch_norm, traits.width)
     if not hardware:  # the loop's number of processes is not known yet

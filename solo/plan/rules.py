@@ -21,13 +21,12 @@ from solo.config.blocks.optimizer import optimizer_family
 from solo.config.blocks.views import Shape, as_shape, as_size
 from solo.config.checks import check
 from solo.config.fields import AUTO
-from solo.config.schema import FINETUNE, Config, Data, View
+from solo.config.schema import Config, Data, View
 from solo.config.tasks import trains_classifier
 
 WIDE = 384  # features of a ViT-Small
 CONTINUED_LR = 0.1  # of the learning rate for fresh weights
 _SGD_WITHOUT_BATCHNORM = 0.2  # a further factor, where no layer normalises by the batch
-_FRESH_HEAD_LR = 1e-2  # of `solo finetune` with Adam
 LR_GRID = (0.1, 0.3, 1, 3, 10, 30, 100)  # times a linear evaluation's automatic learning rate
 # From fresh weights, Muon gains most with a learning rate and a weight decay that suit the length.
 _MUON_LONG_RUN = 24_000  # steps, below which its rate is AdamW's times the root of the shortfall
@@ -192,8 +191,6 @@ def _base_learning_rate(cfg: Config, length: RunLength, batch_norm: bool, width:
             usual *= min(max(math.sqrt(_MUON_LONG_RUN / length.total_steps), 1), _MUON_MOST_BOOST)
         if trains_classifier(cfg.method):
             usual = 5e-4 if cfg.finetune else 1e-2
-        if cfg.method == FINETUNE:  # the head's is then that of a fresh network
-            usual = _FRESH_HEAD_LR / cfg.method_kwargs.head_lr_factor
         # Adam's best learning rate grows with the root of the batch, whichever scaling is chosen.
         lr = usual * (cfg.method_class.needs.rate * math.sqrt(batch / REFERENCE_BATCH))
     else:

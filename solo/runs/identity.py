@@ -8,7 +8,7 @@ from solo import storage
 from solo.backbones.spec import OwnSpec, is_own
 from solo.config.convert import convert, leaves, plain
 from solo.config.fields import AUTO
-from solo.config.schema import Config
+from solo.config.schema import FINETUNE, Config
 from solo.errors import ConfigError
 from solo.plan import Plan
 from solo.run_files import LAST, earlier_summary, is_finished, read_summary
@@ -22,7 +22,7 @@ from solo.runs.experiment import (
     same_value,
     stored_experiment,
 )
-from solo.runs.manifest import TRAIN, VALIDATION, Manifest
+from solo.runs.manifest import TRAIN, VALIDATION, VALIDATION_TARGETS, Manifest
 
 _MEASURED = ("data.mean.", "data.std.", "data.num_classes")
 _NETWORK = ("backbone.name", "backbone.kwargs.")
@@ -112,6 +112,16 @@ def check_same(stored: StoredRun, start_anew: str) -> None:
         raise ConfigError(f"{code_changed(stored)} {start_anew}")
 
 
+def check_scores_hold(finished: StoredRun, wanted: Manifest) -> None:
+    """Raise if the run's scores are not those that the command asks for."""
+    if change := changed_validation(finished.manifest, wanted):
+        raise ConfigError(
+            f"{finished.folder} holds a finished run of this config, but {change} have changed "
+            "since, so its scores are out of date. `solo evaluate RUN --val IMAGES` scores it "
+            "again. To train again, set another run_dir."
+        )
+
+
 def code_changed(stored: StoredRun) -> str:
     names = ", ".join(stored.comparison.changed_code)
     return f"The code in {names} has changed since the run in {stored.folder} finished."
@@ -124,10 +134,11 @@ def compare(saved: Manifest, wanted: Manifest, plan: Plan) -> Comparison:
     kept = {key: differing[key] for key in _defaults_among(differing, saved, wanted, plan)}
     conflicts = {key: values for key, values in differing.items() if key not in kept}
     fits = (saved.experiment["data.fit"], plan.cfg.data.fit)
-    if fits[0] != fits[1] and _keeps_fit(saved, wanted):
-        kept["data.fit"] = fits
-    elif fits[0] != fits[1] and plan.cfg.precompute:  # it also decides what is trained on
+    fit_decides_views = plan.cfg.precompute or plan.cfg.method == FINETUNE
+    if fits[0] != fits[1] and fit_decides_views and plan.asked.data.fit != AUTO:
         conflicts["data.fit"] = fits
+    elif fits[0] != fits[1] and _keeps_fit(saved, wanted):
+        kept["data.fit"] = fits
     changed_inputs = []
     for key in LOCATIONS:
         if key == VALIDATION and plan.cfg.scheduler.name != "reduce":  # it steers nothing
@@ -192,6 +203,8 @@ def changed_validation(saved: Manifest, wanted: Manifest) -> str | None:
     saved = upgrade.completed(saved, wanted)
     if not saved.has_images_of(wanted, VALIDATION):
         return "the validation images"
+    if saved.inputs.get(VALIDATION_TARGETS) != wanted.inputs.get(VALIDATION_TARGETS):
+        return "the validation images' targets"
     knn_keys = [key for key in saved.experiment if key.startswith("knn_eval.")]
     if any(saved.experiment[key] != wanted.experiment.get(key) for key in knn_keys):
         return "the knn_eval settings"

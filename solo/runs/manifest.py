@@ -33,6 +33,7 @@ FORMAT_VERSION = 3  # version 1 lacks the fields from `asked` on, and 2 those fr
 
 TRAIN = "data.train_path"
 VALIDATION = "data.val_path"
+VALIDATION_TARGETS = "validation targets"  # among the inputs, where they are not classes
 GUESSED_MASKS = "data.mask_values"  # among the annotations
 _SAMPLED_IMAGES = 9
 _SAMPLED_MASKS = 2048
@@ -67,9 +68,12 @@ class Manifest:
         stored = {TRAIN: asked.data.train_path, VALIDATION: asked.data.val_path}
         annotations = _annotations(dataset.train, asked.method_class.needs.masks)
         own_net = None if asked.backbone.weights else net
+        inputs = {key: s.fingerprint() for key, s in sources.items() if s} | weights
+        if dataset.val_target_digest:
+            inputs[VALIDATION_TARGETS] = dataset.val_target_digest
         return cls(
             experiment=stored_experiment(plan.cfg),
-            inputs={key: s.fingerprint() for key, s in sources.items() if s} | weights,
+            inputs=inputs,
             machine_chosen=[key for key, value in choices.items() if value == AUTO],
             run_id=uuid.uuid4().hex[:12],
             asked=stated(asked),

@@ -21,7 +21,7 @@ from solo.train.objects import NO_OBJECTS, UserObjects
 
 
 def launch(cfg: Config, quiet: bool = False, objects: UserObjects = NO_OBJECTS) -> Path:
-    check_before_launch(cfg)
+    check_before_launch(cfg, objects)
     if objects.backbone is not None:
         from solo.backbones.own import checked
 
@@ -54,9 +54,9 @@ def launch(cfg: Config, quiet: bool = False, objects: UserObjects = NO_OBJECTS) 
     return folder
 
 
-def check_before_launch(cfg: Config) -> None:
+def check_before_launch(cfg: Config, objects: UserObjects = NO_OBJECTS) -> None:
     """The commonest mistakes, found before seconds go into starting processes."""
-    check_weights_are_named(cfg)
+    check_weights_are_named(cfg, objects)
     if cfg.tensorboard.enabled:
         extra("tensorboard", "tensorboard", "tensorboard.enabled")
     if cfg.callbacks:
@@ -74,10 +74,11 @@ def check_before_launch(cfg: Config) -> None:
         check_store(cfg)
 
 
-def check_weights_are_named(cfg: Config) -> None:
+def check_weights_are_named(cfg: Config, objects: UserObjects = NO_OBJECTS) -> None:
     """A run needs them, though a model that is built by hand does not."""
     if cfg.method == FINETUNE:
-        if not (cfg.backbone.weights or is_stated(cfg, "backbone.name")):
+        is_named = cfg.backbone.weights or is_stated(cfg, "backbone.name")
+        if not is_named and objects.backbone is None:
             raise ConfigError(
                 "backbone.weights is not set. Give the run folder, checkpoint, export or hub name "
                 "to fine-tune, or set backbone.name to start from random weights."

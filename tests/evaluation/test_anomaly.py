@@ -169,7 +169,7 @@ def assert_onnx_equals_predict(best, tmp_path):
 def test_only_good_images_give_a_predictor_and_its_onnx(mvtec, models, tmp_path):
     found = evaluate(models[0], mvtec / "train/good", out=tmp_path / "out")
     assert not found.results and "only good images" in str(found)
-    assert_onnx_equals_predict(tmp_path / "out/best", tmp_path)
+    assert_onnx_equals_predict(tmp_path / "out", tmp_path)  # which stands for its best/
     with pytest.raises(ConfigError, match="--val"):
         evaluate(list(models), mvtec / "train/good", out=tmp_path / "two")
 
@@ -229,6 +229,8 @@ def test_copies_and_near_duplicates_of_validation_images_are_left_out(mvtec, tmp
     assert used == {f"{number:03}" for number in range(40)} and images.skipped["--train"] == 1
     assert "near-duplicate" in warnings and "also in --train" in warnings
     assert images.val.source.targets.known.sum() == 15  # ground_truth/ lies beside test/
+    images, warnings = opened(tmp_path / "good", mvtec / "test", group_column="none")
+    assert "darker" in {path.stem for path in names(images.bank) + names(images.held_out)}
     with pytest.raises(DataError, match="also in --train"):
         opened(mvtec / "test/good", mvtec / "test")
 

@@ -18,7 +18,7 @@ from solo.data.sources.base import ArraySource
 from solo.data.sources.targets import Boxes, Masks, MultiLabels, Numbers
 from solo.eval.intervals import Jackknife
 from solo.evaluation.metrics import BOX_MAP, BOX_MAP50
-from solo.evaluation.scoring import average_precision, scorer_for, write_findings
+from solo.evaluation.scoring import Scorer, average_precision, write_findings
 from solo.inference.dense import Detections
 
 NAMES = ["cat", "dog", "=fox", "owl"]
@@ -34,7 +34,7 @@ def images(count, targets=None, labels=None, side=2):
 
 def scored(task, source, answers, names=NAMES):
     """(the row, the findings). The outcomes come in another order than the images."""
-    scorer = scorer_for(task, source, names)
+    scorer = Scorer(task, source, names)
     outcomes = {i: scorer.outcome(i, answers[i]) for i in reversed(range(len(answers)))}
     findings = scorer.findings(outcomes)
     assert json.loads(json.dumps(findings, allow_nan=False)) == findings
@@ -78,7 +78,7 @@ def test_classes_are_scored_as_by_scikit_learn(tmp_path):
 
 
 def test_a_mistake_keeps_its_position_when_images_are_unreadable():
-    scorer = scorer_for("classes", images(6, labels=[0, 1, 0, 1, 0, 1]), NAMES)
+    scorer = Scorer("classes", images(6, labels=[0, 1, 0, 1, 0, 1]), NAMES)
     outcomes = {index: scorer.outcome(index, np.array([3.0, 0, 0, 0])) for index in (2, 4, 5)}
     [mistake] = scorer.findings(outcomes)["worst"]
     assert list(mistake.values())[:4] == [5, "dog", "cat (87%)", "val/5"]
@@ -206,7 +206,7 @@ def test_boxes_and_their_replicates_are_scored_as_by_pycocotools(seed, monkeypat
     np.testing.assert_allclose(column(findings, "ap"), np.where(each < 0, np.nan, each))
     assert findings["confusion"]["totals"] == np.sum(findings["confusion"]["counts"], 1).tolist()
 
-    scorer = scorer_for("detection", with_boxes(truths), NAMES)
+    scorer = Scorer("detection", with_boxes(truths), NAMES)
     jackknife = Jackknife(np.arange(len(truths)) // 3)
     sheet = scorer.sheet({i: scorer.outcome(i, answer) for i, answer in enumerate(answers)})
     scores = sheet.scores(jackknife)

@@ -1,11 +1,13 @@
 """`solo finetune`: its views and targets, its defaults, its guarantees and its refusals."""
 
+import csv
 import json
 import shutil
 import signal
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from lightning.pytorch import Callback
@@ -249,23 +251,63 @@ def test_workers_make_the_same_targets(shapes):
     assert_same_run(*runs, 0)
 
 
-@pytest.mark.parametrize("task", ["regression", *DENSE])
-def test_a_run_is_not_taken_for_one_on_corrected_targets(shapes, task):
-    root = Path(shutil.copytree(shapes[task], "images")).absolute()
-    cfg = tiny_finetuning(root, run_dir="run", max_steps=1, check_val_every_n_epoch=0)
-    solo.finetune(cfg)
+def correct(folder, task):
     if task == "segmentation":
-        with Image.open(path := root / "train/masks/0003.png") as mask:
+        with Image.open(path := min(folder.glob("masks/*"))) as mask:
             mask.putpixel((30, 30), (mask.getpixel((30, 30)) + 1) % 3)
             mask.save(path)
     elif task == "detection":
-        path = root / "train/Annotations/0003.xml"
-        path.write_text(path.read_text().replace("</xmax>", ".5</xmax>"))
+        path = sorted(folder.glob("Annotations/*"))[3]
+        path.write_text(path.read_text().replace("</xmin>", ".5</xmin>"))
     else:
-        path = root / "train/metadata.csv"
+        path = folder / "metadata.csv"
         path.write_text(path.read_text().replace(".5", ".25", 1))
+
+
+@pytest.mark.parametrize("task", ["regression", *DENSE])
+def test_a_run_is_not_taken_for_one_on_corrected_targets(shapes, task):
+    root = Path(shutil.copytree(shapes[task], "images")).absolute()
+    cfg = tiny_finetuning(root, run_dir="run", max_steps=1)
+    solo.finetune(cfg)
+    if task == "regression":
+        with pytest.raises(ConfigError, match=r"data\.fit: 'whole' there"):
+            solo.finetune(cfg, ["data.fit=center"])
+    correct(root / "val", task)
+    with pytest.raises(ConfigError, match="scores are out of date"):
+        solo.finetune(cfg)
+    correct(root / "train", task)
     with pytest.raises(ConfigError, match="has changed since"):
         solo.finetune(cfg)
+
+
+class Rates(Callback):
+    def on_train_start(self, trainer, model):
+        self.factors = {
+            group["name"]: group["lr_factor"] for group in trainer.optimizers[0].param_groups
+        }
+        self.lr = model.cfg.optimizer.lr * 8 / 256
+        self.is_relative = model.cfg.optimizer.relative_lr
+
+
+def test_the_head_and_a_pretrained_backbone_have_their_own_learning_rates(shapes):
+    model = saved_backbone("MODEL", "vit_tiny", 32, patch_size=16, embed_dim=12, depth=1)
+    keys = [f"data.train_path={shapes['classes']}", "max_steps=1", "report.enabled=false"]
+
+    def rates(*more, **objects):
+        solo.finetune(None, [*keys, *more], callbacks=(seen := Rates()), **objects)
+        return pytest.approx((seen.lr, seen.lr * seen.factors["head"], seen.is_relative), rel=0.01)
+
+    assert rates(f"backbone.weights={model}") == (5.9e-5, 1.77e-3, True)
+    assert rates(backbone=solo.load_backbone(model)) == (5.9e-5, 1.77e-3, True)
+    assert rates("backbone.name=small_cnn") == (1.77e-3, 1.77e-3, False)
+    stated = ["optimizer.lr=0.0032", "method_kwargs.head_lr=0.01"]
+    assert rates(f"backbone.weights={model}", *stated) == (1e-4, 0.01, False)
+
+
+def test_a_dataset_of_numbers_is_refused_for_what_it_is():
+    items = [(np.full((8, 8, 3), n, np.uint8), n / 3) for n in range(9)]
+    with pytest.raises(DataError, match="gives no classes"):
+        solo.finetune({"backbone": {"name": "small_cnn"}}, dataset=items, val_dataset=items)
 
 
 @pytest.mark.parametrize("task", ["multilabel", *DENSE])
@@ -359,3 +401,34 @@ def test_on_a_gpu(shapes, task):
         torch.use_deterministic_algorithms(False)
     weights = [checkpoint(run)["state_dict"] for run in runs]
     torch.testing.assert_close(*weights, atol=0.02, rtol=0.02)  # the executors round differently
+
+
+@pytest.mark.matrix
+def test_a_classifiers_onnx_takes_an_image_and_gives_the_answer_of_predict(shapes):
+    run = solo.finetune(config(shapes, "classes"))
+    session = onnxruntime.InferenceSession(solo.export(run, "onnx", "model.onnx").path)
+    with solo.predict(run, shapes["classes"] / "val", "answers.csv").open() as file:
+        for row in csv.DictReader(file):
+            pixels = np.asarray(Image.open(row["path"]))
+            [[chances]] = session.run(["probabilities"], {"image": pixels})
+            wanted = [float(row[f"p_{name}"]) for name in summary(run)["classes"]]
+            assert chances == pytest.approx(wanted, abs=1e-4)
+
+
+class Labels(Callback):
+    def __init__(self):
+        self.seen = []
+
+    def on_train_batch_start(self, trainer, model, batch, _):
+        self.seen += batch.targets.tolist()
+
+
+def test_uneven_classes_are_drawn_equally_often(shapes):
+    cfg = config(shapes, "classes", max_steps=3, check_val_every_n_epoch=0)
+    counts = []
+    for balances in (True, False):
+        solo.finetune(
+            cfg, [f"method_kwargs.balance_classes={balances}"], callbacks=(own := Labels())
+        )
+        counts.append(np.bincount(own.seen).tolist())
+    assert counts[0] == [8, 8, 8] and counts[1][1] == 3  # of empty scenes

@@ -65,7 +65,7 @@ def assemble(
     for rows, _, _, where in groups:
         layouts.refuse_many_astray(is_backward[rows], inside[rows], where)
 
-    kept = inner > 0
+    kept = np.asarray(inner > 0)
     slack = np.where(is_relative, 1e-3, 0.5)
     is_cut = kept & (np.abs(cut - corners).max(1, initial=0) > slack)
     findings = Findings(

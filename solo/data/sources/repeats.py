@@ -13,7 +13,7 @@ from solo.data.infer.description import Part
 from solo.data.sources.base import Source, Subset
 from solo.data.sources.folders import Files
 from solo.data.sources.options import ReadOptions, option
-from solo.data.sources.targets import Masks, MultiLabels
+from solo.data.sources.targets import MultiLabels, Numbers
 
 _BOX_COLUMNS = (
     {"xmin", "ymin", "xmax", "ymax"},
@@ -73,7 +73,7 @@ def _has_boxes(header: Sequence[str]) -> bool:
 def _differs(files: Files, first_rows: np.ndarray) -> np.ndarray:
     """Whether each row gives its image another label than an earlier row does."""
     targets = files.targets
-    if targets and not isinstance(targets, Masks):
+    if isinstance(targets, Numbers | MultiLabels):
         values = np.nan_to_num(targets.values, nan=np.inf)
         return np.asarray((values != values[first_rows]).any(1))
     highest = np.full(len(files), NO_LABEL)

@@ -97,9 +97,10 @@ def _fitted(
     names: list[str], images: AnomalyImages, size: int, options: dict[str, Any], guard: Guard
 ) -> Iterator[tuple[str, Detector]]:
     """Each model's detector and, if there is something to score, the first one's baselines."""
-    models: dict[str, tuple[Extractor, detectors.Features]] = {}
+    models: dict[str, tuple[Extractor, Any]] = {}  # each with its `detectors.Features`
+    whole: dict[str, Any] = options | {"fit": "whole", "resizer": "pillow"}
     for name in names:  # all mistakes come before any work
-        extractor = Extractor(name, **options | {"fit": "whole", "resizer": "pillow"})
+        extractor = Extractor(name, **whole)
         if options.get("size") is None:
             detectors.follow_shape(extractor, images.bank.glance.shapes)
             _warn_of_shrinking(extractor, images.bank.glance.shapes, guard)

@@ -4,7 +4,7 @@ No part is in two of them. A part is a group, or an image with its copies and ne
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from solo.data.provenance import TrainedOn
 from solo.data.sources import external_masks, identity
 from solo.data.sources.base import Source, Subset
 from solo.data.sources.locate import holds_splits
-from solo.data.sources.options import ReadOptions
+from solo.data.sources.options import NO_COLUMN, ReadOptions
 from solo.data.sources.splits import TEST, TRAIN, VAL, choose_split
 from solo.data.sources.unused import refuse_unused
 from solo.errors import ConfigError, DataError
@@ -30,6 +30,9 @@ from solo.evaluation.anomaly.near_duplicates import Glance, glance_at, joined, n
 
 _SCORED_SHARE = 0.3  # of the good parts, in a collection that has no split
 _MVTEC_MASKS = "ground_truth"
+_NOT_ALIKE = f"If they all show different parts, set --group-column {NO_COLUMN}."
+
+_Search = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # as `near_duplicates`
 
 
 class Side(NamedTuple):
@@ -97,10 +100,11 @@ def open_anomaly_images(
         sides[key] = _readable(source, truth, used, key, max_skipped)
         skipped[key] = int(used.sum()) - len(sides[key].source)
     scored: Side | None
+    search = _no_pairs if reading.group_column == NO_COLUMN else near_duplicates
     if "--val" in sides:
-        training, scored = _kept_apart(*sides.values(), seen, guard)
+        training, scored = _kept_apart(sides["--train"], sides["--val"], seen, guard, search)
     else:
-        training, scored = _split(sides["--train"], val is not None, notes)
+        training, scored = _split(sides["--train"], val is not None, notes, search)
         scored = scored and _unseen(training, scored, seen, guard)
     if scored and not (scored.truth.is_good.any() and scored.truth.is_defective.any()):
         lacking = "defective" if scored.truth.is_good.any() else "good"
@@ -156,7 +160,7 @@ def _readable(source: Source, truth: Truth, used: np.ndarray, key: str, limit: f
         raise DataError(f"{key} has no good image. Name their class with --good-label.")
     images = Subset(source, rows)
     glance = glance_at(images, key)
-    is_readable = glance.shapes.all(1)
+    is_readable = np.asarray(glance.shapes.all(1))
     check_readable(key, int(is_readable.sum()), len(rows), limit, "--max-skipped")
     if not is_readable.any():
         raise DataError(f"{key}: no image can be read. `solo check` says why.")
@@ -169,7 +173,8 @@ def _among(side: Side, source: Source) -> np.ndarray:
     rows = np.arange(len(source))
     while source is not side.source:
         assert isinstance(source, Subset)
-        source, rows = source.whole, source.indexes[rows]
+        rows = source.indexes[rows]
+        source = source.whole
     return np.isin(np.arange(len(source)), rows)
 
 
@@ -179,14 +184,18 @@ def _unseen(train: Side, val: Side, seen: dict[str, TrainedOn], guard: Guard) ->
     return val
 
 
+def _no_pairs(slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return np.zeros((0, 2), np.int64), np.zeros((0, 2), np.int64)
+
+
 def _kept_apart(
-    train: Side, val: Side, seen: dict[str, TrainedOn], guard: Guard
+    train: Side, val: Side, seen: dict[str, TrainedOn], guard: Guard, search: _Search
 ) -> tuple[Side, Side]:
     """The user's own split, without the training images that would leak into it."""
     val = _unseen(train, val, seen, guard)
     train = train.take(_among(train, guard.separated(train.source, val.source)))
     count = len(train.source)
-    clear, likely = near_duplicates(np.concatenate([train.glance.slopes, val.glance.slopes]))
+    clear, likely = search(np.concatenate([train.glance.slopes, val.glance.slopes]))
     train = train._replace(parts=joined(train.parts, likely[(likely < count).all(1)]))
     val = val._replace(parts=joined(val.parts, likely[(likely >= count).all(1)] - count))
     ours, theirs = (clear[(clear[:, 0] < count) & (clear[:, 1] >= count)] - [0, count]).T
@@ -201,15 +210,17 @@ def _kept_apart(
     if len(np.unique(train.parts[~leaking])) < 2:
         raise DataError(
             f"{found} Without those, too little is left. Keep each part's images on one side, or "
-            "give all images as --train and no --val."
+            f"give all images as --train and no --val. {_NOT_ALIKE}"
         )
-    guard.warn(f"{found} So {leaking.sum()} training images are left out.")
+    guard.warn(f"{found} So {leaking.sum()} training images are left out. {_NOT_ALIKE}")
     return train.take(~leaking), val
 
 
-def _split(whole: Side, needs_score: bool, notes: list[str]) -> tuple[Side, Side | None]:
+def _split(
+    whole: Side, needs_score: bool, notes: list[str], search: _Search
+) -> tuple[Side, Side | None]:
     """All defective images are scored, and some of the good parts."""
-    whole = whole._replace(parts=joined(whole.parts, near_duplicates(whole.glance.slopes)[1]))
+    whole = whole._replace(parts=joined(whole.parts, search(whole.glance.slopes)[1]))
     if not whole.truth.is_defective.any():
         if needs_score:
             raise DataError(

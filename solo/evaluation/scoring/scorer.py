@@ -87,10 +87,6 @@ def _in_a_run(metric: Metric, value: float) -> float:
     return float(value) * (100 if (metric.lowest, metric.highest) == (0, 1) else 1)
 
 
-def scorer_for(task: str, val: Source, names: list[str]) -> Scorer:
-    return Scorer(task, val, names)
-
-
 def write_findings(folder: Path, summary: dict[str, Any]) -> list[str]:
     """Write per_class.csv from a run's metrics and findings. Returns the lines to print."""
     by_class = summary["per_class"]

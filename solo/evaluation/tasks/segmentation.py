@@ -23,6 +23,7 @@ from solo.inference import patch_features
 from solo.inference.features import Extractor
 from solo.inference.model_input import with_input
 from solo.inference.predictor import Head, Outputs
+from solo.inference.tiling import mask_of
 
 # A head is fitted on a sample of the patches, which is at most this large.
 _MOST_PATCHES = 50_000
@@ -120,7 +121,7 @@ class Segmentation(DownstreamTask):
         """The true and the predicted class of each pixel of a validation image."""
         truth = self.val_masks.classes(index)
         patches = torch.from_numpy(features.val.read(index)).to(features.device)
-        return truth, head.to(features.device).mask(patches, truth.shape).cpu().numpy()
+        return truth, mask_of(head.to(features.device)(patches).permute(2, 0, 1), truth.shape)
 
     def _sheet(self, features: SplitFeatures, head: Head) -> MaskSheet:
         pairs = (self.segment(features, head, index) for index in range(len(self.val)))

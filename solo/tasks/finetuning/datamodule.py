@@ -1,6 +1,7 @@
 """Fine-tuning's batches: views with their targets, and images as prediction will see them."""
 
 import contextlib
+from dataclasses import replace
 from itertools import islice
 from typing import cast
 
@@ -16,7 +17,7 @@ from solo.data.decode.decoder import UnreadableImage
 from solo.data.loader import Batches
 from solo.data.order import TrainOrder, eval_jobs
 from solo.data.sources.base import Source
-from solo.evaluation.scoring import scorer_for
+from solo.evaluation.scoring import Scorer
 from solo.tasks.finetuning.model import FineTuner
 from solo.tasks.finetuning.objective import COUNT, STEP_COUNT
 from solo.tasks.finetuning.segmentation import PIXELS
@@ -29,8 +30,9 @@ class FineTuningDataModule(DataModule):
         super().__init__(run, dataset)
         self.model = cast(FineTuner, run.model)
         self.model.objective.study(dataset.train)
+        self.dataset = replace(self.dataset, mixture=self.model.objective.mixture(dataset.train))
         if self.dataset.val and dataset.stats.targets:
-            self.model.scorer = scorer_for(run.cfg.task, self.val, dataset.stats.targets.names)
+            self.model.scorer = Scorer(run.cfg.task, self.val, dataset.stats.targets.names)
 
     def augmented(self, views: list[ResolvedView]) -> Augmented:
         return self.model.objective.view_set(views, self.dataset.train)

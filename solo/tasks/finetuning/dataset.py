@@ -69,7 +69,9 @@ def open_labelled(cfg: Config, given: Given) -> Dataset:
         targets=_measured(task, names, train, decoder),
     )
     _warn_of_many_boxes(cfg, stats, sides, guard)
-    return Dataset(train, val, stats, guard=guard, target_digests=_digests(train))
+    dataset = Dataset(train, val, stats, guard=guard, target_digests=_digests(train))
+    dataset.val_target_digest = next(iter(_digests(val).values()), None) if val else None
+    return dataset
 
 
 def _settle_task(cfg: Config, sides: dict[str, Source], guard: Guard) -> Any:

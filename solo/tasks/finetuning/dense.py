@@ -1,5 +1,6 @@
 """What masks and boxes share: a head on a pyramid of the backbone's maps."""
 
+from abc import abstractmethod
 from typing import Any
 
 from torch import Tensor, nn
@@ -28,8 +29,8 @@ class Dense(Objective):
         task: Any = self.cfg.task
         return new_head(task, self.spec, levels, self.shape, self.outputs)
 
-    def new_spec(self, layers: list[int], channels: int, factor: int) -> DenseSpec:
-        raise NotImplementedError
+    @abstractmethod
+    def new_spec(self, layers: list[int], channels: int, factor: int) -> DenseSpec: ...
 
     def run(self, model: Any, images: Tensor) -> tuple[Any, Tensor]:
         """The head's output, and the backbone's pooled features."""

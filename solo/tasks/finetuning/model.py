@@ -18,7 +18,8 @@ from solo.evaluation.scoring import Scorer
 from solo.methods import BaseMethod
 from solo.nn.precision import no_cast_cache
 from solo.nn.pyramid import GROUPS
-from solo.plan.finetuning import SMALLEST_BATCH
+from solo.optim.schedule import peak_lr
+from solo.plan.finetuning import SMALLEST_BATCH, head_lr
 from solo.tasks.finetuning.detection import Detection
 from solo.tasks.finetuning.objective import Objective
 from solo.tasks.finetuning.segmentation import Segmentation
@@ -44,9 +45,9 @@ class FineTuner(BaseMethod):
 
     @dataclass
     class Config:
-        # The head's learning rate, as a multiple of `optimizer.lr`.
-        head_lr_factor: Positive | Auto = AUTO
-        # For classes and masks: weigh the loss so that rare classes count too.
+        # The head's peak learning rate, which is not scaled. `optimizer.lr` is the backbone's.
+        head_lr: Positive | Auto = AUTO
+        # Draw uneven classes equally often. For masks, weigh the loss so that rare ones count too.
         balance_classes: bool = True
         # For masks and boxes: the width of the feature pyramid, which is a multiple of 32.
         channels: Annotated[int, Range(2 * GROUPS, 2048)] | Auto = AUTO
@@ -89,7 +90,11 @@ class FineTuner(BaseMethod):
             freeze_unused(self.backbone, self.spec)
         self.objective = OBJECTIVES[task](self.cfg, cfg)
         self.head = self.objective.new_head(self)
-        self.scale_rate(self.head, cfg.head_lr_factor)
+        if not (lr := peak_lr(self.cfg, self.length)):
+            raise ConfigError(
+                "optimizer.lr is 0. To train only the head, set backbone.frozen_share=1."
+            )
+        self.scale_rate(self.head, head_lr(self.cfg, self.length.global_batch_size, lr) / lr)
         self.outcomes: dict[int, Any] = {}  # of this rank's images, during a validation
         self.last_outcomes: dict[int, Any] = {}  # of all images, in the last one
 

@@ -12,6 +12,7 @@ from solo.batch import Batch, Output
 from solo.config.blocks.views import Shape, as_shape
 from solo.config.schema import ResolvedConfig, ResolvedView
 from solo.data.augment.views import Augmented
+from solo.data.mixture import Mixture
 from solo.data.sources.base import Source
 from solo.inference.predictor import Outputs
 from solo.methods import BaseMethod
@@ -43,6 +44,10 @@ class Objective(ABC):
 
     def study(self, train: Source) -> None:  # noqa: B027
         """Learn what the loss needs to know of all training targets. Each rank does so."""
+
+    def mixture(self, train: Source) -> Mixture | None:
+        """How often each image is drawn, unless that is once in an epoch."""
+        return None
 
     @abstractmethod
     def view_set(self, views: list[ResolvedView], train: Source) -> Augmented: ...

@@ -1,5 +1,6 @@
 """Classes, several labels and numbers: a linear head on the backbone's features."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, cast
@@ -14,9 +15,11 @@ from solo.batch import Batch, Output
 from solo.config.schema import ResolvedView
 from solo.data.augment.supervised import Supervised
 from solo.data.augment.views import Augmented
+from solo.data.mixture import Mixture
 from solo.data.sources.base import Source
 from solo.data.sources.targets import MultiLabels, Numbers
-from solo.eval.balance import class_weights, is_uneven
+from solo.errors import ConfigError
+from solo.eval.balance import is_uneven
 from solo.inference.predictor import Outputs
 from solo.methods import BaseMethod
 from solo.nn.precision import widened
@@ -41,8 +44,6 @@ class _WithValues(Supervised):
 
 
 class _WholeImage(Objective):
-    values: np.ndarray  # a row for each training image, which `losses` gets
-
     def new_head(self, model: BaseMethod) -> nn.Module:
         """It starts at zero, so that its first gradients do not scatter the pretrained features."""
         head = nn.Linear(model.features_dim, self.outputs)
@@ -53,21 +54,12 @@ class _WholeImage(Objective):
     def describe(self) -> str:
         return f"{self.cfg.task}, with a linear head"
 
-    def view_set(self, views: list[ResolvedView], train: Source) -> Augmented:
-        of_centre = self.cfg.data.fit == "center"
-        return _WithValues(views, self.cfg.seed, values=self.values, of_centre=of_centre)
-
-    def blank_targets(self, batch_size: int) -> dict[str, Tensor]:
-        return {_VALUES: torch.zeros(batch_size, self.outputs)}
-
     def loss(self, model: Any, batch: Batch) -> Output:
         feats = model.encode(batch.views)
-        outputs = widened(model.head(feats[0]))
-        values = batch.extras[_VALUES].to(outputs.dtype)
-        return Output(self.losses(outputs, values, batch.targets).mean(), feats)
+        return Output(self.losses(widened(model.head(feats[0])), batch).mean(), feats)
 
-    def losses(self, outputs: Tensor, values: Tensor, labels: Tensor) -> Tensor:
-        raise NotImplementedError
+    @abstractmethod
+    def losses(self, outputs: Tensor, batch: Batch) -> Tensor: ...
 
     def answers(self, model: Any, batch: Batch) -> Iterator[np.ndarray]:
         return iter(widened(model.head(model.encode(batch.views)[0])).cpu().numpy())
@@ -80,31 +72,51 @@ class _WholeImage(Objective):
 
 
 class Classes(_WholeImage):
-    """Its values are the images' weights, under which uneven classes count alike."""
+    def mixture(self, train: Source) -> Mixture | None:
+        """With weights in the loss instead, most small batches would hold no rare class."""
+        if not (self.options.balance_classes and is_uneven(np.bincount(train.labels))):
+            return None
+        if self.cfg.data.shuffle_window:
+            raise ConfigError(
+                "The classes are uneven, so each is drawn equally often, which data.shuffle_window "
+                "cannot do. Leave it out, or set method_kwargs.balance_classes=false."
+            )
+        return Mixture.of_classes(train.labels)
 
-    def study(self, train: Source) -> None:
-        counts = np.bincount(train.labels, minlength=self.outputs)
-        balances = self.options.balance_classes and is_uneven(counts)
-        weights = class_weights(counts) if balances else np.ones(self.outputs)
-        self.values = weights[train.labels, None]
+    def view_set(self, views: list[ResolvedView], train: Source) -> Augmented:
+        return (Augmented if self.cfg.data.fit == "center" else Supervised)(views, self.cfg.seed)
 
-    def losses(self, outputs: Tensor, values: Tensor, labels: Tensor) -> Tensor:
+    def blank_targets(self, batch_size: int) -> dict[str, Tensor]:
+        return {}
+
+    def losses(self, outputs: Tensor, batch: Batch) -> Tensor:
         smoothing = self.cfg.label_smoothing
-        losses = F.cross_entropy(outputs, labels, reduction="none", label_smoothing=smoothing)
-        return losses * values[:, 0]
+        return F.cross_entropy(outputs, batch.targets, reduction="none", label_smoothing=smoothing)
 
 
-class SeveralLabels(_WholeImage):
+class _Values(_WholeImage):
+    values: np.ndarray  # a row for each training image, from `study`
+
+    def view_set(self, views: list[ResolvedView], train: Source) -> Augmented:
+        of_centre = self.cfg.data.fit == "center"
+        return _WithValues(views, self.cfg.seed, values=self.values, of_centre=of_centre)
+
+    def blank_targets(self, batch_size: int) -> dict[str, Tensor]:
+        return {_VALUES: torch.zeros(batch_size, self.outputs)}
+
+
+class SeveralLabels(_Values):
     def study(self, train: Source) -> None:
         self.values = cast(MultiLabels, train.targets).values
 
-    def losses(self, outputs: Tensor, values: Tensor, labels: Tensor) -> Tensor:
+    def losses(self, outputs: Tensor, batch: Batch) -> Tensor:
         """A label that is unknown for an image counts for nothing."""
+        values = batch.extras[_VALUES].to(outputs.dtype)
         losses = F.binary_cross_entropy_with_logits(outputs, values.clamp(min=0), reduction="none")
         return losses * (values >= 0)
 
 
-class Regression(_WholeImage):
+class Regression(_Values):
     """The head learns standardised numbers, so that each counts alike whatever its unit."""
 
     def study(self, train: Source) -> None:
@@ -113,8 +125,8 @@ class Regression(_WholeImage):
         self.spread = numbers.std(0)
         self.values = (numbers - self.mean) / np.where(self.spread > 0, self.spread, 1)
 
-    def losses(self, outputs: Tensor, values: Tensor, labels: Tensor) -> Tensor:
-        return (outputs - values).square()
+    def losses(self, outputs: Tensor, batch: Batch) -> Tensor:
+        return (outputs - batch.extras[_VALUES].to(outputs.dtype)).square()
 
     def answers(self, model: Any, batch: Batch) -> Iterator[np.ndarray]:
         return (row * self.spread + self.mean for row in super().answers(model, batch))
