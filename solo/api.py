@@ -233,7 +233,8 @@ def pretrain_batches(
         process group, each rank gets its own share.
 
     Example:
-        for indexes, views, targets in solo.data.pretrain_batches("quickstart"): ...
+        for indexes, views, targets in solo.data.pretrain_batches("quickstart"):
+            ...
     """
     from solo.train.batches import epoch_batches
 

@@ -50,7 +50,7 @@ def assemble(
         sides = [np.ones((len(rows), 2))] if relative else _sides(real, sizes, owners[rows])
         layout = layouts.choose_layout(numbers, sides, document, stated, relative, where)
         corners[rows] = layouts.as_corners(numbers, layout)
-    is_backward = (corners[:, 2:] < corners[:, :2]).any(1)
+    is_backward = np.asarray((corners[:, 2:] < corners[:, :2]).any(1))
     corners = np.sort(corners.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
 
     reach = np.zeros((len(images), 2))
@@ -65,7 +65,7 @@ def assemble(
     for rows, _, _, where in groups:
         layouts.refuse_many_astray(is_backward[rows], inside[rows], where)
 
-    kept = np.asarray(inner > 0)
+    kept = inner > 0
     slack = np.where(is_relative, 1e-3, 0.5)
     is_cut = kept & (np.abs(cut - corners).max(1, initial=0) > slack)
     findings = Findings(
