@@ -121,7 +121,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
     parser = model_command(commands, "export", _export, "hand a model to other tools")
-    parser.add_argument("--format", choices=_FORMATS, default="timm", help="(timm)")
+    parser.add_argument("--format", choices=_FORMATS, help="(timm, or onnx if --out ends in .onnx)")
     explanation = "for onnx: the graph takes an image of any size, and resizes and normalises it"
     parser.add_argument("--preprocess", action="store_true", help=explanation)
     parser.add_argument(
@@ -179,4 +179,5 @@ def _search(args: argparse.Namespace) -> None:
 
 def _export(args: argparse.Namespace) -> None:
     options = model_options(args)
-    say(solo.export(args.model, args.format, args.out, preprocess=args.preprocess, **options))
+    format = args.format or ("onnx" if args.out.lower().endswith(".onnx") else "timm")
+    say(solo.export(args.model, format, args.out, preprocess=args.preprocess, **options))

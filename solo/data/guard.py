@@ -86,8 +86,13 @@ class Guard:
             self._warn_of_unlabelled("This run is", count, val)
         return train
 
-    def unseen(self, train: Source, val: Source, model: str, seen: "TrainedOn") -> Source:
-        """`val` without the images and groups whose labels `model` has learned from."""
+    def unseen(
+        self, train: Source, val: Source, model: str, seen: "TrainedOn", held_out: bool = False
+    ) -> Source:
+        """`val` without the images and groups whose labels `model` has learned from.
+
+        With `held_out`, its run split one collection, so most of `val` may be such images.
+        """
         if seen.has_unlisted_labels:
             self.warn(
                 f"{model} has learned from labels, but does not list of which images. If any are "
@@ -118,7 +123,7 @@ class Guard:
             f"images in {self.val_key}, or of their groups, such as "
             f"{val.name(int(leaked.argmax()))}."
         )
-        if leaked.mean() > _MOST_LEFT_OUT:
+        if (~leaked).sum() < 2 if held_out else leaked.mean() > _MOST_LEFT_OUT:
             raise DataError(f"{found} Validate on images that it was not trained on.")
         self.warn(f"{found} Those are not scored.")
         return Subset(val, np.flatnonzero(~leaked))

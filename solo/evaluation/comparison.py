@@ -137,7 +137,10 @@ def evaluate(
         return evaluate_anomalies(names, train, val, out, max_skipped, **for_anomalies, **options)
     _refuse(for_anomalies, "needs --task anomaly")
     if val is None:
-        raise ConfigError("--val is needed: the labelled images to score on.")
+        raise ConfigError(
+            "--val is needed: the labelled images to score on. For runs with data.val_fraction, "
+            "give their data.train_path, of which only the held-out images are scored."
+        )
     with warnings_once() as warnings, contextlib.ExitStack() as stack:
         reading = ReadOptions.take_from(options)
         inputs = [*names, *places_of(train), *places_of(val), *places_of(unlabelled)]

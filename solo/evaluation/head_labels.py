@@ -28,6 +28,13 @@ def is_finetuned(model: Model) -> bool:
     return storage.is_file(folder / run_files.PREDICTOR) and run_files.is_finished(folder)
 
 
+def holds_out(predictor: Model) -> bool:
+    """Whether it is a run that took its validation images from `data.train_path`."""
+    folder = storage.as_path(predictor)
+    manifest = read_manifest(folder) if run_files.is_finished(folder) else None
+    return bool(manifest and manifest.experiment.get("data.val_fraction"))
+
+
 def of_all(source: Source) -> TrainedOn:
     return TrainedOn.of(source, np.ones(len(source), bool))
 

@@ -107,7 +107,8 @@ class Predictors:
         for name in self.opened:
             self._seen[name], train = head_labels.learned_by(predictor_folder(name))
             train = Subset(val, np.arange(0)) if train is None else train
-            val = own_guard.unseen(train, val, name, self._seen[name])
+            held_out = head_labels.holds_out(predictor_folder(name))
+            val = own_guard.unseen(train, val, name, self._seen[name], held_out)
         return val
 
     def match(self, guard: Guard, val: Source, ignored: list[int]) -> None:

@@ -32,7 +32,8 @@ FileOf = Callable[[int], Path]  # from an image's position
 
 _PIXELS_IN_A_BATCH = 1 << 20  # of one image's tiles, by default
 _FAR = 1.75  # times training's image side, or its inverse
-_ENOUGH_FAR = 8  # images, for a warning before the others are seen
+_MOSTLY = 0.75  # of the images, since those of training may have had many sizes too
+_ENOUGH_SEEN = 32  # images, for a warning before the others are seen
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ class OpenPredictor:
             side = min(answer.shape[:2])
             if trained and not 1 / _FAR < side / trained < _FAR:
                 far.append(side)
-                if len(far) >= max(seen / 2, min(len(source) / 2, _ENOUGH_FAR)):
+                if len(far) >= _MOSTLY * max(seen, min(len(source), _ENOUGH_SEEN)):
                     log.warning(self._about_sizes(title, int(np.median(far)), trained))
                     trained = None
             yield index, answer
@@ -140,7 +141,7 @@ class OpenPredictor:
             )
         scale = self.outputs.dense.scale
         return (
-            f"{found} If they show as much at another resolution, predict with --scale "
+            f"{found} If they show as much at another resolution, give `solo predict` --scale "
             f"{scale * trained / side:.3g}. If things are as many pixels wide as they were then, "
             f"--scale {scale:g} is right, and is what it does now."
         )

@@ -13,7 +13,7 @@ from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
 from solo import outputs as writer
-from solo import progress
+from solo import progress, storage
 from solo.backbones.store import Model
 from solo.data.inputs import Images, all_images, places_of
 from solo.data.sources.base import Source, Subset
@@ -85,6 +85,8 @@ def predict(
     opened = open_predictor(predictor, scale=scale, min_confidence=min_confidence, **options)
     task = opened.outputs.task
     if task == "segmentation":
+        if Path(out).suffix.lower() in (".csv", ".png") and not storage.is_folder(out):
+            raise ConfigError(f"--out must be a folder for a predictor of masks, not {out}.")
         return _write_masks(opened, all_images(images, reading), out, inputs, probabilities)
     if probabilities:
         raise ConfigError(

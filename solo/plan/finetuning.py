@@ -21,6 +21,7 @@ from solo.config.schema import Config
 from solo.errors import log
 
 SMALLEST_BATCH = 8
+_DENSE = ("segmentation", "detection")
 _STEPS_IN_AN_EPOCH = 128  # the batch doubles as long as an epoch keeps this many
 _FEWEST_STEPS = 500
 _FEWEST_EPOCHS = 10
@@ -31,15 +32,15 @@ _STEPS_BETWEEN_CHECKPOINTS = 100
 
 _FRESH_LR = 1e-2  # of Adam for new layers, at the reference batch size
 _PRETRAINED_SHARE = 1 / 30  # of that, for weights of DINOv2's size
+_WITH_BATCHNORM = 4  # times both, under a linear head
 
 _SMALLEST_BOX = 20  # pixels of the input, for the smallest class's median box
 _THINNEST_REGION = 12  # likewise
 _LARGEST_TILE = 512
 _MOST_PIXELS = 800 * 1333  # of a detector's input, as in the COCO papers
-_FINEST_STRIDE = 8  # of a detector
+_OFTEN_MISSED = 12  # pixels. A box is found from the cells of 8 px whose centres it holds.
 _USUAL_BOXES = 100
-_CROP_SCALES = {"segmentation": 0.6, "detection": 0.6, "regression": 1.0}
-_WHOLE_IMAGE_CROP_SCALE = 0.7
+_DENSE_CROP_SCALE = 0.6
 _HAS_A_SIDE = re.compile(r"(?<![a-z])([Ll]eft|[Rr]ight)(?![a-z])|(?<=[a-z])(Left|Right)|LEFT|RIGHT")
 
 
@@ -66,7 +67,7 @@ def fit_to_targets(cfg: Config, stats: DatasetStats, start: Shape, patch: int | 
             view.crop_size = _detector_input(targets, patch)
         options.max_boxes = max_boxes(cfg, targets)
         _warn_of_small_boxes(targets, as_shape(view.crop_size))
-    if cfg.task in ("segmentation", "detection") and cfg.data.fit == AUTO:
+    if cfg.task in _DENSE and cfg.data.fit == AUTO:
         cfg.data.fit = "whole"
     _fit_augmentations(cfg, view, targets)
     if stats.targets:
@@ -75,28 +76,26 @@ def fit_to_targets(cfg: Config, stats: DatasetStats, start: Shape, patch: int | 
     return cfg
 
 
-def fit_learning_rate(cfg: Config, batch: int, is_pretrained: bool) -> None:
-    """With Adam, whose steps do not follow the size of the weights. Others have the usual rule."""
-    if cfg.optimizer.lr == AUTO and _is_adam(cfg):
-        peak = _fresh_lr(batch) * (_PRETRAINED_SHARE if is_pretrained else 1)
-        cfg.optimizer.lr = float(f"{peak / lr_scaling(cfg, batch):.3g}")
-        if not is_stated(cfg, "optimizer.relative_lr"):
-            cfg.optimizer.relative_lr = is_pretrained
+def fit_learning_rates(cfg: Config, batch: int, is_pretrained: bool, batch_norm: bool) -> None:
+    """The backbone's and the head's, with Adam. Other optimizers have the usual rule, for both.
 
-
-def head_lr(cfg: Config, batch: int, backbone_lr: float) -> float:
-    """The peak learning rate of the new head."""
-    if cfg.method_kwargs.head_lr != AUTO:
-        return float(cfg.method_kwargs.head_lr)
-    return max(_fresh_lr(batch), backbone_lr) if _is_adam(cfg) else backbone_lr
-
-
-def _is_adam(cfg: Config) -> bool:
-    return "adam" in optimizer_family(cfg.optimizer.name)
-
-
-def _fresh_lr(batch: int) -> float:
-    return _FRESH_LR * math.sqrt(batch / REFERENCE_BATCH)
+    Args:
+        batch_norm: whether the backbone normalises each batch, and so stands higher rates.
+    """
+    optimizer = cfg.optimizer
+    if "adam" not in optimizer_family(optimizer.name):
+        return
+    fresh = _FRESH_LR * math.sqrt(batch / REFERENCE_BATCH)
+    if is_pretrained and batch_norm and cfg.task not in _DENSE:
+        fresh *= _WITH_BATCHNORM
+    if optimizer.lr == AUTO:
+        peak = fresh * (_PRETRAINED_SHARE if is_pretrained else 1)
+        optimizer.lr = float(f"{peak / lr_scaling(cfg, batch):.3g}")
+        if not is_stated(cfg, "optimizer.relative_lr"):  # Adam's steps ignore the weights' size
+            optimizer.relative_lr = is_pretrained
+    if cfg.method_kwargs.head_lr == AUTO:
+        peak = max(fresh, float(optimizer.lr) * lr_scaling(cfg, batch))
+        cfg.method_kwargs.head_lr = float(f"{peak:.3g}")
 
 
 def max_boxes(cfg: Config, targets: TargetStats) -> int:
@@ -127,18 +126,19 @@ def _detector_input(targets: TargetStats, patch: int | None) -> int | Shape:
 
 def _warn_of_small_boxes(targets: TargetStats, view: Shape) -> None:
     side = (targets.object_size or math.inf) * math.sqrt(math.prod(view) / math.prod(targets.shape))
-    if side < _FINEST_STRIDE:
+    if side < _OFTEN_MISSED:
         log.warning(
             f"At the input size of {list(view)} px, the smallest class's boxes are about "
-            f"{side:.0f} px wide, and those below {_FINEST_STRIDE} px are mostly missed. Raise "
+            f"{side:.0f} px across, and those below {_OFTEN_MISSED} px are often missed. Raise "
             "augmentations.0.crop_size, or cut the images into parts."
         )
 
 
 def _fit_augmentations(cfg: Config, view: View, targets: TargetStats) -> None:
-    """Leave out what may change the answer. A number may be a size, an angle or a colour."""
+    """Leave out what may change the answer. A crop may miss the defect that a label names, and a
+    number may be an angle or a colour."""
     if view.rrc.crop_min_scale == AUTO:
-        smallest = _CROP_SCALES.get(cfg.task, _WHOLE_IMAGE_CROP_SCALE)
+        smallest = _DENSE_CROP_SCALE if cfg.task in _DENSE else 1.0
         view.rrc.crop_min_scale = min(smallest, view.rrc.crop_max_scale)
     is_number = cfg.task == "regression"
     has_sides = any(map(_HAS_A_SIDE.search, targets.names))
@@ -153,7 +153,7 @@ def _fit_batch_size(cfg: Config, images: int) -> None:
     key = "optimizer.global_batch_size"
     if cfg.optimizer.global_batch_size != SMALLEST_BATCH or is_stated(cfg, key):
         return
-    largest = 16 if cfg.task in ("segmentation", "detection") else 64
+    largest = 16 if cfg.task in _DENSE else 64
     size = min(max(images // _STEPS_IN_AN_EPOCH, SMALLEST_BATCH), largest, images)
     cfg.optimizer.global_batch_size = 1 << (size.bit_length() - 1)
 

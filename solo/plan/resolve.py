@@ -28,7 +28,7 @@ from solo.config.schema import FINETUNE, Config, Momentum, ResolvedConfig, froze
 from solo.config.tasks import trains_classifier
 from solo.errors import log
 from solo.nn.batchnorm import batch_norms
-from solo.plan.finetuning import fit_learning_rate, fit_to_targets
+from solo.plan.finetuning import fit_learning_rates, fit_to_targets
 from solo.plan.rules import WIDE, fit_to_images, fit_to_length
 
 _BATCHES_TO_LEARN = 50  # after which BatchNorm's running statistics have forgotten their start
@@ -125,9 +125,11 @@ def resolve(
         length = _own_length(cfg)
         cfg.precision = "32-true" if cfg.precision == AUTO else cfg.precision
         cfg.data.executor = "workers" if cfg.data.executor == AUTO else cfg.data.executor
+    needs_traits = AUTO in (cfg.optimizer.lr, cfg.method_kwargs.get("head_lr"))
+    traits = _traits(spec, cfg) if needs_traits else BackboneTraits()
     if cfg.method == FINETUNE:  # a user's own network is taken to be pretrained
-        fit_learning_rate(cfg, length.global_batch_size, start is not None or own is not None)
-    traits = _traits(spec, cfg) if cfg.optimizer.lr == AUTO else BackboneTraits()
+        is_pretrained = start is not None or own is not None
+        fit_learning_rates(cfg, length.global_batch_size, is_pretrained, traits.batch_norm)
     cfg = fit_to_length(cfg, length, traits.batch_norm, traits.width)
     if not hardware:  # the loop's number of processes is not known yet
         cfg.optimizer.batch_size = asked.optimizer.batch_size

@@ -12,6 +12,7 @@ from solo.eval.findings import scores_in_words
 from solo.eval.intervals import Outcome, paired_change, unpaired_change
 
 VIEW_MATCHING = "view matching"
+_USEFUL_MAP50 = 5.0  # percent. Guessing boxes gives 0, which any lucky box would beat.
 _TONES = {"better": "good", "worse": "bad"}
 
 
@@ -157,6 +158,9 @@ def of_predictor(summary: dict[str, Any]) -> Verdict:
         return Verdict("not measured", f"{cause} `solo evaluate RUN --val IMAGES` scores it.")
     score = scores_in_words(summary)[0]
     low, guess = summary[f"{key}_interval"][0], summary["guessing"][key]
+    if (summary.get("val_map50") or 0) < _USEFUL_MAP50 and summary.get("task") == "detection":
+        advice = "Train longer or at a larger input size, and check the boxes."
+        return Verdict("too close to call", f"It finds hardly any objects: its {score}. {advice}")
     if low is not None and low > guess:
         return Verdict("better", f"It learned: its {score}.")
     outcome: Outcome = "too close to call" if summary[key] > guess + 1e-6 else "worse"

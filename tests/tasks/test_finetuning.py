@@ -300,6 +300,8 @@ def test_the_head_and_a_pretrained_backbone_have_their_own_learning_rates(shapes
     assert rates(f"backbone.weights={model}") == (5.9e-5, 1.77e-3, True)
     assert rates(backbone=solo.load_backbone(model)) == (5.9e-5, 1.77e-3, True)
     assert rates("backbone.name=small_cnn") == (1.77e-3, 1.77e-3, False)
+    cnn = saved_backbone("CNN", "small_cnn", 32)
+    assert rates(f"backbone.weights={cnn}") == (2.36e-4, 7.07e-3, True)
     stated = ["optimizer.lr=0.0032", "method_kwargs.head_lr=0.01"]
     assert rates(f"backbone.weights={model}", *stated) == (1e-4, 0.01, False)
 
@@ -366,6 +368,8 @@ def test_the_command_needs_only_weights_and_images(shapes, capsys):
     assert main([*words, "max_steps=1", "run_dir=run"]) == 0
     assert {"val_map", "val_map50", "verdict"} <= summary("run").keys()
     assert Path("run/report.html").exists()
+    assert main(["export", "run", "--out", "model"]) == 2
+    assert "--format timm cannot" in capsys.readouterr().err
     assert main(["finetune", "--config", "run/config.yaml", "run_dir=run"]) == 0
     assert "already finished" in capsys.readouterr().out
 
@@ -406,7 +410,8 @@ def test_on_a_gpu(shapes, task):
 @pytest.mark.matrix
 def test_a_classifiers_onnx_takes_an_image_and_gives_the_answer_of_predict(shapes):
     run = solo.finetune(config(shapes, "classes"))
-    session = onnxruntime.InferenceSession(solo.export(run, "onnx", "model.onnx").path)
+    assert main(["export", str(run), "--out", "model.onnx"]) == 0
+    session = onnxruntime.InferenceSession("model.onnx")
     with solo.predict(run, shapes["classes"] / "val", "answers.csv").open() as file:
         for row in csv.DictReader(file):
             pixels = np.asarray(Image.open(row["path"]))
@@ -432,3 +437,16 @@ def test_uneven_classes_are_drawn_equally_often(shapes):
         )
         counts.append(np.bincount(own.seen).tolist())
     assert counts[0] == [8, 8, 8] and counts[1][1] == 3  # of empty scenes
+
+
+def test_runs_that_held_images_out_are_compared_on_those(shapes):
+    images = shapes["detection"] / "train"
+    data = {"val_path": None, "val_fraction": 0.25}
+    cfg = config(shapes, "detection", data=data, max_steps=1)
+    runs = [solo.finetune(cfg | {"seed": seed}) for seed in (0, 1)]
+    evaluation = solo.evaluate(runs, val=images)
+    assert evaluation.val_images == summary(runs[0])["val_images"] == 6
+    assert evaluation.results[0].scores[evaluation.metric].value == pytest.approx(
+        summary(runs[0])["val_map"], abs=1e-3
+    )
+    assert summary(runs[0])["verdict"].startswith("It finds hardly any objects")

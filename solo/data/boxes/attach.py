@@ -86,7 +86,10 @@ def _attach(
     is_optional = options.sought == "auto" and not named and not read and len(source.classes) > 1
     if is_optional and 2 * len(matches) <= len(source):
         if matches or reading.broken:
-            source.describe(f"Too few images have boxes. To use them, set {option('boxes')}.")
+            source.describe(
+                "Too few images have boxes. To use them, give their data.yaml or annotations in "
+                f"place of the folder, or set {option('boxes')}."
+            )
         return
     reading.raise_broken()
     if not any(match.record.objects for match in matches.values()) and not options.for_validation:

@@ -273,8 +273,9 @@ def _without_soft_edges(surveys: list[Survey], legend: Legend, notes: list[str])
         return [replace(each, codes=np.where(each.codes < 128, 0, 255)) for each in surveys]
     commonest = sorted(sorted(pixels, key=inner.__getitem__)[-3:])
     example = ",".join(f"{name_of(code)}={n}" for code, n in zip(commonest, "abc", strict=False))
+    worst = max(surveys, key=lambda each: len(each.codes))
     raise DataError(
-        f"Because of {cause}, masks such as {surveys[0].name} hold {len(pixels):,} values, and "
+        f"Because of {cause}, masks such as {worst.name} hold {len(pixels):,} values, and "
         f"some are no class. Use the original masks, or list the classes' values in {KEY}, as in "
         f"{example}: each pixel then gets the nearest."
     )

@@ -19,7 +19,7 @@ from solo.methods import BaseMethod
 from solo.nn.precision import no_cast_cache
 from solo.nn.pyramid import GROUPS
 from solo.optim.schedule import peak_lr
-from solo.plan.finetuning import SMALLEST_BATCH, head_lr
+from solo.plan.finetuning import SMALLEST_BATCH
 from solo.tasks.finetuning.detection import Detection
 from solo.tasks.finetuning.objective import Objective
 from solo.tasks.finetuning.segmentation import Segmentation
@@ -94,7 +94,7 @@ class FineTuner(BaseMethod):
             raise ConfigError(
                 "optimizer.lr is 0. To train only the head, set backbone.frozen_share=1."
             )
-        self.scale_rate(self.head, head_lr(self.cfg, self.length.global_batch_size, lr) / lr)
+        self.scale_rate(self.head, 1.0 if cfg.head_lr == AUTO else cfg.head_lr / lr)
         self.outcomes: dict[int, Any] = {}  # of this rank's images, during a validation
         self.last_outcomes: dict[int, Any] = {}  # of all images, in the last one
 
