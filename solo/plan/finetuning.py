@@ -33,6 +33,7 @@ _STEPS_BETWEEN_CHECKPOINTS = 100
 _FRESH_LR = 1e-2  # of Adam for new layers, at the reference batch size
 _PRETRAINED_SHARE = 1 / 30  # of that, for weights of DINOv2's size
 _WITH_BATCHNORM = 4  # times both, under a linear head
+_FEW_IMAGES = 250  # which a backbone would learn by heart at the higher rate
 
 _SMALLEST_BOX = 20  # pixels of the input, for the smallest class's median box
 _THINNEST_REGION = 12  # likewise
@@ -76,7 +77,9 @@ def fit_to_targets(cfg: Config, stats: DatasetStats, start: Shape, patch: int | 
     return cfg
 
 
-def fit_learning_rates(cfg: Config, batch: int, is_pretrained: bool, batch_norm: bool) -> None:
+def fit_learning_rates(
+    cfg: Config, batch: int, images: int, is_pretrained: bool, batch_norm: bool
+) -> None:
     """The backbone's and the head's, with Adam. Other optimizers have the usual rule, for both.
 
     Args:
@@ -86,10 +89,11 @@ def fit_learning_rates(cfg: Config, batch: int, is_pretrained: bool, batch_norm:
     if "adam" not in optimizer_family(optimizer.name):
         return
     fresh = _FRESH_LR * math.sqrt(batch / REFERENCE_BATCH)
+    peak = fresh * (_PRETRAINED_SHARE if is_pretrained else 1)
     if is_pretrained and batch_norm and cfg.task not in _DENSE:
         fresh *= _WITH_BATCHNORM
+        peak *= min(max(images / _FEW_IMAGES, 1), _WITH_BATCHNORM)
     if optimizer.lr == AUTO:
-        peak = fresh * (_PRETRAINED_SHARE if is_pretrained else 1)
         optimizer.lr = float(f"{peak / lr_scaling(cfg, batch):.3g}")
         if not is_stated(cfg, "optimizer.relative_lr"):  # Adam's steps ignore the weights' size
             optimizer.relative_lr = is_pretrained

@@ -129,7 +129,8 @@ def resolve(
     traits = _traits(spec, cfg) if needs_traits else BackboneTraits()
     if cfg.method == FINETUNE:  # a user's own network is taken to be pretrained
         is_pretrained = start is not None or own is not None
-        fit_learning_rates(cfg, length.global_batch_size, is_pretrained, traits.batch_norm)
+        batch = length.global_batch_size
+        fit_learning_rates(cfg, batch, stats.num_images, is_pretrained, traits.batch_norm)
     cfg = fit_to_length(cfg, length, traits.batch_norm, traits.width)
     if not hardware:  # the loop's number of processes is not known yet
         cfg.optimizer.batch_size = asked.optimizer.batch_size

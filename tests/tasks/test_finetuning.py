@@ -301,7 +301,7 @@ def test_the_head_and_a_pretrained_backbone_have_their_own_learning_rates(shapes
     assert rates(backbone=solo.load_backbone(model)) == (5.9e-5, 1.77e-3, True)
     assert rates("backbone.name=small_cnn") == (1.77e-3, 1.77e-3, False)
     cnn = saved_backbone("CNN", "small_cnn", 32)
-    assert rates(f"backbone.weights={cnn}") == (2.36e-4, 7.07e-3, True)
+    assert rates(f"backbone.weights={cnn}") == (5.9e-5, 7.07e-3, True)
     stated = ["optimizer.lr=0.0032", "method_kwargs.head_lr=0.01"]
     assert rates(f"backbone.weights={model}", *stated) == (1e-4, 0.01, False)
 
