@@ -157,16 +157,19 @@ def test_options_that_do_not_fit_the_head_are_refused(task):
 def test_answers_that_are_not_finite_are_refused(task):
     model, _ = dense_predictor(task)
     write_pictures([(8, 8)])
+    out = "p.csv" if task == "detection" else "masks"
+    with pytest.raises(solo.ConfigError, match="--out must"):
+        solo.predict(model, "pictures", "masks" if task == "detection" else "p.csv")
     tensors = safetensors.torch.load_file("run/head.safetensors")
     tensors = {name: tensor.sign() * 1e38 for name, tensor in tensors.items()}
     safetensors.torch.save_file(tensors, "run/head.safetensors")
     with pytest.raises(DataError, match=r"not finite .* for \S*0\.png"):
-        solo.predict(model, "pictures", "p.csv")
+        solo.predict(model, "pictures", out)
     tensors = {name: tensor * torch.nan for name, tensor in tensors.items()}
     safetensors.torch.save_file(tensors, "run/head.safetensors")
     with pytest.raises(DataError, match=r"head\.safetensors holds NaN"):
-        solo.predict(model, "pictures", "p.csv")
-    assert not Path("p.csv").exists()
+        solo.predict(model, "pictures", out)
+    assert not Path(out).exists()
 
 
 @pytest.mark.parametrize(

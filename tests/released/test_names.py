@@ -87,7 +87,7 @@ def test_importing_solo_loads_no_more_than_its_errors():
         "import sys, solo; print(*[m for m in sys.modules if m.startswith(('solo', 'torch'))])"
     )
     out, _ = finish(start(program=("-c", program)))
-    assert set(out.split()) == {"solo", "solo.errors", "solo.terminal"}
+    assert set(out.split()) == {"solo", "solo.errors", "solo.lazy", "solo.terminal"}
 
 
 @pytest.mark.parametrize("command", LISTING["flags"])

@@ -398,13 +398,13 @@ def test_images_and_the_run_may_be_in_a_bucket(shapes, bucket):
 def test_on_a_gpu(shapes, task):
     """On the pretend one, this also fails if a training step waits for the device."""
     gpu = {"accelerator": "gpu", "devices": 1, "compile": False, "deterministic": True}
-    cfg = config(shapes, task, log_every_n_steps=4, check_val_every_n_epoch=2)
+    cfg = config(shapes, task, log_every_n_steps=4, data={"executor": "workers"})
     try:
         runs = [solo.finetune(cfg | {"run_dir": "gpu"} | gpu), solo.finetune(cfg)]
     finally:
         torch.use_deterministic_algorithms(False)
     weights = [checkpoint(run)["state_dict"] for run in runs]
-    torch.testing.assert_close(*weights, atol=0.02, rtol=0.02)  # the executors round differently
+    torch.testing.assert_close(*weights, atol=1e-6, rtol=1e-6)
 
 
 @pytest.mark.matrix
