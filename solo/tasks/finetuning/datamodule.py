@@ -31,8 +31,6 @@ class FineTuningDataModule(DataModule):
         self.model = cast(FineTuner, run.model)
         self.model.objective.study(dataset.train)
         self.dataset = replace(self.dataset, mixture=self.model.objective.mixture(dataset.train))
-        if self.dataset.val and dataset.stats.targets:
-            self.model.scorer = Scorer(run.cfg.task, self.val, dataset.stats.targets.names)
 
     def augmented(self, views: list[ResolvedView]) -> Augmented:
         return self.model.objective.view_set(views, self.dataset.train)
@@ -46,6 +44,9 @@ class FineTuningDataModule(DataModule):
                 yield from step
 
     def in_order(self, source: Source) -> Batches:
+        """The model is then ready to score these images."""
+        assert self.dataset.stats.targets
+        self.model.scorer = Scorer(self.run.cfg.task, source, self.dataset.stats.targets.names)
         if self.run.cfg.task == "segmentation":
             return self._whole_images(source)
         spec = self.run.plan.spec
