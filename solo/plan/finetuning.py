@@ -32,6 +32,7 @@ _STEPS_BETWEEN_CHECKPOINTS = 100
 
 _FRESH_LR = 1e-2  # of Adam for new layers, at the reference batch size
 _PRETRAINED_SHARE = 1 / 30  # of that, for weights of DINOv2's size
+_WITHOUT_BATCHNORM = 4  # times less. At the full share, a ViT loses what it had learned.
 _WITH_BATCHNORM = 4  # times both, under a linear head
 _FEW_IMAGES = 250  # which a backbone would learn by heart at the higher rate
 
@@ -90,7 +91,9 @@ def fit_learning_rates(
         return
     fresh = _FRESH_LR * math.sqrt(batch / REFERENCE_BATCH)
     peak = fresh * (_PRETRAINED_SHARE if is_pretrained else 1)
-    if is_pretrained and batch_norm and cfg.task not in _DENSE:
+    if is_pretrained and not batch_norm:
+        peak /= _WITHOUT_BATCHNORM
+    elif is_pretrained and cfg.task not in _DENSE:
         fresh *= _WITH_BATCHNORM
         peak *= min(max(images / _FEW_IMAGES, 1), _WITH_BATCHNORM)
     if optimizer.lr == AUTO:

@@ -297,8 +297,8 @@ def test_the_head_and_a_pretrained_backbone_have_their_own_learning_rates(shapes
         solo.finetune(None, [*keys, *more], callbacks=(seen := Rates()), **objects)
         return pytest.approx((seen.lr, seen.lr * seen.factors["head"], seen.is_relative), rel=0.01)
 
-    assert rates(f"backbone.weights={model}") == (5.9e-5, 1.77e-3, True)
-    assert rates(backbone=solo.load_backbone(model)) == (5.9e-5, 1.77e-3, True)
+    assert rates(f"backbone.weights={model}") == (1.47e-5, 1.77e-3, True)
+    assert rates(backbone=solo.load_backbone(model)) == (1.47e-5, 1.77e-3, True)
     assert rates("backbone.name=small_cnn") == (1.77e-3, 1.77e-3, False)
     cnn = saved_backbone("CNN", "small_cnn", 32)
     assert rates(f"backbone.weights={cnn}") == (5.9e-5, 7.07e-3, True)
