@@ -1,7 +1,7 @@
 """Masks whose values have been given their classes, so that any process can read them as such."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, cast
 
@@ -122,16 +122,19 @@ def wrong_size(
     )
 
 
-def _read_all(source: Source, key: str) -> list[tuple[Survey, MaskFacts]]:
+def surveyed(source: Source, key: str) -> Iterator[tuple[Survey, np.ndarray]]:
+    """What `survey` gives for each image's mask, which must have the size of its image."""
     masks = cast(Masks, source.targets)
-    read = []
     with activity(f"Reading the masks of {key}") as work:
         for index in prefetch.each(source, np.arange(len(source))):
             work.detail = f"{index:,} of {len(source):,}"
             found, positions = survey(masks.open(index), masks.name(index))
             check_size(source, index, positions.shape)
-            read.append((found, _draft(found, positions)))
-    return read
+            yield found, positions
+
+
+def _read_all(source: Source, key: str) -> list[tuple[Survey, MaskFacts]]:
+    return [(found, _draft(found, positions)) for found, positions in surveyed(source, key)]
 
 
 def _draft(found: Survey, positions: np.ndarray) -> MaskFacts:

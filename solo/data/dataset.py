@@ -237,9 +237,8 @@ def _open(cfg: Config, given: Given = (None, None), labelled_only: bool = False)
             f"data.num_classes is {data.num_classes}, but there are {len(train.classes)} classes. "
             "Leave the key out: it is found from the data."
         )
-    stats = PUBLISHED.get(data.dataset) if data.channels in (AUTO, 3) else None
     stats = replace(
-        stats or measure_images(train, decoder_for(cfg)),
+        image_stats(cfg, train),
         num_classes=len(train.classes),
         num_images=len(train),
         only_knn=bank is not None,
@@ -248,6 +247,12 @@ def _open(cfg: Config, given: Given = (None, None), labelled_only: bool = False)
     if data.weights and data.train_path:
         mixture = Mixture.of(train, list(map(str, listed(data.train_path))), data.weights)
     return Dataset(train, val, stats, bank, guard, unguarded, mixture)
+
+
+def image_stats(cfg: Config, train: Source) -> DatasetStats:
+    """A known data set's published statistics, or else those that a sample shows."""
+    published = PUBLISHED.get(cfg.data.dataset) if cfg.data.channels in (AUTO, 3) else None
+    return published or measure_images(train, decoder_for(cfg))
 
 
 def is_published_split(cfg: Config, train: Source) -> bool:

@@ -5,13 +5,11 @@ from typing import cast
 
 import numpy as np
 
-from solo.data import prefetch
-from solo.data.class_masks import check_size
-from solo.data.infer.mask_values import IGNORED, MaskValues, Survey, read_values, survey
+from solo.data.class_masks import surveyed
+from solo.data.infer.mask_values import IGNORED, MaskValues, Survey, read_values
 from solo.data.sources.base import Source
 from solo.data.sources.targets import Masks
 from solo.evaluation.disk_arrays import DiskArrays
-from solo.progress import activity
 
 
 class MaskSet:
@@ -22,16 +20,11 @@ class MaskSet:
         self.shapes: list[tuple[int, ...]] = []
         self.tables: list[np.ndarray] = []  # the class of each of a survey's codes
         self._positions = DiskArrays()  # of each pixel in its survey's codes
-        masks = cast(Masks, source.targets)
-        self.stated = masks.stated_values
-        with activity(f"Reading the masks of {key}") as work:
-            for index in prefetch.each(source, np.arange(len(source))):
-                work.detail = f"{index:,} of {len(source):,}"
-                found, positions = survey(masks.open(index), masks.name(index))
-                check_size(source, index, positions.shape)
-                self.surveys.append(found)
-                self.shapes.append(positions.shape)
-                self._positions.append(positions)
+        self.stated = cast(Masks, source.targets).stated_values
+        for found, positions in surveyed(source, key):
+            self.surveys.append(found)
+            self.shapes.append(positions.shape)
+            self._positions.append(positions)
 
     def classes(self, index: int) -> np.ndarray:
         """Each pixel's class. An ignored pixel has the number of classes."""

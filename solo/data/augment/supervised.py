@@ -46,7 +46,7 @@ class Supervised(Augmented):
         zoom, stretch, chance, choice, place = np.split(random, [1, 2, 3, 4], axis=1)
         extent = np.rint(sizes * self._shares(sizes, zoom, stretch)).clip(1, sizes)
         corner = np.floor(place * (sizes - extent + 1))
-        for position in np.flatnonzero(chance < _ON_A_POINT) if self.points else ():
+        for position in np.flatnonzero(chance < _ON_A_POINT):
             if self.points and len(points := self.points(int(job.indexes[position]))):
                 point = points[int(choice[position, 0] * len(points))]
                 corner[position] = point - np.floor(place[position] * extent[position])

@@ -39,8 +39,10 @@ class FineTuningDataModule(DataModule):
         """A step's batches are made together, since its loss is a mean over the items of all."""
         with contextlib.closing(super().shuffled(order)) as batches:
             while step := list(islice(batches, order.parts)):
-                for batch in step if COUNT in step[0].extras else ():
-                    batch.extras[STEP_COUNT] = sum(each.extras[COUNT] for each in step)
+                if COUNT in step[0].extras:
+                    count = sum(batch.extras[COUNT] for batch in step)
+                    for batch in step:
+                        batch.extras[STEP_COUNT] = count
                 yield from step
 
     def in_order(self, source: Source) -> Batches:

@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from solo import rng
-from solo.config.auto import PUBLISHED, DatasetStats, TargetStats
+from solo.config.auto import DatasetStats, TargetStats
 from solo.config.fields import AUTO
 from solo.config.schema import Config
 from solo.data import labelled, prefetch
@@ -18,6 +18,7 @@ from solo.data.dataset import (
     Given,
     decoder_for,
     held_out,
+    image_stats,
     images_in_use,
     is_published_split,
     match_classes,
@@ -30,7 +31,6 @@ from solo.data.infer.description import some
 from solo.data.mixture import check_weights
 from solo.data.sources.base import Source
 from solo.data.sources.targets import Boxes, MultiLabels, Numbers
-from solo.data.statistics import measure_images
 from solo.errors import ConfigError, DataError
 from solo.plan.finetuning import max_boxes
 
@@ -60,13 +60,11 @@ def open_labelled(cfg: Config, given: Given) -> Dataset:
             f"data.num_classes is {cfg.data.num_classes}, but there are {len(names)} classes. "
             "Leave the key out: it is found from the data."
         )
-    decoder = decoder_for(cfg)
-    stats = PUBLISHED.get(cfg.data.dataset) if cfg.data.channels in (AUTO, 3) else None
     stats = replace(
-        stats or measure_images(train, decoder),
+        image_stats(cfg, train),
         num_classes=len(names),
         num_images=len(train),
-        targets=_measured(task, names, train, decoder),
+        targets=_measured(task, names, train, decoder_for(cfg)),
     )
     _warn_of_many_boxes(cfg, stats, sides, guard)
     dataset = Dataset(train, val, stats, guard=guard, target_digests=_digests(train))
