@@ -22,13 +22,14 @@ from solo.exports import onnx_preprocessing as preprocessing
 from solo.exports.equivalence import Written, gap
 from solo.exports.for_onnx import FinalAnswer, run_on, save_traced, session_of
 from solo.exports.image_check import at_depth
-from solo.exports.onnx_operators import DOUBLE, FLOAT, INT64, Operators, Type
+from solo.exports.onnx_operators import CONDITION, COUNTER, DOUBLE, FLOAT, INT64, Operators, Type
 from solo.inference import tiling
 from solo.inference.model_input import ModelInput
 from solo.inference.predictor import Outputs
 
 _PILLOWS_ONE = float(1 << 22)  # it resizes 8-bit images with whole weights, of which this is 1
-_STRIP = 64.0  # rows of a probe's mask that are made at a time
+_STRIP = 64.0  # rows of a mask that are made at a time
+_LOGITS: Type = FLOAT, [None] * 4  # (tiles, classes, rows, columns)
 # The images of the check, in tiles: within one, a little over one, and several.
 _CHECKED = ((0.3, 0.45), (1.1, 0.8), (1.6, 2.3))
 _LONGEST_CHECKED = 2048  # pixels
@@ -70,15 +71,13 @@ def mask_of_probe(spec: BackboneSpec, outputs: Outputs) -> FinalAnswer:
 
     def ending(op: Operators) -> dict[str, Type]:
         size = preprocessing.image_size(op, spec)
-        height, width = op.Gather(size, 0), op.Gather(size, 1)
-
-        def strip(number: str) -> str:
-            top = op.Mul(number, _STRIP)
-            rows = op.Range(top, op.Min(op.Add(top, _STRIP), height), 1.0)
-            ys = op.Div(op.Add(rows, 0.5), height)
-            return _values(op, "logits", ys, op.Div(_centres(op, width), width), table)
-
-        return _mask(op, op.Ceil(op.Div(height, _STRIP)), strip, width, table)
+        sides = op.Gather(size, 0), op.Gather(size, 1)
+        logits = op.Squeeze("logits", [0])
+        down, across = (
+            _bilinear(op, op.Div(_centres(op, side), side), _side(op, logits, axis))
+            for axis, side in enumerate(sides, 1)
+        )
+        return _mask(op, _values(op, logits, down, across, table), table)
 
     def off_by(logits: Tensor, shape: tuple[int, ...], given: np.ndarray) -> float:
         return _mask_gap(given, table, lambda watch: tiling.mask_of(logits, shape, watch))
@@ -103,35 +102,56 @@ class _Axis(NamedTuple):
     tiles: str  # their number
 
 
-class _Span(NamedTuple):
-    """One tile, along one axis."""
+class _Window(NamedTuple):
+    """The image's pixels from which one tile is made, along one axis."""
 
-    first: str  # with `stop`, the image's pixels from which it is made
+    first: str
     stop: str
     weights: str  # (tile, those pixels)
-    places: str  # as in `tiling.Span`
 
 
 def _put_in_loops(
     op: Operators, graph: Any, spec: BackboneSpec, scale: float, table: np.ndarray
 ) -> None:
-    """Make a graph from `images` to `logits` run for each tile. Its weights stay where they are."""
+    """Make a graph from `images` to `logits` run for each tile. Its weights stay where they are.
+
+    A loop goes over the rows of tiles, and hands the logits of each to the next.
+    """
     op.nodes = []
     down, across = _axes(op, preprocessing.image_size(op, spec), spec.input_shape, scale)
 
-    def row_of_tiles(row: str) -> str:
-        y = _span(op, down, row)
+    def logits_of(row: str) -> str:
+        y = _window(op, down, row)
 
-        def tile(column: str) -> str:
-            x = _span(op, across, column)
+        def step(column: str, condition: str) -> list[str]:
+            x = _window(op, across, op.Cast(column, to=DOUBLE))
             preprocessing.normalised(op, spec, _cut(op, spec, y, x), "images")
             op.nodes += graph.node
-            return _values(op, "logits", y.places, x.places, table)
+            return [op.Identity(condition), op.Squeeze("logits", [0])]
 
-        empty = _no_values(op, op.Shape(y.places), [0], table)
-        return op.joined(across.tiles, tile, empty, _part_type(op, table), axis=1)
+        body = op.subgraph(step, [COUNTER, CONDITION], [CONDITION, (FLOAT, [None] * 3)])
+        return op.Loop(op.Cast(across.tiles, to=INT64), True, body=body)  # which stacks them
 
-    mask = _mask(op, down.tiles, row_of_tiles, across.length, table)
+    def row_of_tiles(number: str, condition: str, so_far: str, above: str) -> list[str]:
+        row = op.Cast(number, to=DOUBLE)
+        logits = logits_of(row)
+        ys = _blending(op, down, row, _side(op, logits, 2))
+
+        def tile(column: str) -> str:
+            xs = _blending(op, across, column, _side(op, logits, 3))
+            return _values(op, _block(op, above, logits, column), ys, xs, table)
+
+        empty = _no_values(op, op.Shape(ys, end=1), [0], table)
+        part = op.joined(across.tiles, tile, empty, _part_type(op, table), axis=1)
+        return [op.Identity(condition), op.Concat(so_far, part, axis=0), op.Identity(logits)]
+
+    carried = [CONDITION, _part_type(op, table), _LOGITS]
+    body = op.subgraph(row_of_tiles, [COUNTER, *carried], carried)
+    empty = _no_values(op, [0], _as_side(op, across.length), table)
+    zeros = op.ConstantOfShape(op.Concat(_as_side(op, across.tiles), [1, 1, 1], axis=0))
+    whole = op.Loop(op.Cast(down.tiles, to=INT64), True, empty, zeros, body=body)
+    op.nodes[-1].output.append(f"{whole}/logits")  # a Loop must name all that it carries
+    mask = _mask(op, whole, table)
     op.replace_nodes(graph, preprocessing.pixel_inputs(op, spec))
     del graph.output[:], graph.value_info[:]
     graph.output.extend(op.typed(list(mask), list(mask.values())))
@@ -146,29 +166,55 @@ def _axes(op: Operators, size: str, shape: tuple[int, int], scale: float) -> Ite
         yield _Axis(op.Gather(size, axis), op.Gather(resized, axis), side, op.Gather(counts, axis))
 
 
-def _span(op: Operators, axis: _Axis, number: str) -> _Span:
-    length, resized, tile, count = axis
-    last = op.Sub(count, 1.0)
+def _start(op: Operators, axis: _Axis, number: str) -> str:
+    """Where that tile begins in the resized image."""
+    steps = op.Max(op.Sub(axis.tiles, 1.0), 1.0)
+    return op.Floor(op.Div(op.Mul(number, op.Sub(axis.resized, axis.tile)), steps))
 
-    def start_of(n: str) -> str:
-        return op.Floor(op.Div(op.Mul(n, op.Sub(resized, tile)), op.Max(last, 1.0)))
 
-    def border_with(step: float) -> str:
-        return op.Div(op.Add(op.Add(start, start_of(op.Add(number, step))), tile), 2.0)
-
-    start = start_of(number)
-    centres = op.Div(op.Mul(_centres(op, length), resized), length)
-    is_after = op.Or(op.Less(number, 1.0), op.GreaterOrEqual(centres, border_with(-1.0)))
-    is_before = op.Or(op.GreaterOrEqual(number, last), op.Less(centres, border_with(1.0)))
-    places = op.Div(op.Sub(op.Compress(centres, op.And(is_after, is_before)), start), tile)
-
-    step = op.Div(length, resized)
+def _window(op: Operators, axis: _Axis, number: str) -> _Window:
+    length, resized, tile, _ = axis
+    start, step = _start(op, axis, number), op.Div(length, resized)
     begin, end = op.Mul(step, start), op.Min(op.Mul(step, op.Add(start, tile)), length)
     reach = op.Add(op.Mul(op.Max(step, 1.0), float(tiling.BICUBIC_REACH)), 1.0)
     first = op.Floor(op.Max(op.Sub(begin, reach), 0.0))
     stop = op.Min(op.Floor(op.Add(end, reach)), length)
     weights = _bicubic(op, op.Sub(stop, first), op.Sub(begin, first), op.Sub(end, first), tile)
-    return _Span(first, stop, weights, places)
+    return _Window(first, stop, weights)
+
+
+def _blending(op: Operators, axis: _Axis, number: str, cells: str) -> str:
+    """The (pixels, 2 × cells) weights of a `tiling.Span`: for each pixel that it owns, those of the
+    logits of the tile before, and then those of its own."""
+    length, resized, tile, count = axis
+    fade = tile * tiling.OVERLAP
+    before, start, after = (_start(op, axis, op.Add(number, step)) for step in (-1.0, 0.0, 1.0))
+
+    def fade_start(first: str, second: str) -> str:
+        return op.Div(op.Add(op.Add(first, second), tile - fade), 2.0)
+
+    begin = op.Where(op.Less(number, 1.0), -fade, fade_start(before, start))
+    end = op.Where(op.Less(op.Add(number, 1.0), count), fade_start(start, after), resized)
+    centres = op.Div(op.Mul(_centres(op, length), resized), length)
+    owned = op.Compress(centres, op.And(op.GreaterOrEqual(centres, begin), op.Less(centres, end)))
+    own = op.Unsqueeze(op.Min(op.Div(op.Sub(owned, begin), fade), 1.0), [1])
+    halves = (
+        op.Mul(_bilinear(op, op.Div(op.Sub(owned, first), tile), cells), op.Cast(share, to=FLOAT))
+        for first, share in ((before, op.Sub(1.0, own)), (start, own))
+    )
+    return op.Concat(*halves, axis=1)
+
+
+def _block(op: Operators, above: str, logits: str, column: str) -> str:
+    """The (classes, 2 × rows, 2 × columns) logits of a tile and its neighbours above and to the
+    left. One that it lacks gets no weight, so any values may stand for it."""
+
+    def one_above_the_other(number: str) -> str:
+        own, upper = (op.Gather(row, op.Cast(number, to=INT64)) for row in (logits, above))
+        return op.Concat(op.Expand(upper, op.Shape(own)), own, axis=1)
+
+    left = op.Max(op.Sub(column, 1.0), 0.0)
+    return op.Concat(one_above_the_other(left), one_above_the_other(column), axis=2)
 
 
 def _centres(op: Operators, length: str) -> str:
@@ -190,7 +236,7 @@ def _bicubic(op: Operators, length: str, begin: str, end: str, side: float) -> s
     return op.Div(weights, op.ReduceSum(weights, [1]))
 
 
-def _cut(op: Operators, spec: BackboneSpec, y: _Span, x: _Span) -> str:
+def _cut(op: Operators, spec: BackboneSpec, y: _Window, x: _Window) -> str:
     """One (1, C, height, width) tile, with values from 0 to 255."""
 
     def pair(down: str, across: str) -> str:
@@ -222,18 +268,31 @@ def _as_side(op: Operators, scalar: str) -> str:
     return op.Unsqueeze(op.Cast(scalar, to=INT64), [0])
 
 
-def _values(op: Operators, logits: str, ys: str, xs: str, table: np.ndarray) -> str:
-    """The (ys, xs, bands) part of a mask, from (1, classes, rows, columns) `logits`."""
+def _side(op: Operators, values: str, axis: int) -> str:
+    return op.Cast(op.Gather(op.Shape(values), axis), to=DOUBLE)
 
-    def bilinear(places: str, axis: int) -> str:
-        count = op.Cast(op.Gather(op.Shape(logits), axis), to=DOUBLE)
-        cells = op.Clip(op.Sub(op.Mul(places, count), 0.5), 0.0, op.Sub(count, 1.0))
-        distances = op.Abs(op.Sub(op.Unsqueeze(cells, [1]), op.Range(0.0, count, 1.0)))
-        return op.Relu(op.Cast(op.Sub(1.0, distances), to=FLOAT))
 
-    rows = op.MatMul(bilinear(ys, 2), op.Squeeze(logits, [0]))
-    best = op.ArgMax(op.MatMul(rows, op.Transpose(bilinear(xs, 3))), axis=0, keepdims=0)
-    return op.Gather(table.reshape(len(table), -1), best)
+def _bilinear(op: Operators, places: str, count: str) -> str:
+    """The (places, count) weights of a line of logits, at these fractions of its length."""
+    cells = op.Clip(op.Sub(op.Mul(places, count), 0.5), 0.0, op.Sub(count, 1.0))
+    distances = op.Abs(op.Sub(op.Unsqueeze(cells, [1]), op.Range(0.0, count, 1.0)))
+    return op.Relu(op.Cast(op.Sub(1.0, distances), to=FLOAT))
+
+
+def _values(op: Operators, logits: str, down: str, across: str, table: np.ndarray) -> str:
+    """A (height, width, bands) part of a mask, from (classes, rows, columns) `logits` and the
+    weights `down` (height, rows) and `across` (width, columns)."""
+    columns = op.Transpose(across)
+
+    def strip(number: str) -> str:
+        top, bottom = (_as_side(op, op.Mul(op.Add(number, n), _STRIP)) for n in (0.0, 1.0))
+        rows = op.MatMul(op.Slice(down, top, bottom, [0]), logits)
+        best = op.ArgMax(op.MatMul(rows, columns), axis=0, keepdims=0)
+        return op.Gather(table.reshape(len(table), -1), best)
+
+    strips = op.Ceil(op.Div(_side(op, down, 0), _STRIP))
+    empty = _no_values(op, [0], op.Shape(across, end=1), table)
+    return op.joined(strips, strip, empty, _part_type(op, table), axis=0)
 
 
 def _part_type(op: Operators, table: np.ndarray) -> Type:
@@ -245,12 +304,8 @@ def _no_values(op: Operators, height: Any, width: Any, table: np.ndarray) -> str
     return op.ConstantOfShape(shape, value=op.onnx.numpy_helper.from_array(table.ravel()[:1]))
 
 
-def _mask(
-    op: Operators, count: str, strip: Callable[[str], str], width: str, table: np.ndarray
-) -> dict[str, Type]:
-    """The output `mask`, from that many strips."""
-    empty = _no_values(op, [0], _as_side(op, width), table)
-    whole = op.joined(count, strip, empty, _part_type(op, table), axis=0)
+def _mask(op: Operators, whole: str, table: np.ndarray) -> dict[str, Type]:
+    """The output `mask`, from its (height, width, bands) values."""
     if table.ndim == 1:
         op.Squeeze(whole, [2], output="mask")
     else:

@@ -42,7 +42,7 @@ def galleries(run: Run, val: Source | None, device: str, backbone: Any) -> list[
     read = {index: survey(masks.open(index), masks.name(index)) for index in answers}
     values = trained.read([found for found, _ in read.values()])
     known = {name: number for number, name in enumerate(outputs.names)}
-    numbers = np.array([*(known.get(name, -1) for name in values.names), -1])
+    numbers = np.array([*(known.get(name, -1) for name in values.names), -1], np.int16)
     tables = dict(zip(read, values.tables, strict=True))
 
     def pair(index: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,7 @@
 """A predictor's worst mistakes as pictures, with the truth beside its answer."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ def answers_again(
     predictor: OpenPredictor, val: Source, worst: Sequence[Mistake]
 ) -> dict[int, Any]:
     """For those few images, by position."""
+    predictor = replace(predictor, trained_side=None)  # so that it does not warn of their size
     predictor.extractor.is_quiet = True
     rows = np.array(sorted(mistake.index for mistake in worst))
     answers = predictor.answers(Subset(val, rows), "the worst images") if worst else ()

@@ -2,6 +2,8 @@
 
 import shutil
 import tracemalloc
+import weakref
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,8 +23,10 @@ from solo.data.augment.supervised import working_shape
 from solo.data.inputs import all_images
 from solo.data.sources.options import ReadOptions
 from solo.errors import ConfigError, DataError, warnings_once
+from solo.eval.findings import Mistake
 from solo.inference import tiling
 from solo.inference.answers import open_predictor
+from solo.reports.mistakes import answers_again
 from solo.tasks.finetuning.model import FineTuner
 from tests.inference.dense_predictors import (
     CORNERS,
@@ -66,6 +70,39 @@ def test_tiles_are_those_of_the_resized_image_and_each_pixel_has_one(height, wid
     assert (answered == 1).all()
 
 
+@pytest.mark.parametrize("shape", [(100, 150), (150, 41), (33, 200)])
+def test_tiles_that_disagree_fade_into_each_other(shape, monkeypatch):
+    monkeypatch.setattr(tiling, "_LOGITS_AT_A_TIME", 100)
+    tiles = tiling.tiles_of(shape, 1.0, (32, 40))
+    answers = (torch.tensor([y.number, x.number]).float() for y, x in tiles)
+    blended = torch.full((2, *shape), torch.nan)
+
+    def run(batch):
+        return torch.stack([next(answers) for _ in batch])[..., None, None].expand(-1, 2, 8, 10)
+
+    def watch(top, left, logits):
+        blended[:, top : top + logits.shape[1], left : left + logits.shape[2]] = logits
+
+    tiling.segment(photo(*shape), 1.0, (32, 40), run, 3, watch)
+    for axis, (own, side) in enumerate(zip(blended, (32, 40), strict=True)):
+        assert own.diff(dim=1 - axis).abs().max() < 1e-5
+        assert -1e-5 < own.diff(dim=axis).min() <= own.diff(dim=axis).max() < 4.001 / side
+        assert (own[0, 0], own[-1, -1]) == (0, tiles[-1][axis].number)
+
+
+@pytest.mark.parametrize("shape", [(40, 900), (900, 40)])
+def test_a_long_image_keeps_the_logits_of_only_a_few_tiles(shape, monkeypatch):
+    alive, counts = weakref.WeakValueDictionary(), []
+
+    def fill(mask, block, *_):
+        alive[len(counts)] = block[1][1]
+        counts.append(len(alive))
+
+    monkeypatch.setattr(tiling, "_fill", fill)
+    tiling.segment(photo(*shape), 1.0, (32, 32), lambda tiles: tiles.permute(0, 3, 1, 2), 2)
+    assert len(counts) > 70 and max(counts) == 4
+
+
 @pytest.mark.parametrize("scale", [0.5, 1.2])
 def test_tiles_put_each_region_where_it_is_and_hold_no_copy_of_the_image(scale):
     truth = np.random.default_rng(0).integers(3, size=(7, 9)).repeat(60, 0).repeat(60, 1)
@@ -104,6 +141,18 @@ def test_masks_have_the_training_values_and_probabilities(values, monkeypatch):
     np.testing.assert_allclose(
         np.load("masks/0.npy"), logits.softmax(0).permute(1, 2, 0), atol=1e-3
     )
+
+
+def test_the_worst_images_get_no_warning_of_their_own_about_their_size():
+    model, _ = dense_predictor("segmentation")
+    write_pictures([(40, 40)])
+    predictor = replace(open_predictor(model), trained_side=400)
+    source = all_images("pictures", ReadOptions())
+    with warnings_once() as warnings:
+        assert list(answers_again(predictor, source, [Mistake(0, "", "")])) == [0]
+        assert not warnings
+        list(predictor.answers(source, "--val"))
+    assert "shorter side" in warnings[0]
 
 
 def test_boxes_are_in_the_upright_images_pixels(capsys):
