@@ -127,6 +127,20 @@ def test_what_a_mask_marks(values, is_jpeg, marked):
     assert masks._marked(Mask(np.array([values], np.uint8), is_jpeg=is_jpeg)).sum() == marked
 
 
+def test_a_masks_darker_kinds_of_defect_are_no_soft_edge():
+    values = np.array([[0, 40, 80, 120, 160, 200]], np.uint8).repeat(5, 0).repeat(5, 1)
+    np.testing.assert_array_equal(masks._marked(Mask(values)), values > 0)
+
+
+@pytest.mark.parametrize(
+    ("colours", "marked"), [([0, 255], [0, 1]), ([255, 0], [1, 0]), ([9, 200], [0, 1])]
+)
+def test_black_is_a_masks_background_wherever_its_palette_has_it(colours, marked):
+    palette = np.zeros((256, 3), np.uint8)
+    palette[:2] = np.array(colours)[:, None]
+    assert masks._marked(Mask(np.array([[0, 1]], np.uint8), palette)).tolist() == [marked]
+
+
 def named(*classes):
     return ArraySource("x", np.zeros((len(classes), 1, 1, 1)), range(len(classes)), list(classes))
 

@@ -15,7 +15,9 @@ from solo.progress import activity
 
 GOOD, DEFECT, IGNORED = 0, 1, 2  # a pixel
 _GOOD_CLASSES = {"background", "good", "ok", "normal"}
-_FEW_VALUES = 32  # with more, a mask has soft edges
+_JPEG_NOISE = 32  # the most by which compression lifts black
+_FEW_VALUES = 4  # besides 0. A mask with so few has no soft edges,
+_MANY_VALUES = 32  # and one with more has.
 _BINS = 1 << 13
 _PIXELS_AT_A_TIME = 1 << 20
 
@@ -67,12 +69,28 @@ class DefectMasks:
 
 
 def _marked(mask: Mask) -> np.ndarray:
-    values = mask.values if mask.values.ndim == 2 else mask.values.max(2)
-    highest = values.max()
+    values = mask.values
+    if mask.palette is not None and mask.palette[0].any():  # black may then have another index
+        colours = mask.palette.max(1)[values]
+        values = values if colours.all() else colours
+    if values.ndim == 3:
+        values = values.max(2)
+    half = values.max() / 2
     if mask.is_jpeg:
-        return np.asarray(values > max(highest / 2, _FEW_VALUES))
-    is_soft = highest > 127 and len(np.unique(values[values > 0])) > _FEW_VALUES // 8
-    return np.asarray(values > (highest / 2 if is_soft else 0))
+        return np.asarray(values > max(half, _JPEG_NOISE))
+    return np.asarray(values > (half if _has_soft_edges(values) else 0))
+
+
+def _has_soft_edges(values: np.ndarray) -> bool:
+    """Dark values may also be kinds of defect. Those fill areas, where an edge's keep changing."""
+    highest = values.max()
+    count = len(np.unique(values[values > 0])) if highest > 127 else 0
+    if count <= _FEW_VALUES or count > _MANY_VALUES:
+        return count > _MANY_VALUES
+    inner = values[:-1, :-1]
+    is_dark = (inner > 0) & (inner <= highest / 2)
+    is_flat = (inner == values[1:, :-1]) & (inner == values[:-1, 1:])
+    return bool(2 * np.count_nonzero(is_dark & is_flat) <= np.count_nonzero(is_dark))
 
 
 def pixel_auroc(
