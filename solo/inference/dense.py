@@ -87,7 +87,8 @@ def detections(corners: Tensor, chances: Tensor, max_boxes: int, shape: Shape) -
     best = best[: CANDIDATES_FOR_EACH_BOX * max_boxes]
     scores = scores[best]
     places, classes = best // chances.shape[1], best % chances.shape[1]
-    kept = batched_nms(corners[places].double(), scores.double(), classes, NMS_IOU)[:max_boxes]
+    kept = batched_nms(corners[places].double(), scores.double(), classes, NMS_IOU)
+    kept = kept.sort().values[:max_boxes]  # it leaves the order of equal scores to the device too
     found = corners[places[kept]], classes[kept], scores[kept], chances[places[kept]]
     fractions, *others = (values.cpu().numpy() for values in found)
     return Detections(fractions * np.tile(shape[::-1], 2), others[0], others[1], others[2], shape)
