@@ -15,6 +15,8 @@ _GOLDEN = 0.381966  # of a turn, which keeps the hues of any number of classes a
 _FONT_SIZE = 12
 _LINE = 15  # pixels that a line of text takes
 _OPACITY = 0.5
+_MOST_TAGGED = 0.1  # the share of a picture that the tags may take
+_MOST_HIDDEN = 0.1  # the share of a box that a tag may cover
 
 
 def colour_of(number: int) -> Colour:
@@ -34,6 +36,8 @@ def draw_boxes(
 ) -> Image.Image:
     """A copy of `image` in RGB, with each box and its class's name.
 
+    A name that would hide a box or another name is left out, and a legend is then added below.
+
     Args:
         image: the picture, which may be a thumbnail.
         corners: (M, 4) xmin, ymin, xmax and ymax.
@@ -49,17 +53,46 @@ def draw_boxes(
     pen = ImageDraw.Draw(drawn)
     height, width = size or (image.height, image.width)
     scale = [image.width / width, image.height / height] * 2
-    boxes = (np.reshape(corners, (-1, 4)) * scale).round().tolist()
-    for (left, top, right, bottom), number in zip(boxes, classes, strict=True):
+    boxes = (np.reshape(corners, (-1, 4)) * scale).round()
+    numbers = [int(number) for number in classes]
+    notes = notes or [""] * len(boxes)
+    texts = [f"{names[n]} {note}".strip() for n, note in zip(numbers, notes, strict=True)]
+    is_dense = sum(map(_width, texts)) * _LINE > _MOST_TAGGED * image.width * image.height
+    is_dense = is_dense and len(boxes) > 1
+    for (left, top, right, bottom), number in zip(boxes.tolist(), numbers, strict=True):
         outline = left, top, max(left, right - 1), max(top, bottom - 1)
-        pen.rectangle(outline, outline=colour_of(int(number)), width=2)
-    for (left, top, *_), number, note in zip(
-        boxes, classes, notes or [""] * len(boxes), strict=True
-    ):
-        text = f"{names[number]} {note}".strip()
-        left = max(0, min(left, image.width - _width(text)))
-        _tag(pen, left, max(0, top - _LINE), text, int(number))
-    return drawn
+        is_small = min(right - left, bottom - top) < _LINE
+        pen.rectangle(outline, outline=colour_of(number), width=1 if is_small else 2)
+    tags = np.zeros((0, 4))
+    for box, number, text in zip(boxes, numbers, notes if is_dense else texts, strict=True):
+        place = _free_place(box, _width(text), image.size, boxes, tags) if text else None
+        if place is not None:
+            _tag(pen, place[0], place[1], text, number)
+            tags = np.vstack([tags, place])
+    needs_legend = is_dense or len(tags) < len(boxes)
+    return with_legend(drawn, sorted(set(numbers)), names) if needs_legend else drawn
+
+
+def _free_place(
+    box: np.ndarray, width: int, size: tuple[int, int], boxes: np.ndarray, tags: np.ndarray
+) -> np.ndarray | None:
+    """The corners for a tag above, inside or below `box`. None if it would hide something."""
+    left = max(0, min(box[0], size[0] - width))
+    areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
+    for top in (box[1] - _LINE, box[1], box[3]):
+        place = np.array([left, top, left + width, top + _LINE])
+        hides = (_overlaps(place, boxes) > _MOST_HIDDEN * areas).any() or _overlaps(
+            place, tags
+        ).any()
+        if 0 <= top <= size[1] - _LINE and not hides:
+            return place
+    return None
+
+
+def _overlaps(box: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The area that `box` shares with each of the `others`."""
+    sides = np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])
+    return np.asarray(sides.clip(0).prod(1))
 
 
 def draw_mask(
