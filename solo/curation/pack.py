@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from solo import outputs, progress, storage
 from solo.curation.pack_shard import write_shard
+from solo.data.boxes.attach import has_boxes
 from solo.data.boxes.outlines import OutlineMasks
 from solo.data.infer.summary import summary
 from solo.data.inputs import Images, open_any, places_of
@@ -65,7 +66,8 @@ def pack(
             raise SoloError(f"{name} must be at least 1, not {value}.")
     if fps is not None and not 0 < fps < math.inf:
         raise SoloError(f"--fps must be a number above 0, not {fps}.")
-    source = _open(images, fps, ReadOptions(**options))
+    reading = ReadOptions(**options)
+    source = _open(images, fps, reading)
     _refuse_annotations(source)
     settings = {
         **_VERSION,
@@ -75,6 +77,12 @@ def pack(
         "source": source.fingerprint(),
         "classes": source.classes,
     }
+    if reading.boxes is None and has_boxes(source, reading):
+        settings[packs.HAD_BOXES] = True
+        log.warning(
+            "IMAGES has boxes or polygons, which a pack does not keep. Pretrain on the pack, and "
+            "fine-tune a detector on IMAGES itself."
+        )
     inputs = places_of(images)
     with outputs.folder(out, "solo pack", inputs=inputs, adding=(), unrecorded=_is_pack) as output:
         _claim(output, settings)
@@ -164,7 +172,8 @@ def _claim(output: outputs.Output, settings: dict[str, Any]) -> None:
     folder = output.path
     manifest = folder / packs.MANIFEST
     stored = read_json(manifest, packs.FORMAT_VERSION) if storage.exists(manifest) else None
-    if stored and stored | _VERSION != settings:
+    may_differ = {**_VERSION, packs.HAD_BOXES: None}
+    if stored and stored | may_differ != settings | may_differ:
         raise SoloError(f"{folder} holds a pack of other images or settings. Choose another --out.")
     if stored != settings:  # so that no earlier release changes a shard behind the index
         write_json(output.draft / packs.MANIFEST, settings)

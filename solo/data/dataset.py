@@ -17,7 +17,7 @@ from solo.data.decode.decoder import Decoder
 from solo.data.groups import GroupLeak, find_group_leak
 from solo.data.guard import Guard
 from solo.data.infer.cells import AmbiguousLabels
-from solo.data.labelled import kind_of
+from solo.data.labelled import kind_of, refuse_pack_without_boxes
 from solo.data.mixture import Mixture, check_weights
 from solo.data.sources import builtin, extra_columns, holdout, identity
 from solo.data.sources.base import Source, Subset, share_of_each_class
@@ -155,6 +155,8 @@ def open_sources(
         raise ConfigError(
             "data.train_path is not set. Give a folder of images, or try data.dataset=sample."
         )
+    if kind:
+        refuse_pack_without_boxes(train, kind, "data.train_path")
     if kind == AUTO:  # a few rows may not show what the whole column is
         options = options.for_targets(kind_of(train, "data.train_path"))
     if given[1] is not None:

@@ -45,12 +45,36 @@ def kind_of(source: Source, key: str) -> str:
     return "classes"
 
 
+def refuse_pack_without_boxes(source: Source, kind: str, key: str) -> None:
+    """Fine-tuning must not take a pack's classes in place of the boxes that it did not keep.
+
+    `kind` is that of the targets which the task needs, or `auto`.
+    """
+    part = source.description.boxes
+    needs_them = kind == "boxes" or (
+        kind in ("auto", "masks") and not isinstance(source.targets, Masks)
+    )
+    if part and part.origin == "pack" and needs_them:
+        raise DataError(
+            f"{key} is a pack of images with boxes or polygons, which a pack does not keep. "
+            "Fine-tune on the collection that it was made from or, to learn the images' own "
+            "labels, name the task, as in task=classes."
+        )
+
+
 def match_names(train: Source, val: Source, train_key: str, val_key: str) -> None:
     """Classes and labels are matched by name. Both sides get those of either."""
     ours = train.targets
     theirs = val.targets
     if isinstance(ours, MultiLabels | Boxes) and isinstance(theirs, MultiLabels | Boxes):
-        _refuse_other_spellings(ours.names, theirs.names, train_key, val_key)
+        known, asked = _names_in_use(ours), _names_in_use(theirs)
+        _refuse_other_spellings(known, asked, train_key, val_key)
+        if isinstance(ours, Boxes) and known and asked and set(known).isdisjoint(asked):
+            raise DataError(
+                f"{train_key} has boxes of {some(known)}, and {val_key} of {some(asked)}, so they "
+                "have no class in common. Classes are matched by name. For YOLO's text files, put "
+                "a classes.txt beside those of each."
+            )
         names = list(dict.fromkeys([*ours.names, *theirs.names]))
         train.targets = ours.with_names(names)
         val.targets = theirs.with_names(names)
@@ -70,6 +94,13 @@ def match_names(train: Source, val: Source, train_key: str, val_key: str) -> Non
         for source in (train, val):
             source.labels = source.labels_in(classes)
             source.classes = classes
+
+
+def _names_in_use(targets: MultiLabels | Boxes) -> list[str]:
+    """The splits of one collection share their list of names, whichever boxes each has."""
+    if isinstance(targets, MultiLabels):
+        return targets.names
+    return [targets.names[number] for number in np.unique(targets.classes[targets.rows()])]
 
 
 def _refuse_other_spellings(train: list[str], val: list[str], train_key: str, val_key: str) -> None:

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 from PIL import Image
 
+import solo
 from solo.data.sources.locate import open_collection
 from solo.data.sources.options import ReadOptions
 
@@ -377,3 +379,18 @@ def read(source):
 
 def expected(every):
     return sorted(tuple(scene[1:]) for scene in every)
+
+
+TRAIN = of("train", scenes(count=9))
+
+
+def drawn(some=TRAIN, folder="d"):
+    for scene in some:
+        draw(folder, scene)
+    return some
+
+
+def refused(words, paths="d", **options):
+    with pytest.raises(solo.SoloError, match=words) as error:
+        opened(paths, **options)
+    assert error.value.exit_status == 2

@@ -14,6 +14,8 @@ from PIL import Image, ImageOps
 
 import solo
 from solo.cli import main
+from solo.config import load_config
+from solo.data.dataset import open_sources
 from solo.data.sources.list_writer import write_list
 from solo.data.sources.locate import open_collection
 from solo.data.sources.splits import choose_split, split_names
@@ -21,36 +23,25 @@ from solo.reports.overlays import colour_of, draw_boxes, draw_mask
 from tests.data.box_files import (
     NAMES,
     ONE_FOLDER,
+    TRAIN,
     WRITERS,
     Scene,
     centred,
     coco,
     draw,
+    drawn,
     expected,
     of,
     opened,
     put,
     read,
+    refused,
     scenes,
     sheet,
     voc,
     xywh,
     yolo,
 )
-
-TRAIN = of("train", scenes(count=9))
-
-
-def drawn(some=TRAIN, folder="d"):
-    for scene in some:
-        draw(folder, scene)
-    return some
-
-
-def refused(words, paths="d", **options):
-    with pytest.raises(solo.SoloError, match=words) as error:
-        opened(paths, **options)
-    assert error.value.exit_status == 2
 
 
 def reads_back(name, seed, same_names):
@@ -291,6 +282,7 @@ def test_an_image_without_a_file_is_in_doubt(suffix, text):
 def test_a_split_without_annotations_is_never_empty():
     WRITERS["ultralytics"](Path("d"), scenes())
     drawn(TRAIN[:2], "d/images/test")
+    put("d/data.yaml", Path("d/data.yaml").read_text("utf-8").replace("test:", "test: images/test"))
     for meaning in ("auto", "absent"):
         source = opened("d", empty_labels=meaning)
         assert not choose_split(source, "test", [], "").targets.known.any()
@@ -410,6 +402,34 @@ def test_a_pack_takes_the_images_and_refuses_to_be_given_boxes():
     assert len(opened(solo.pack("d", "packed", workers=1))) == 10
 
 
+@pytest.mark.parametrize("name", ["voc", "coco_2017", "ultralytics", "metadata", "parquet"])
+def test_a_pack_says_that_it_lacks_the_boxes(name, caplog):
+    for number, paths in enumerate(WRITERS[name](Path("d"), scenes())):
+        caplog.clear()
+        packed = solo.pack(paths, f"packed{number}", workers=1)
+        assert "does not keep" in caplog.text, paths
+        assert "boxes" in " ".join(opened(packed).description.notes)
+
+
+def test_fine_tuning_on_a_pack_takes_no_classes_in_place_of_its_boxes(caplog):
+    for number, scene in enumerate(TRAIN):
+        draw(f"d/{'ab'[number % 2]}", scene)
+    solo.pack("d", "plain", workers=1)
+    assert "does not keep" not in caplog.text
+    put("d/a.json", json.dumps(coco(TRAIN)))
+    solo.pack(solo.pack("d", "first", workers=1), "packed", workers=1)
+
+    def sources(path, kind):
+        return open_sources(
+            load_config(None, [f"data.train_path={path}"]), (None, None), True, kind
+        )
+
+    for kind in ("auto", "boxes"):
+        with pytest.raises(solo.SoloError, match=r"pack.*boxes.*task=classes"):
+            sources("packed", kind)
+    assert sources("packed", "classes")[0].classes == sources("plain", "auto")[0].classes
+
+
 def test_boxes_go_to_other_processes():
     put("d/a.json", json.dumps(coco(drawn())))
     source = opened("d/a.json")
@@ -440,3 +460,12 @@ def test_overlays_show_whole_names_in_any_script():
     wide = Image.new("RGB", (90, 40))
     cat, dog = (draw_boxes(wide, [[2, 20, 30, 30]], [0], [name]) for name in "猫犬")
     assert cat != dog
+
+
+def test_names_go_below_a_picture_whose_boxes_they_would_hide():
+    picture = Image.new("RGB", (200, 200))
+    starts = np.mgrid[0:200:20, 0:200:20].reshape(2, -1).T
+    for corners in (np.hstack([starts, starts + 16]), np.hstack([starts, starts + 16])[:1]):
+        whole = np.array(draw_boxes(picture, corners, [0] * len(corners), ["red blood cell"]))
+        assert not whole[corners[:, 1] + 8, corners[:, 0] + 8].any()
+        assert (len(whole) > 200) == (len(corners) > 1)

@@ -9,9 +9,9 @@ import numpy as np
 
 from solo.config.blocks.data import BoxFormat
 from solo.data.boxes import frames, layouts
-from solo.data.boxes.documents import Document
+from solo.data.boxes.documents import Document, Object
 from solo.data.boxes.outlines import OutlineMasks, Shapes
-from solo.data.boxes.pairing import Match
+from solo.data.boxes.pairing import Match, documents_of
 from solo.data.infer.description import some
 from solo.data.sources.base import Source, Subset, in_order
 from solo.data.sources.targets import ABSENT, Boxes, Findings, Masks
@@ -34,9 +34,11 @@ def assemble(
     is_extent = np.fromiter((each.is_extent for each in objects), bool, len(objects))
 
     groups = []
+    firsts = [0, *counts.cumsum().tolist()]
     is_relative = np.zeros(len(objects), bool)
     for positions in kinds.values():
-        if len(rows := np.flatnonzero(np.isin(owners, positions))):
+        its_rows = (range(firsts[n], firsts[n + 1]) for n in sorted(positions))
+        if len(rows := np.fromiter(itertools.chain.from_iterable(its_rows), np.int64)):
             document = matches[positions[0]].document
             numbers = layouts.Numbers(values[rows], is_extent[rows])
             where = place_of([matches[position].document for position in positions])
@@ -55,6 +57,7 @@ def assemble(
 
     reach = np.zeros((len(images), 2))
     np.maximum.at(reach, owners, corners[:, [3, 2]])
+    sizes = frames.with_stored_sizes(real, sizes, reach)
     seen, wrong_size = frames.settle(images, real, sizes, reach, counts)
     corners = frames.upright(corners, seen[owners])
     limits = np.where(seen[owners][:, [1, 0]] > 0, seen[owners][:, [1, 0]], np.inf)
@@ -74,7 +77,7 @@ def assemble(
         wrong_size=wrong_size,
     )
     objects = list(itertools.compress(objects, kept.tolist()))
-    names = _names(matches)
+    names = _names(documents_of(matches), objects)
     numbers_of = {name: number for number, name in enumerate(names)}
     classes = np.fromiter((numbers_of[each.label] for each in objects), np.int64, len(objects))
     is_crowd = np.fromiter((each.is_crowd for each in objects), bool, len(objects))
@@ -105,12 +108,11 @@ def _by_name(images: Source, owners: np.ndarray) -> dict[str, int]:
     return dict(zip(map(images.name, positions.tolist()), counts.tolist(), strict=True))
 
 
-def _names(matches: Mapping[int, Match]) -> list[str]:
-    """Those that the files declare, in their order, and then the others."""
-    documents = {id(match.document): match.document for match in matches.values()}
-    declared = dict.fromkeys(name for each in documents.values() for name in each.names)
-    used = {each.label for match in matches.values() for each in match.record.objects}
-    return [*declared, *in_order(used - declared.keys())]
+def _names(documents: list[Document], objects: list[Object]) -> list[str]:
+    """The classes that the files declare, in their order, and then any others of the objects."""
+    lists = {id(each.names): each.names for each in documents}  # YOLO's files share theirs
+    declared = dict.fromkeys(name for names in lists.values() for name in names)
+    return [*declared, *in_order({each.label for each in objects} - declared.keys())]
 
 
 def place_of(documents: list[Document]) -> str:

@@ -8,27 +8,33 @@ from dataclasses import replace
 import numpy as np
 
 from solo import storage
+from solo.batch import NO_LABEL
 from solo.data.boxes import search, yolo
 from solo.data.boxes.assembly import assemble, place_of
 from solo.data.boxes.coco import COCO
 from solo.data.boxes.documents import Document
-from solo.data.boxes.pairing import Match, Pairing, split_of
+from solo.data.boxes.label_studio import LABEL_STUDIO
+from solo.data.boxes.pairing import Match, Pairing, documents_of, split_of
 from solo.data.boxes.reading import Reading
 from solo.data.boxes.tables import TABLE
+from solo.data.boxes.voc import CVAT
 from solo.data.infer.description import Part, some
 from solo.data.infer.folders import in_normal_folders
+from solo.data.infer.listing import spread
 from solo.data.infer.patterns import NO_MASKS
+from solo.data.infer.words import IMAGE_WORDS
 from solo.data.sources import packs
 from solo.data.sources.addresses import normalised
-from solo.data.sources.base import Source
+from solo.data.sources.base import Source, Subset
 from solo.data.sources.options import ReadOptions, option
 from solo.data.sources.splits import role, split_names
 from solo.data.sources.targets import Boxes, Masks
 from solo.data.sources.text import Coded
-from solo.errors import ConfigError, DataError, log
+from solo.errors import ConfigError, DataError, SoloError, log
 
 _OURS = (ConfigError, DataError)  # and none of their subclasses, which take other arguments
-_LISTS_ITS_IMAGES = (COCO, "CVAT XML", "Label Studio JSON")  # the empty ones too
+_LISTS_ITS_IMAGES = (COCO, CVAT, LABEL_STUDIO)  # the empty ones too
+_SAMPLE = 256  # images, which show whether a collection has boxes
 
 
 def attach_boxes(
@@ -83,8 +89,8 @@ def _attach(
         reading = _reading(pairing, given, near, patterns, options, setting, read)
         if (matches := pairing.pair(reading.documents)) or reading.broken:
             break
-    is_optional = options.sought == "auto" and not named and not read and len(source.classes) > 1
-    if is_optional and 2 * len(matches) <= len(source):
+    is_optional = options.sought == "auto" and not named and not read
+    if is_optional and _has_classes(source, matches) and 2 * len(matches) <= len(source):
         if matches or reading.broken:
             source.describe(
                 "Too few images have boxes. To use them, give their data.yaml or annotations in "
@@ -102,7 +108,7 @@ def _attach(
         source, matches, _empty(source, matches, reading, key, options), options.box_format
     )
     _describe(source, boxes, matches, pairing.unmatched)
-    if len(source.classes) < 2:
+    if not _has_classes(source, matches):
         source.targets = None
         source.drop_labels()
     source.targets = boxes
@@ -110,6 +116,35 @@ def _attach(
         _use_as_masks(source, boxes, options)
     elif options.mask_values and (masks := boxes.as_masks()):
         source.targets = replace(boxes, masks=replace(masks, stated_values=options.mask_values))
+
+
+def has_boxes(source: Source, options: ReadOptions) -> bool:
+    """Whether a collection that was opened without its boxes has any, as a sample of it shows.
+
+    Annotations that cannot be read, or that contradict each other, count as boxes.
+    """
+    if source.description.boxes:
+        return True
+    given = source.opened.paths if source.opened else ()
+    if _are_packs(given):
+        return False
+    sample = Subset(source, np.array(spread(np.arange(len(source)), _SAMPLE)))
+    pairing = Pairing([normalised(sample.name(index)) for index in range(len(sample))])
+    near = functools.partial(search.nearby, given, _folders_outside(sample, given))
+    try:
+        with storage.remembering():
+            reading = _reading(pairing, given, near, [], options.for_targets("boxes"), "boxes", [])
+            matches = pairing.pair(reading.documents).values()
+    except SoloError as error:  # which may also be about a folder above the images
+        return type(error) in _OURS
+    return bool(reading.broken) or any(match.record.objects for match in matches)
+
+
+def _has_classes(source: Source, matches: Mapping[int, Match]) -> bool:
+    """Folders are no classes if the annotated images lie in one such as `images/`."""
+    labels = set(source.labels[list(matches)].tolist()) - {NO_LABEL}
+    names = {source.classes[label].lower() for label in labels}
+    return len(source.classes) > 1 and not (len(names) == 1 and names <= IMAGE_WORDS)
 
 
 def _are_packs(given: Sequence[str]) -> bool:
@@ -184,8 +219,7 @@ def _refuse_nothing(
 
 def _add_splits(source: Source, matches: Mapping[int, Match]) -> None:
     """From `train.json` and `val.json`, where the images' own places say less."""
-    documents = {id(match.document): match.document for match in matches.values()}
-    splits = {number: split_of(document) for number, document in documents.items()}
+    splits = {id(document): split_of(document) for document in documents_of(matches)}
     stated = set(splits.values()) - {""}
     if len(stated) < 2 or stated <= set(map(role, split_names(source))):
         return
@@ -222,7 +256,7 @@ def _empty(
         classes = reading.classes_for(os.path.dirname(document.path))
         is_usual = "labels" in document.path.split("/")[-4:] and in_doubt.sum() <= len(matches)
         if is_usual or (classes and classes.path.lower().endswith(yolo.YAML)):
-            return np.asarray(are_empty | lacking)
+            return np.asarray(are_empty | in_doubt)
     raise ConfigError(
         f"{key}: {in_doubt.sum():,} images, such as {paths[int(in_doubt.argmax())]}, have no "
         f"{'row of boxes' if document.format == TABLE else 'annotation file'}. Set "
@@ -234,7 +268,7 @@ def _empty(
 def _describe(
     source: Source, boxes: Boxes, matches: Mapping[int, Match], unmatched: list[str]
 ) -> None:
-    documents = list({id(match.document): match.document for match in matches.values()}.values())
+    documents = documents_of(matches)
     formats = some(dict.fromkeys(each.format for each in documents))
     places = (os.path.dirname(d.path) + "/" if d.is_for_one_image else d.path for d in documents)
     short = some(dict.fromkeys(p[p.rstrip("/").rfind("/") + 1 :] for p in places))

@@ -1,4 +1,4 @@
-"""JSON files: COCO's, LabelMe's and Label Studio's."""
+"""COCO's JSON files, and telling them from LabelMe's and Label Studio's."""
 
 import contextlib
 import json
@@ -7,14 +7,14 @@ import re
 import sys
 from typing import Any, NamedTuple
 
-from solo.data.boxes import outlines
+from solo.data.boxes import label_studio, labelme, outlines
 from solo.data.boxes.documents import (
     MALFORMED,
-    UNSTATED,
     Document,
     Four,
     Object,
     Record,
+    around_rotated,
     class_name,
     extent,
     four,
@@ -26,8 +26,7 @@ from solo.errors import DataError
 
 COCO = "COCO JSON"
 _KEYS = re.compile(r'"(images|annotations|categories|licenses|shapes)"\s*:')
-_SIGNS = re.compile(r'"(bbox|segmentation|shape_type|rectanglelabels)"\s*:')
-_CIRCLE_POINTS = 64
+_SIGNS = re.compile(r'"(bbox|segmentation|shape_type|(rectangle|polygon|ellipse)labels)"\s*:')
 
 
 class _Annotation(NamedTuple):
@@ -51,9 +50,9 @@ def read_json(text: str, path: str, with_outlines: bool) -> Document | None:
     try:
         whole = json.loads(text, object_hook=lambda entry: _compact(entry, with_outlines))
         if isinstance(whole, list):
-            return _label_studio(whole, path) if '"original_width"' in text else None
+            return label_studio.read_tasks(whole, path) if '"original_width"' in text else None
         if isinstance(whole, dict) and "shapes" in whole and "imagePath" in whole:
-            return _labelme(whole, path)
+            return labelme.read_shapes(whole, path)
         if isinstance(whole, dict) and "images" in whole and "annotations" in whole:
             return _coco(whole, path)
     except MALFORMED as error:
@@ -76,10 +75,27 @@ def _compact(entry: dict[str, Any], with_outlines: bool) -> Any:
         box = outlines.corners_of(outline) if outline and not listed else four(listed or ())
         says_corners = bool(listed) and _says_corners(box, shape, entry.get("area"))
         is_crowd = is_true(entry.get("iscrowd", 0))
+        if cvat := _cvat_attributes(entry):
+            if isinstance(shape, dict):  # CVAT sets `iscrowd` for every brushed mask
+                is_crowd = is_true(cvat.get("is_crowd"))
+            box = _upright(box, float(cvat.get("rotation") or 0)) if listed else box
         ids = _id(entry["image_id"]), _id(entry["category_id"])
     except MALFORMED as error:
         raise ValueError(f"in the annotation {entry.get('id')}, {reason(error)}") from error
     return _Annotation(*ids, box, is_crowd, outline, not listed, says_corners)
+
+
+def _cvat_attributes(entry: dict[str, Any]) -> dict[str, Any]:
+    """Empty unless CVAT wrote this annotation, which it always gives the attribute `occluded`."""
+    attributes = entry.get("attributes")
+    return attributes if isinstance(attributes, dict) and "occluded" in attributes else {}
+
+
+def _upright(box: Four, degrees: float) -> Four:
+    """`around_rotated`, for a corner and a size."""
+    x, y, width, height = box
+    left, top, right, bottom = around_rotated((x, y, x + width, y + height), degrees)
+    return (left, top, right - left, bottom - top) if degrees else box
 
 
 def _says_corners(box: Four, shape: Any, area: Any) -> bool:
@@ -146,63 +162,3 @@ def _categories(listed: list[dict[str, Any]], used: set[str]) -> dict[str, str]:
         if (number in used or not is_no_class) and names.setdefault(number, name) != name:
             raise ValueError(f"two categories have the id {number}")
     return names
-
-
-def _labelme(whole: dict[str, Any], path: str) -> Document:
-    objects = []
-    for shape in whole["shapes"]:
-        points = [float(value) for point in shape["points"] for value in point]
-        kind = shape.get("shape_type") or "polygon"
-        if kind == "circle":
-            radius = math.dist(points[:2], points[2:])
-            angles = [2 * math.pi * n / _CIRCLE_POINTS for n in range(_CIRCLE_POINTS)]
-            x, y = points[:2]
-            points = [
-                v for a in angles for v in (x + radius * math.cos(a), y + radius * math.sin(a))
-            ]
-        if kind in ("rectangle", "polygon", "circle", "mask"):
-            outline = b"" if kind == "rectangle" else outlines.of_polygons([points])
-            objects.append(Object(class_name(shape["label"]), extent(points), False, outline, True))
-    size = stated_size(whole.get("imageHeight"), whole.get("imageWidth"))
-    record = Record(str(whole["imagePath"]), size, objects)
-    return Document(path, "LabelMe JSON", "xyxy", [record], is_for_one_image=True)
-
-
-def _label_studio(tasks: list[dict[str, Any]], path: str) -> Document:
-    """Its own export, or that called JSON-MIN. A task that nobody has finished has no record."""
-    records = []
-    for task in tasks:
-        if "data" in task:
-            done = [each for each in task["annotations"] if not each.get("was_cancelled")]
-            if not done:
-                continue
-            regions = [each | each.get("value", {}) for each in done[-1]["result"]]
-        else:
-            regions = [each for v in task.values() if isinstance(v, list) for each in v]
-        data = task.get("data", task)
-        image = data["image"] if "image" in data else next(iter(data.values()))
-        objects = [region_of(each) for each in regions if isinstance(each, dict)]
-        records.append(Record(str(image), UNSTATED, list(filter(None, objects))))
-    return Document(path, "Label Studio JSON", "xyxy", records, is_relative=True)
-
-
-def region_of(region: dict[str, Any]) -> Object | None:
-    """One of Label Studio's rectangles or polygons, which are in percent."""
-    if "polygonlabels" in region:
-        points = [float(value) / 100 for point in region["points"] for value in point]
-        label = class_name(region["polygonlabels"][0])
-        return Object(label, extent(points), False, outlines.of_polygons([points]), True)
-    if "rectanglelabels" not in region:
-        return None
-    x, y, width, height = (
-        n / 100 for n in four([region[k] for k in ("x", "y", "width", "height")])
-    )
-    angle = math.radians(region.get("rotation") or 0)
-    aspect = region["original_width"] / (region["original_height"] or 1) if angle else 1
-    cos, sin = math.cos(angle), math.sin(angle)
-    points = [
-        value
-        for dx, dy in ((0, 0), (width, 0), (width, height), (0, height))
-        for value in (x + dx * cos - dy * sin / (aspect or 1), y + dx * sin * aspect + dy * cos)
-    ]
-    return Object(class_name(region["rectanglelabels"][0]), extent(points), is_extent=True)

@@ -1,5 +1,6 @@
 """Which columns of a table hold boxes."""
 
+import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -50,6 +51,7 @@ class BoxColumns:
     in_percent: bool = False
     image: int | None = None
     label: int | None = None
+    label_key: str = ""  # where the cells of `label` hold several attributes, as VIA's do
     crowd: int | None = None
     score: int | None = None
     size: tuple[int, int] | None = None  # of the image's height and width
@@ -68,6 +70,11 @@ def _first(names: Sequence[str], wanted: str, taken: Iterable[int | None] = ()) 
 
 def by_header(header: Sequence[str]) -> BoxColumns:
     """Also for the keys of an object in a cell. It has no `numbers` if they name no box."""
+    return _by_header(tuple(header))
+
+
+@functools.lru_cache(256)
+def _by_header(header: tuple[str, ...]) -> BoxColumns:
     plain = [_plain(name) for name in header]
     bare = [_UNIT.sub("", _OF_A_BOX.sub("", name)) for name in plain]
     # Beside `bbox_width` or `w`, `width` is the image's.

@@ -84,6 +84,17 @@ def extent(points: Sequence[float]) -> Four:
     return four([min(xs), min(ys), max(xs), max(ys)])
 
 
+def around_rotated(corners: Four, degrees: float) -> Four:
+    """The upright box around one that is rotated about its centre, as CVAT's are."""
+    if not degrees:
+        return corners
+    left, top, right, bottom = corners
+    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+    x, y, a, b = (left + right) / 2, (top + bottom) / 2, (right - left) / 2, (bottom - top) / 2
+    dx, dy = a * cos + b * sin, a * sin + b * cos
+    return four([x - dx, y - dy, x + dx, y + dy])
+
+
 def stated_size(height: Any, width: Any) -> tuple[int, int]:
     """Tools write 0, or nothing, where they do not know it."""
     try:

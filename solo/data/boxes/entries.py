@@ -74,6 +74,23 @@ def _candidates(document: Document, homes: list[str]) -> Iterator[Source]:
 def _open_yaml(
     path: str, options: ReadOptions, open_place: Callable[[str], list[Source]]
 ) -> list[Source]:
+    about = Part("files", os.path.basename(path))
+    parts = []
+    for place, split in splits_in(path, options.root).items():
+        for part in open_place(place):
+            part.drop_labels()
+            part.targets = None
+            put_in_split(part, split)
+            part.description = replace(part.description, splits=about, boxes=about, masks=None)
+            parts.append(part)
+    return parts
+
+
+def splits_in(path: str, root: storage.Place | None = None) -> dict[str, str]:
+    """The folders and lists of images that a `data.yaml` names, each with its split.
+
+    One that it names twice, as the same folder for `train` and `val`, is in the first split.
+    """
     whole = yolo.read_yaml(decoded(search.Shelf().read(path, _LARGEST_YAML), path), path)
     if not whole.get(TRAIN) and not whole.get(VAL):
         raise DataError(f"{path} is not a YOLO data.yaml, with `train`, `val` and `names`.")
@@ -81,8 +98,8 @@ def _open_yaml(
     stated = whole.get("path") if isinstance(whole.get("path"), str) else ""
     # `path` is often another machine's.
     roots = [resolved(home, stated or "."), home, f"{home}/{os.path.basename(stated or '')}"]
-    roots = [storage.absolute(options.root)] if options.root else roots
-    parts = []
+    roots = [storage.absolute(root)] if root else roots
+    splits: dict[str, str] = {}
     for split, key in ((TRAIN, TRAIN), (VAL, VAL if VAL in whole else "valid"), (TEST, TEST)):
         listed = whole.get(key) or []
         for entry in listed if isinstance(listed, list) else [listed]:
@@ -95,14 +112,8 @@ def _open_yaml(
                     f"{path}: there are no images of `{key}`{shown}. Set {option('root')} to the "
                     "folder in which its paths start."
                 )
-            for part in open_place(place):
-                part.drop_labels()
-                part.targets = None
-                put_in_split(part, split)
-                about = Part("files", os.path.basename(path))
-                part.description = replace(part.description, splits=about, boxes=about, masks=None)
-                parts.append(part)
-    return parts
+            splits.setdefault(place, split)
+    return splits
 
 
 def _place(entry: str, roots: list[str]) -> str | None:

@@ -17,6 +17,9 @@ from solo.progress import activity
 
 SLACK = 1.5  # pixels by which rounding, or counting from 1, may take a box over the edge
 _MANY_BOXES = 20
+_FAR_OUTSIDE = 1.1  # times the image's side
+# The EXIF orientations that reverse x, and those that reverse y, after any swap of the two.
+_REVERSE_X, _REVERSE_Y = (2, 3, 6, 7), (3, 4, 7, 8)
 
 
 class Frame(NamedTuple):
@@ -66,6 +69,19 @@ def measure(images: Source, positions: np.ndarray) -> np.ndarray:
     return found
 
 
+def with_stored_sizes(real: np.ndarray, stated: np.ndarray, reach: np.ndarray) -> np.ndarray:
+    """`stated`, and where it is 0, the size before the EXIF rotation if only that fits the boxes.
+
+    The arguments are those of `settle`.
+    """
+    rows = np.flatnonzero(~stated.all(1) & (real[:, 2] > 4))
+    sizes, stored = real[rows, :2], real[rows, 1::-1]
+    if (reach[rows] > _FAR_OUTSIDE * sizes).any() and (reach[rows] <= stored + SLACK).all():
+        stated = stated.copy()
+        stated[rows] = stored
+    return stated
+
+
 def settle(
     images: Source, real: np.ndarray, stated: np.ndarray, reach: np.ndarray, counts: np.ndarray
 ) -> tuple[np.ndarray, dict[str, str]]:
@@ -106,6 +122,11 @@ def settle(
     is_moved = differs & ~is_misstated
     frames[is_moved, 2:4] = stated[is_moved]
     frames[is_moved & is_turned, 4] = turns[is_moved & is_turned]
+    # No size shows a half turn, a mirroring, or a turn of a square. But a tool that ignored all
+    # the tags which sizes do show has ignored these too.
+    would_show = (turns > 4) & ~_have_one_shape(sizes, sizes[:, ::-1])
+    if would_show.any() and (is_moved & is_turned)[would_show].all():
+        frames[turns > 1, 4] = turns[turns > 1]
     remarks = {}
     for index in np.flatnonzero(differs).tolist():
         how = "turned by its EXIF tag" if is_turned[index] else "scaled"
@@ -128,11 +149,11 @@ def _in_words(size: np.ndarray) -> str:
 
 def upright(corners: np.ndarray, frames: np.ndarray) -> np.ndarray:
     """(M, 4) corners in the images' own pixels, from those in the (M, 5) `frames`' stated ones."""
-    is_moved = (frames[:, :2] != frames[:, 2:4]).any(1)
+    is_moved = (frames[:, :2] != frames[:, 2:4]).any(1) | (frames[:, 4] > 1)
     own, turns = frames[is_moved], frames[is_moved, 4]
     points = corners[is_moved].reshape(-1, 2, 2) / own[:, None, [3, 2]]
     points[turns > 4] = points[turns > 4][..., ::-1]
-    for axis, flipped in ((0, (6, 7)), (1, (7, 8))):
+    for axis, flipped in enumerate((_REVERSE_X, _REVERSE_Y)):
         points[np.isin(turns, flipped), :, axis] *= -1
         points[np.isin(turns, flipped), :, axis] += 1
     moved = corners.copy()
@@ -141,7 +162,6 @@ def upright(corners: np.ndarray, frames: np.ndarray) -> np.ndarray:
 
 
 def turned_mask(values: np.ndarray, turn: int) -> np.ndarray:
-    """As `upright`, for the orientations that swap the sides."""
-    if turn <= 4:
-        return values
-    return values.T[:: -1 if turn in (7, 8) else 1, :: -1 if turn in (6, 7) else 1]
+    """As `upright`, for a mask on the stored pixels."""
+    values = values.T if turn > 4 else values
+    return values[:: -1 if turn in _REVERSE_Y else 1, :: -1 if turn in _REVERSE_X else 1]

@@ -61,8 +61,8 @@ def _polygons(outline: bytes) -> list[np.ndarray]:
     return [part[:-1].reshape(-1, 2) for part in parts]
 
 
-def _from_polygons(polygons: list[np.ndarray], height: int, width: int) -> np.ndarray:
-    """pycocotools' C code trusts its input."""
+def _runs_of_polygons(polygons: list[np.ndarray], height: int, width: int) -> np.ndarray:
+    """The limits are checked first, since pycocotools' C code trusts its input."""
     from pycocotools import mask as coco
 
     if max(np.abs(points).max() for points in polygons) > _REACH * max(height, width):
@@ -70,16 +70,26 @@ def _from_polygons(polygons: list[np.ndarray], height: int, width: int) -> np.nd
     if sum(np.abs(np.diff(points, axis=0)).sum() for points in polygons) > _LONGEST_OUTLINE:
         raise ValueError(f"a polygon is over {_LONGEST_OUTLINE:,} px long")
     codes = coco.frPyObjects([points.ravel().tolist() for points in polygons], height, width)
-    return _filled(_counts(coco.merge(codes)["counts"]), height, width)
+    return _counts(coco.merge(codes)["counts"])
 
 
-def _from_runs(outline: bytes) -> np.ndarray:
+def _runs(outline: bytes) -> tuple[np.ndarray, tuple[int, int]]:
+    """An RLE's runs and its size. They go down each column, outside and inside by turns."""
     if outline == DAMAGED:
         raise ValueError("a segmentation is neither pairs of finite numbers nor an RLE")
     height, width = np.frombuffer(outline[1:9], np.uint32).tolist()
     if outline.startswith(_CODED_RUNS):
-        return _filled(_counts(outline[9:]), height, width)
-    return _filled(np.frombuffer(outline[9:], np.uint32).astype(np.int64), height, width)
+        counts = _counts(outline[9:])
+    else:
+        counts = np.frombuffer(outline[9:], np.uint32).astype(np.int64)
+    if not 0 < height * width <= MAX_PIXELS or counts.sum() != height * width or counts.min() < 0:
+        raise ValueError("an RLE does not add up to its size")
+    return counts, (height, width)
+
+
+def _from_runs(outline: bytes) -> np.ndarray:
+    counts, (height, width) = _runs(outline)
+    return np.repeat(np.arange(len(counts)) % 2 == 1, counts).reshape(width, height).T
 
 
 def _counts(text: bytes) -> np.ndarray:
@@ -102,10 +112,16 @@ def _counts(text: bytes) -> np.ndarray:
     return counts
 
 
-def _filled(counts: np.ndarray, height: int, width: int) -> np.ndarray:
-    if not 0 < height * width <= MAX_PIXELS or counts.sum() != height * width or counts.min() < 0:
-        raise ValueError("an RLE does not add up to its size")
-    return np.repeat(np.arange(len(counts)) % 2 == 1, counts).reshape(width, height).T
+def _runs_of_mask(inside: np.ndarray) -> np.ndarray:
+    changes = np.flatnonzero(np.diff(inside.T.ravel(), prepend=False))
+    return np.diff([0, *changes, inside.size])
+
+
+def _paint(columns: np.ndarray, runs: np.ndarray, value: int) -> None:
+    """`columns` are a mask's, end to end. Only those that the object spans are touched."""
+    inner = runs[1 : len(runs) // 2 * 2]
+    inside = np.repeat(np.arange(len(inner)) % 2 == 0, inner)
+    columns[runs[0] : runs[0] + len(inside)][inside] = value
 
 
 def _stretched(values: np.ndarray, shape: Sequence[int]) -> np.ndarray:
@@ -129,6 +145,10 @@ class Shapes:
     classes: np.ndarray
     is_crowd: np.ndarray
     is_relative: np.ndarray
+
+    def outline(self, row: int) -> bytes:
+        """Empty for an object that has only a box."""
+        return self.outlines[self.starts[row] : self.starts[row + 1]].tobytes()
 
 
 class OutlineMasks(Source):
@@ -168,37 +188,33 @@ class OutlineMasks(Source):
     def _drawn(self, index: int, frame: Frame) -> np.ndarray:
         shapes = self.shapes
         shape = frame.height, frame.width
-        mask = np.zeros(shape, np.min_scalar_type(self.void))
-        sizes = np.full(shape, np.iinfo(np.int32).max, np.int32)  # of the object on each pixel
+        height, width = shape[::-1] if frame.turn > 4 else shape  # before the EXIF rotation
         first, count = shapes.spans[index].tolist()
-        for row in range(first, first + count):
-            inside = self._inside(row, frame)
-            is_void = shapes.is_crowd[row] or shapes.starts[row] == shapes.starts[row + 1]
-            size = mask.size + 1 if is_void else np.count_nonzero(inside)
-            on_top = inside & (sizes >= size)
-            mask[on_top] = self.void if is_void else shapes.classes[row] + 1
-            sizes[on_top] = size
-        return mask
-
-    def _inside(self, row: int, frame: Frame) -> np.ndarray:
-        shapes = self.shapes
-        shape = frame.height, frame.width
-        outline = shapes.outlines[shapes.starts[row] : shapes.starts[row + 1]].tobytes()
-        if not outline:
+        rows = range(first, first + count)
+        runs = {n: self._runs(n, frame, height, width) for n in rows if shapes.outline(n)}
+        columns = np.zeros(height * width, np.min_scalar_type(self.void))
+        for row in sorted(runs, key=lambda n: (not shapes.is_crowd[n], -runs[n][1::2].sum())):
+            value = self.void if shapes.is_crowd[row] else shapes.classes[row] + 1
+            _paint(columns, runs[row], value)
+        mask = turned_mask(columns.reshape(width, height).T, frame.turn)
+        for row in set(rows) - runs.keys():
             corners = shapes.corners[row] * (shape[::-1] * 2 if shapes.is_relative[row] else 1)
             left, top, right, bottom = corners.clip(0).round().astype(int).tolist()
-            inside = np.zeros(shape, bool)
-            inside[top:bottom, left:right] = True
-            return inside
-        height, width = shape[::-1] if frame.turn > 4 else shape
+            box = mask[top:bottom, left:right]
+            box[box == 0] = self.void
+        return mask
+
+    def _runs(self, row: int, frame: Frame, height: int, width: int) -> np.ndarray:
+        """An object's runs in a mask of this size."""
+        outline = self.shapes.outline(row)
         stated = frame.stated_height, frame.stated_width
         if outline.startswith(_POLYGONS):
-            scale = np.divide([width, height], 1 if shapes.is_relative[row] else stated[::-1])
-            inside = _from_polygons(
-                [(p * scale).round(3) for p in _polygons(outline)], height, width
-            )
-        else:
-            inside = _from_runs(outline)
-            if inside.shape not in (stated, (height, width)):
-                raise ValueError("an RLE has another size than its image")
-        return turned_mask(_stretched(inside, (height, width)), frame.turn)
+            scale = np.divide([width, height], 1 if self.shapes.is_relative[row] else stated[::-1])
+            polygons = [(points * scale).round(3) for points in _polygons(outline)]
+            return _runs_of_polygons(polygons, height, width)
+        runs, size = _runs(outline)
+        if size == (height, width):
+            return runs
+        if size != stated:
+            raise ValueError("an RLE has another size than its image")
+        return _runs_of_mask(_stretched(_from_runs(outline), (height, width)))

@@ -2,8 +2,9 @@
 
 import functools
 import os
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -22,6 +23,8 @@ Folder = tuple[str, ...]
 Score = tuple[int, ...]
 _MANY = 200  # folders
 _TRIED = 16  # images
+_FEW_NAMESAKES = 8
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # which Label Studio puts before a name
 _ORDER = ("", TRAIN, TEST, VAL)  # an image in two splits' files goes to the later one
 
 
@@ -29,6 +32,11 @@ class Match(NamedTuple):
     document: Document
     record: Record
     score: Score
+
+
+def documents_of(matches: Mapping[int, Match]) -> list[Document]:
+    """Each one once."""
+    return list({id(match.document): match.document for match in matches.values()}.values())
 
 
 def split_of(document: Document) -> str:
@@ -70,10 +78,14 @@ class Pairing:
                 for key in {name, stem_of(name)}:
                     self.by_name[key].append(position)
         self.distinct_folders = dict.fromkeys(self.folders)
-        self.folder_names = {_plain(n) for folder in self.distinct_folders for n in _parts(folder)}
+        self.folders_named: dict[str, set[str]] = defaultdict(set)  # with this name in their path
+        for folder in self.distinct_folders:
+            for name in _parts(folder):
+                self.folders_named[_plain(name)].add(folder)
         self.unmatched: list[str] = []  # records without an image
         self._score = functools.cache(self._scored)
         self._splits_beside = functools.cache(self._listed_splits)
+        self._by_folder = functools.cache(self._grouped)
         self._is_ours = functools.cache(self._fits_a_folder)
 
     def is_an_images(self, path: str) -> bool:
@@ -83,12 +95,38 @@ class Pairing:
     def may_describe(self, path: str) -> bool:
         """False for the annotations of other images, such as another split's."""
         home = os.path.dirname(path)
-        if namesakes := self.by_name.get(stem_of(_file_name(path))):
+        if (key := stem_of(_file_name(path))) in self.by_name:
             return home in self.distinct_folders or any(
-                self._score(home, "", "", self.folders[position]) for position in namesakes
+                self._score(home, "", "", self.folders[position])
+                for position in self._namesakes(key, home)
             )
         is_for_many = not path.lower().endswith((".txt", ".xml"))
         return self._is_ours(home, role(parted(stem_of(path))) if is_for_many else "")
+
+    def _namesakes(self, key: str, place: str) -> list[int]:
+        """The images of this name that an annotation may be about, which says or lies in `place`.
+
+        Each clip of a video may have a `0001.jpg`. `_scored` would rule out those in other clips,
+        but only one by one.
+        """
+        positions = self.by_name.get(key, [])
+        if len(positions) <= _FEW_NAMESAKES:
+            return positions
+        names = [name for name in map(_plain, _parts(place)) if name]
+        if not names or names[-1] in _ORDER or names[-1] not in self.folders_named:
+            return positions
+        by_folder = self._by_folder(key)
+        return [
+            n
+            for folder in by_folder.keys() & self.folders_named[names[-1]]
+            for n in by_folder[folder]
+        ]
+
+    def _grouped(self, key: str) -> dict[str, list[int]]:
+        by_folder = defaultdict(list)
+        for position in self.by_name[key]:
+            by_folder[self.folders[position]].append(position)
+        return by_folder
 
     def _fits_a_folder(self, home: str, split: str) -> bool:
         folders = self.distinct_folders
@@ -125,11 +163,11 @@ class Pairing:
     def _is_elsewhere(self, mark: str, folder: str, shared: int) -> bool:
         """Whether other images lie in a folder of this name, or of this split."""
         if mark not in _ORDER:
-            return mark in self.folder_names
+            return mark in self.folders_named
         for _ in range(min(3, len(_parts(folder)) - shared)):
             folder, name = os.path.split(folder)
             if its_split := role(parted(name)):
-                is_there = mark in self.folder_names or mark in self._splits_beside(folder)
+                is_there = mark in self.folders_named or mark in self._splits_beside(folder)
                 return its_split != mark and is_there
         return False
 
@@ -137,15 +175,19 @@ class Pairing:
         if record.image in self.firsts and not document.is_for_one_image:
             return self.firsts[record.image], (1,)
         stated = record.image.replace("\\", "/")
+        if "?d=" in stated:  # Label Studio's address of a local file
+            stated = unquote(stated.partition("?d=")[2]).replace("\\", "/")
         folder, name = os.path.dirname(stated), _file_name(stated)
         keys = [name, unquote(name), *([stem_of(name)] if is_image(name) else [])]
+        if "upload" in _parts(folder):
+            keys.append(_UPLOAD_PREFIX.sub("", name))
         if document.is_for_one_image:  # tools leave `<filename>` as it was before a renaming
             folder, keys = "", [stem_of(_file_name(document.path)), *keys]
         about = os.path.dirname(document.path), split_of(document), folder
         for rank, key in enumerate(keys):
             found = [
                 ((-rank, *score, self.paths[position].endswith(f"/{stated}")), position)
-                for position in self.by_name.get(key, ())
+                for position in self._namesakes(key, folder or about[0])
                 if (score := self._score(*about, self.folders[position]))
             ]
             found.sort(reverse=True)
@@ -178,7 +220,7 @@ class Pairing:
                 continue
             for position, other in others.items():  # the same boxes, exported twice
                 ours = matches.get(position)
-                if not ours or len(ours.record.objects) != len(other.record.objects):
+                if not ours or not _agree(ours.record, other.record):
                     self._refuse(
                         ours or matches[min(matches.keys() & others.keys())], other, position
                     )
@@ -233,7 +275,14 @@ class Pairing:
         )
 
 
+def _agree(first: Record, second: Record) -> bool:
+    """Whether two formats may hold the same boxes. YOLO's may lack the classes' names."""
+    ours, theirs = (sorted(each.label for each in record.objects) for record in (first, second))
+    are_numbers = any(all(map(str.isdecimal, labels)) for labels in (ours, theirs))
+    return len(ours) == len(theirs) and (are_numbers or ours == theirs)
+
+
 def _worth(matches: dict[int, Match]) -> tuple[int, bool]:
-    """Of one format's. YOLO's may lack the classes' names."""
+    """The format with most images goes first, and then one that names its classes."""
     has_names = any(not o.label.isdecimal() for m in matches.values() for o in m.record.objects)
     return len(matches), has_names

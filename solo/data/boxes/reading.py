@@ -155,28 +155,37 @@ class Reading:
     def _class_lists(self) -> list[yolo.ClassList]:
         shelf = self.class_lists
         paths = [path for path in shelf.paths if yolo.is_class_list(path)]
-        paths = [path for path in paths if path in self.asked] or paths
         paths = [path for path in paths if shelf.size(path) <= _LARGEST_CLASS_LIST]
         found = (yolo.read_class_list(decoded(shelf.read(path), path), path) for path in paths)
         return list(filter(None, found))
 
     def classes_for(self, folder: str) -> yolo.ClassList | None:
-        """The nearest list of classes."""
+        """The list of classes for the YOLO files in `folder`."""
         if folder not in self._nearest:
-
-            def nearness(each: yolo.ClassList) -> tuple[int, int]:
-                home = os.path.dirname(each.path).split("/")
-                return shared_depth([home, folder.split("/")]), -len(home)
-
-            best = max(self._class_lists, key=nearness, default=None)
-            for other in self._class_lists if best else ():
-                if best and nearness(other) == nearness(best) and other.names != best.names:
-                    raise ConfigError(
-                        f"{best.path} and {other.path} name different classes. Set "
-                        f"{option('boxes')} to the one that is right."
-                    )
-            self._nearest[folder] = best
+            self._nearest[folder] = self._choose_classes(folder)
         return self._nearest[folder]
+
+    def _choose_classes(self, folder: str) -> yolo.ClassList | None:
+        """The nearest of the lists that the user named, or else of all."""
+
+        def nearness(each: yolo.ClassList) -> tuple[int, int]:
+            home = os.path.dirname(each.path).split("/")
+            return shared_depth([home, folder.split("/")]), -len(home)
+
+        chosen = [each for each in self._class_lists if each.path in self.asked]
+        best = max(chosen or self._class_lists, key=nearness, default=None)
+        if best is None:
+            return None
+        rivals = [each for each in chosen or self._class_lists if nearness(each) == nearness(best)]
+        if not self.options.box_paths and not self.options.names_polygons:
+            # labelImg numbers the classes anew in each folder, whatever a `data.yaml` above says.
+            rivals += [each for each in self._class_lists if nearness(each) > nearness(best)]
+        if other := next(filter(best.contradicts, rivals), None):
+            raise ConfigError(
+                f"{best.path} and {other.path} name different classes. Set {option('boxes')} to "
+                "the one that is right or, if each folder of labels has its own, to those folders."
+            )
+        return best
 
     def raise_broken(self) -> None:
         if self.broken:

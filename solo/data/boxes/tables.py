@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from solo.data.boxes.coco import region_of
+from solo.data.boxes import label_studio
 from solo.data.boxes.columns import BoxColumns, by_header
 from solo.data.boxes.documents import (
     MALFORMED,
@@ -39,6 +39,7 @@ _NO_LABELS = re.compile(
     re.IGNORECASE,
 )
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
+_CERTAIN = re.compile(r"(1([.,]0*)?)?")  # as a confidence
 _MOST_CLASSES = 1000
 
 
@@ -58,8 +59,11 @@ def with_stated(columns: BoxColumns, options: ReadOptions, path: str) -> BoxColu
         raise ConfigError(f"{path}: set {option('path_column')} to the column of the images.")
     if options.label_columns == [NO_COLUMN]:
         return replace(columns, image=image, label=None)
-    label = position(next(iter(options.label_columns), None), "label_column", columns.label)
-    return replace(columns, image=image, label=label)
+    asked = next(iter(options.label_columns), "")
+    header, _, key = asked.partition(".")
+    if key and asked not in columns.header and header in columns.header:
+        return replace(columns, image=image, label=columns.header.index(header), label_key=key)
+    return replace(columns, image=image, label=position(asked, "label_column", columns.label))
 
 
 def read_table(
@@ -88,7 +92,10 @@ def read_table(
             if image not in records:
                 size = stated_size(*(cells[n] for n in columns.size)) if columns.size else UNSTATED
                 records[image] = Record(image, size, [])
-            records[image].objects.extend(reader.objects(cells))
+            objects = reader.objects(cells)
+            if reader.is_label_studios:  # a row is a whole annotation, and the last one counts
+                records[image].objects.clear()
+            records[image].objects.extend(objects)
         except (*MALFORMED, SyntaxError, MemoryError) as error:
             raise DataError(f"{path}, line {line}: {reason(error)}.") from error
     reader.refuse_unread_labels()
@@ -110,6 +117,7 @@ class _Reader:
         self.document = document
         self.options = options
         self.names = names
+        self.is_label_studios = False
         self.unlabelled = 0  # boxes
         self.spare: dict[int, set[str]] = defaultdict(set)  # the texts in columns without a role
         document.names = list(names.values())
@@ -126,7 +134,7 @@ class _Reader:
             return []
         else:
             found = list(self._in_cell(_parsed(cells[columns.cell])))
-        if columns.score is not None and cells[columns.score] not in ("", "1", "1.0"):
+        if columns.score is not None and not _CERTAIN.fullmatch(cells[columns.score]):
             self.document.is_prediction = True
         is_crowd = columns.crowd is not None and is_true(cells[columns.crowd])
         labels = self._labels(cells, len(found)) if not all(o.label for o in found) else []
@@ -156,9 +164,19 @@ class _Reader:
         if self.columns.cell is None or not cell.startswith(("[", "{")):
             return [self._name(cell)] * count
         listed = _parsed(cell)
-        if isinstance(listed, dict):  # VIA's attributes
-            return [self._name(next(iter(listed.values()), ONE_CLASS))] * count
-        return self._names(listed, count)
+        return self._names(self._attribute(listed) if isinstance(listed, dict) else listed, count)
+
+    def _attribute(self, attributes: dict[str, Any]) -> Any:
+        """The class among the attributes that VIA gives a region."""
+        if self.columns.label_key:
+            return attributes[self.columns.label_key]
+        if len(attributes) > 1:
+            header = self.columns.header[self.columns.label or 0]
+            raise ConfigError(
+                f"{self.document.path}: set {option('label_column')} to {header}.NAME, where NAME "
+                f"is the attribute with the classes. A box has {some(attributes)}."
+            )
+        return next(iter(attributes.values()), ONE_CLASS)
 
     def _name(self, value: Any) -> str:
         name = class_name(value)
@@ -184,9 +202,10 @@ class _Reader:
                 yield from self._in_cell(each)
 
     def _in_mapping(self, entry: dict[str, Any]) -> Iterator[Object]:
-        if "rectanglelabels" in entry or "polygonlabels" in entry:
+        if label_studio.is_region(entry):
+            self.is_label_studios = True
             self.document.layout, self.document.is_relative = "xyxy", True
-            yield from filter(None, [region_of(entry)])
+            yield from filter(None, [label_studio.object_of(entry)])
             return
         keys, values = by_header(list(entry)), list(entry.values())
         is_via = entry.get("name") == "rect"

@@ -1,6 +1,7 @@
 """XML files: PASCAL VOC's, as labelImg writes them too, and CVAT's."""
 
 import math
+from collections import Counter
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
@@ -10,6 +11,7 @@ from solo.data.boxes.documents import (
     Document,
     Object,
     Record,
+    around_rotated,
     class_name,
     extent,
     four,
@@ -18,6 +20,7 @@ from solo.data.boxes.documents import (
 )
 from solo.errors import DataError
 
+CVAT = "CVAT XML"
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
@@ -51,7 +54,9 @@ def _voc(root: Element, path: str) -> Document:
         if None in corners:
             raise ValueError(f"an <object> has no <bndbox> with {', '.join(_CORNERS)}")
         numbers = four([str(text).replace(",", ".") for text in corners])
-        objects.append(Object(class_name(element.findtext("name")), numbers))
+        degrees = float(element.findtext("attributes/attribute[name='rotation']/value") or 0)
+        label = class_name(element.findtext("name"))
+        objects.append(Object(label, around_rotated(numbers, degrees)))
     size = stated_size(root.findtext("size/height"), root.findtext("size/width"))
     record = Record(root.findtext("filename", "").strip(), size, objects)
     return Document(path, "VOC XML", "xyxy", [record], is_for_one_image=True)
@@ -61,16 +66,20 @@ def _cvat(root: Element, path: str) -> Document | None:
     if root.find("track") is not None:
         raise ValueError('it holds the tracks of a video. Export it as "CVAT for images"')
     records = []
+    counts = Counter(image.attrib["name"] for image in root.iterfind("image"))
     for image in root.iterfind("image"):
         objects = [
             _shape(each) for each in image if each.tag in ("box", "polygon", "mask", "ellipse")
         ]
         size = stated_size(image.get("height"), image.get("width"))
-        records.append(Record(image.attrib["name"], size, objects))
+        name = image.attrib["name"]
+        if counts[name] > 1 and image.get("subset"):  # a project has a folder for each subset
+            name = f"{image.attrib['subset']}/{name}"
+        records.append(Record(name, size, objects))
     if not any(record.objects for record in records):
         return None
     names = [class_name(name.text) for name in root.iterfind("meta//labels/label/name")]
-    return Document(path, "CVAT XML", "xyxy", records, names=names)
+    return Document(path, CVAT, "xyxy", records, names=names)
 
 
 def _shape(element: Element) -> Object:
@@ -82,14 +91,11 @@ def _shape(element: Element) -> Object:
     if element.tag == "mask":
         x, y, width, height = four([element.attrib[k] for k in ("left", "top", "width", "height")])
         return Object(label, (x, y, x + width, y + height))
-    cos, sin = (
-        abs(f(math.radians(float(element.get("rotation", 0))))) for f in (math.cos, math.sin)
-    )
-    if element.tag == "ellipse":
-        x, y, a, b = four([element.attrib[key] for key in ("cx", "cy", "rx", "ry")])
-        dx, dy = math.hypot(a * cos, b * sin), math.hypot(a * sin, b * cos)
-    else:
-        left, top, right, bottom = four([element.attrib[k] for k in ("xtl", "ytl", "xbr", "ybr")])
-        x, y, a, b = (left + right) / 2, (top + bottom) / 2, (right - left) / 2, (bottom - top) / 2
-        dx, dy = a * cos + b * sin, a * sin + b * cos
+    degrees = float(element.get("rotation", 0))
+    if element.tag == "box":
+        corners = four([element.attrib[key] for key in ("xtl", "ytl", "xbr", "ybr")])
+        return Object(label, around_rotated(corners, degrees))
+    x, y, a, b = four([element.attrib[key] for key in ("cx", "cy", "rx", "ry")])
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    dx, dy = math.hypot(a * cos, b * sin), math.hypot(a * sin, b * cos)
     return Object(label, four([x - dx, y - dy, x + dx, y + dy]))

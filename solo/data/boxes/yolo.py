@@ -1,9 +1,11 @@
 """YOLO's text files, and the files that name their classes: `data.yaml` and `classes.txt`."""
 
+import functools
 import os
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import yaml
 
@@ -27,10 +29,20 @@ _NAME_LISTS = ("classes.txt", "labels.txt", "_darknet.labels")
 _ROW = re.compile(r"^[ \t]*\d+(\.0*)?([ \t,]+-?[\d.][\d.e+-]*){4}", re.MULTILINE | re.IGNORECASE)
 
 
-class ClassList(NamedTuple):
+@dataclass(frozen=True)
+class ClassList:
     path: str
     names: dict[str, str]  # by their numbers
     has_keypoints: bool = False
+
+    @functools.cached_property
+    def in_order(self) -> list[str]:
+        """The names as one list, which the documents of all images share."""
+        return list(self.names.values())
+
+    def contradicts(self, other: "ClassList") -> bool:
+        """Whether the two give some number different names."""
+        return any(other.names.get(number, name) != name for number, name in self.names.items())
 
 
 def is_class_list(path: str) -> bool:
@@ -82,7 +94,7 @@ def read_rows(
                 objects.append(_object(cells, classes))
             except MALFORMED as error:
                 raise DataError(f"{path}, line {number}: {reason(error)}.") from error
-    names = list(classes.names.values()) if classes else []
+    names = classes.in_order if classes else []
     return Document(path, YOLO, "cxcywh", [Record("", UNSTATED, objects)], True, None, names)
 
 
@@ -102,7 +114,9 @@ def _object(cells: list[str], classes: ClassList | None) -> Object:
     label = classes.names[label] if classes else label
     if len(values) < 6 or (classes and classes.has_keypoints):
         return Object(label, four(values[:4]))
-    if len(values) % 2:
+    # Each keypoint after a box is x, y and its visibility, which is 0, 1 or 2.
+    has_keypoints = len(values) % 3 == 1 and {2} <= set(values[6::3]) <= {0, 1, 2}
+    if len(values) % 2 or has_keypoints:
         raise ValueError(
             "this is neither a box nor a polygon. Keypoints need data.yaml's kpt_shape"
         )

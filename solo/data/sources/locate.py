@@ -14,6 +14,7 @@ import numpy as np
 from solo import progress, storage
 from solo.data.boxes import entries
 from solo.data.boxes.attach import attach_boxes
+from solo.data.boxes.projects import yaml_in_place_of
 from solo.data.decode.decoder import EXTENSIONS
 from solo.data.infer.description import Part, some
 from solo.data.infer.id_lists import is_split_list, split_by_lists
@@ -94,6 +95,7 @@ def _naming(key: str, *kinds: type[SoloError]) -> Iterator[None]:
 
 def _open_collection(given: list[str], key: str, options: ReadOptions) -> Source:
     Legend.parse(options.mask_values or "")  # a mistake in it should not wait for the listing
+    given = [yaml_in_place_of(path, options) for path in given]
     each = [_open_pattern(path, key, options, len(given) == 1) for path in given]
     parts = [part for its_parts in each for part in its_parts]
     if not parts:

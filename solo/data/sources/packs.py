@@ -23,6 +23,7 @@ from solo.serialization import read_json
 
 FORMAT_VERSION = 2  # version 1 holds no masks
 MANIFEST = "pack.json"
+HAD_BOXES = "had_boxes"  # in the manifest: the images had boxes, which a pack does not keep
 _REQUESTS = 16  # at a time
 
 
@@ -39,7 +40,8 @@ def _names(number: int) -> tuple[str, str]:
 def read_pack(folder: Path, options: ReadOptions = DEFAULTS) -> Source:
     """By the index of the whole pack. One with masks, or of version 1, has only its shards'."""
     folder = storage.as_path(folder)
-    shards = _shard_files(folder)
+    manifest = read_json(folder / MANIFEST, FORMAT_VERSION)
+    shards = _shard_files(folder, manifest["shards"])
     pack: Source
     if storage.exists(folder / pack_index.DESCRIPTION):
         pack = whole = pack_index.Pack(folder, shards)
@@ -54,17 +56,19 @@ def read_pack(folder: Path, options: ReadOptions = DEFAULTS) -> Source:
         pack.describe(masks=replace(about, keys={"mask_values": values} if values else {}))
     if pack.classes or isinstance(pack.targets, Numbers | MultiLabels):
         pack.describe(labels=about)
+    if manifest.get(HAD_BOXES):
+        pack.describe("The pack does not keep the boxes that its images had.", boxes=about)
     return pack
 
 
 def write_index(folder: Path, draft: Path, keys: dict[str, Any]) -> list[str]:
     """Write the index of the finished pack in `folder` into `draft`. Returns the files' names."""
-    parts, digests = zip(*_read_shards(folder, _shard_files(folder), DEFAULTS), strict=True)
+    shards = _shard_files(folder, read_json(folder / MANIFEST, FORMAT_VERSION)["shards"])
+    parts, digests = zip(*_read_shards(folder, shards, DEFAULTS), strict=True)
     return pack_index.write_index(draft, Chain(parts), list(digests), keys)
 
 
-def _shard_files(folder: Path) -> list[storage.Pinned]:
-    count = read_json(folder / MANIFEST, FORMAT_VERSION)["shards"]
+def _shard_files(folder: Path, count: int) -> list[storage.Pinned]:
     files = storage.Pinned.in_folder(folder)
     shards = []
     for number in range(count):

@@ -72,6 +72,14 @@ def read_boxes(path: str, options: ReadOptions) -> Document | None:
         return read_table(_parquet_rows(file), with_stated(columns, options, path), path, options)
 
 
+def _may_have_boxes(schema: Any) -> bool:
+    """Judged by the columns' names and types alone. A column `objects` may also list labels."""
+    found = by_header(schema.names)
+    if found.cell is None:
+        return bool(found.numbers)
+    return "box" in str(schema.field(found.cell)).lower()
+
+
 def _own_boxes(images: ParquetImages, schema: Any, options: ReadOptions) -> Document | None:
     """From a column such as Hugging Face's `objects`."""
     plain = [field.name for field in schema if not _holds_images(field)]
@@ -131,6 +139,8 @@ def _read_images(file: storage.Pinned, schema: Any, options: ReadOptions) -> Sou
     if options.reads_boxes and (document := _own_boxes(images, schema, options)):
         images.document = document
         options = replace(options, label_type="none", label_column=None)
+    elif _may_have_boxes(schema):
+        images.describe(boxes=Part("column", "their own columns"))
     _annotate(images, schema, options, mask_column)
     return images
 
