@@ -58,7 +58,8 @@ def add_commands(commands: Any) -> None:
     add = model_command(commands, "curate", _curate, summary).add_argument
     add("images", metavar="IMAGES", nargs="+", help=f"{IMAGES}; or embeddings")
     add("--out", metavar="DIR", required=True, help="a folder for the lists and report.html")
-    add("--pick", type=int, metavar="N", help="how many diverse images to list in pick.csv (100)")
+    explanation = "how many diverse images to list in pick.csv (a tenth, and at most 100)"
+    add("--pick", type=int, metavar="N", help=explanation)
     add("--val", metavar="IMAGES", help="validation images, to find copies that leak into them")
     explanation = "the correlation of edges from which two images may be copies (0.85)"
     add("--threshold", type=float, help=explanation)

@@ -70,7 +70,7 @@ SmallCount = Annotated[int, Range(0, MAX_REPEATS)]
 Side = Annotated[int, Range(1, MAX_SIDE)]  # of an image, in pixels
 # As in Lightning: an int is a count, and a float is a fraction, so that 1 is not 1.0.
 Limit = Annotated[Number, Range(0, open_low=True)]
-PathText = Annotated[str, PATH]  # `~` and environment variables are expanded; a URL is refused
+PathText = Annotated[str, PATH]  # `~` and environment variables are expanded
 
 
 class Options(dict[str, Any]):

@@ -23,7 +23,7 @@ from solo.terminal import say
 # All that a run may write in its folder, apart from the manifest and the loggers' own folders.
 _OURS = (
     *(CONFIG, METRICS, SUMMARY, REPORT, "per_class.csv", "skipped_images.csv", "backbone"),
-    *(provenance.FILE, VIEW_CACHE),
+    *(provenance.FILE, VIEW_CACHE, run_files.PREDICTOR, run_files.HEAD),
     *(run_files.PREVIOUS, run_files.SHARDS),
     *(LAST, "step-*.ckpt", "summary-step-*.json", "report-step-*.html"),
 )
@@ -139,7 +139,10 @@ def _has_what_is_asked(run: StoredRun, wanted: Manifest) -> bool:
     """A finished run cannot take up other code, or another validation, as an unfinished one can."""
     if not is_finished(run.folder):
         return True
-    return not run.comparison.changed_code and not changed_validation(run.manifest, wanted)
+    comparison = run.comparison
+    return not (
+        comparison.changed_code or changed_validation(run.manifest, wanted, comparison.kept)
+    )
 
 
 def _mention_near_misses(runs: list[StoredRun], wanted: Manifest) -> None:

@@ -1,5 +1,6 @@
 """Whether a stored run is the one that a command asks for."""
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -114,11 +115,11 @@ def check_same(stored: StoredRun, start_anew: str) -> None:
 
 def check_scores_hold(finished: StoredRun, wanted: Manifest) -> None:
     """Raise if the run's scores are not those that the command asks for."""
-    if change := changed_validation(finished.manifest, wanted):
+    if change := changed_validation(finished.manifest, wanted, finished.comparison.kept):
         raise ConfigError(
             f"{finished.folder} holds a finished run of this config, but {change} have changed "
-            "since, so its scores are out of date. `solo evaluate RUN --val IMAGES` scores it "
-            "again. To train again, set another run_dir."
+            "since, so its scores are out of date. `solo evaluate` scores it again. "
+            "To train again, set another run_dir."
         )
 
 
@@ -137,7 +138,7 @@ def compare(saved: Manifest, wanted: Manifest, plan: Plan) -> Comparison:
     fit_decides_views = plan.cfg.precompute or plan.cfg.method == FINETUNE
     if fits[0] != fits[1] and fit_decides_views and plan.asked.data.fit != AUTO:
         conflicts["data.fit"] = fits
-    elif fits[0] != fits[1] and _keeps_fit(saved, wanted):
+    elif fits[0] != fits[1] and _keeps_stored_fit(plan.cfg):
         kept["data.fit"] = fits
     changed_inputs = []
     for key in LOCATIONS:
@@ -187,7 +188,7 @@ def with_stored_settings(cfg: Config, saved: dict[str, Any]) -> Config:
     for key, value in saved.items():
         if decides_result(key):
             values[key] = now.get(key) if same_value(value, now.get(key)) else value
-    if cfg._command and cfg._command.keys.get("data.fit", AUTO) == AUTO:
+    if _keeps_stored_fit(cfg):
         values["data.fit"] = saved["data.fit"]
     # Dotted keys cannot hold all that a callback's arguments may, such as an empty list.
     restored: Config = convert(nested(values) | {"callbacks": plain(cfg.callbacks)}, Config)
@@ -198,8 +199,11 @@ def with_stored_settings(cfg: Config, saved: dict[str, Any]) -> Config:
     return restored
 
 
-def changed_validation(saved: Manifest, wanted: Manifest) -> str | None:
-    """What makes the validation metrics of the two incomparable, if anything."""
+def changed_validation(saved: Manifest, wanted: Manifest, kept: Container[str] = ()) -> str | None:
+    """What makes the validation metrics of the two incomparable, if anything.
+
+    For the keys in `kept`, the run goes on with the values of `saved`.
+    """
     saved = upgrade.completed(saved, wanted)
     if not saved.has_images_of(wanted, VALIDATION):
         return "the validation images"
@@ -209,17 +213,14 @@ def changed_validation(saved: Manifest, wanted: Manifest) -> str | None:
     if any(saved.experiment[key] != wanted.experiment.get(key) for key in knn_keys):
         return "the knn_eval settings"
     for key in ("data.fit", "limit_val_batches"):
-        if key == "data.fit" and _keeps_fit(saved, wanted):
-            continue
-        if saved.experiment.get(key) != wanted.experiment.get(key):
+        if key not in kept and saved.experiment.get(key) != wanted.experiment.get(key):
             return f"the validation's settings ({key})"
     return None
 
 
-def _keeps_fit(saved: Manifest, wanted: Manifest) -> bool:
-    """Whether a run goes on with its own `data.fit`, since neither command has stated one."""
-    commands = [manifest.asked for manifest in (saved, wanted) if manifest.asked]
-    return all(command["keys"].get("data.fit", AUTO) == AUTO for command in commands)
+def _keeps_stored_fit(cfg: Config) -> bool:
+    """A run goes on with its own `data.fit`, unless the command states one."""
+    return cfg._command is not None and cfg._command.keys.get("data.fit", AUTO) == AUTO
 
 
 def _changed_annotations(saved: Manifest, wanted: Manifest) -> list[str]:

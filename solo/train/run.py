@@ -12,7 +12,7 @@ from solo.checkpoints.shards import Checkpoint
 from solo.config.dump import to_yaml
 from solo.config.fields import AUTO
 from solo.config.idle import warn_of_missing_data
-from solo.config.schema import FINETUNE, Config
+from solo.config.schema import Config
 from solo.config.tasks import PRETRAIN, task_name
 from solo.data.dataset import Dataset
 from solo.data.worker_faults import explaining_worker_faults
@@ -189,8 +189,7 @@ def _begin(
     if stored is None:
         return run, folder, manifest
     if finished:
-        if cfg.method == FINETUNE:
-            check_scores_hold(stored, manifest)
+        check_scores_hold(stored, manifest)
         if layout.rank == 0:
             _say_finished(stored)
         return run, folder, None

@@ -199,6 +199,15 @@ def test_changed_validation_images_are_not_compared(own):
     assert "the validation images have changed" in found["warnings"][0]
 
 
+def test_scores_of_the_centre_are_not_those_of_the_whole_image(own):
+    stop_after(1, short(own, **KNN))
+    run = solo.pretrain(short(own, **KNN), ["data.fit=center"])
+    assert "initial_val_knn_acc1" not in summary(run)
+    assert solo.pretrain(short(own, **KNN), [f"run_dir={run}"]) == run  # which keeps the centre
+    with pytest.raises(solo.ConfigError, match=r"\(data.fit\) have changed.*out of date"):
+        solo.pretrain(short(own, **KNN), [f"run_dir={run}", "data.fit=whole"])
+
+
 METHOD = """
 from solo.methods import SimCLR, register
 

@@ -163,7 +163,9 @@ def test_a_kill_while_a_finished_run_is_reopened_loses_nothing(images):
     assert len(states) > 3
 
 
-@pytest.mark.parametrize("name", ["report.html", "skipped_images.csv", "step-2.ckpt"])
+@pytest.mark.parametrize(
+    "name", ["report.html", "skipped_images.csv", "step-2.ckpt", "head.safetensors"]
+)
 def test_a_run_replaces_no_file_of_the_users(images, name):
     Path("run").mkdir()
     Path("run", name).write_text("mine")
