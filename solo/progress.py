@@ -84,15 +84,18 @@ def counted(batches: Iterable[T], title: str, shown: bool) -> Iterator[T]:
             yield batch
 
 
+_ONLY_IN_LINES = {"grad_norm": "grad norm", "lr": "lr", "images_per_second": "images/s"}
+
+
 class Progress:
     """One bar for the whole run in a terminal, and a line for each logged step in a log file."""
 
-    IN_BAR = {"train_loss": "loss", "val_acc1": "probe", "val_knn_acc1": "kNN"}
-    IN_LINE = IN_BAR | {"grad_norm": "grad norm", "lr": "lr", "images_per_second": "images/s"}
-
-    def __init__(self, step: int, total: int) -> None:
+    def __init__(self, step: int, total: int, scores: dict[str, str]) -> None:
+        """`scores` are the validation metrics to show, each with its label."""
         from tqdm import tqdm
 
+        self.in_bar = {"train_loss": "loss"} | scores
+        self.in_line = self.in_bar | _ONLY_IN_LINES
         in_notebook = "ipykernel" in sys.modules
         has_bar = in_notebook or sys.stderr.isatty()
         self.has_lines = not (in_notebook or (has_bar and sys.stdout.isatty()))
@@ -120,11 +123,11 @@ class Progress:
 
     def show(self, row: dict[str, float], latest: dict[str, float]) -> None:
         """A logged step's `row`. The bar has the `latest` value of each metric."""
-        shown = {label: f"{latest[k]:.4g}" for k, label in self.IN_BAR.items() if k in latest}
+        shown = {label: f"{latest[k]:.4g}" for k, label in self.in_bar.items() if k in latest}
         self.bar.set_postfix(shown, refresh=False)
         if not self.has_lines:
             return
-        parts = [f"{label} {_short(row[k])}" for k, label in self.IN_LINE.items() if k in row]
+        parts = [f"{label} {_short(row[k])}" for k, label in self.in_line.items() if k in row]
         if timed := self.step - self.timed_from:  # or else a resumed run makes up a validation
             parts.insert(0, f"epoch {self.epoch}")
             left = (time.monotonic() - self.started) / timed * (self.total - self.step)

@@ -20,6 +20,7 @@ class TrainingTask:
     """Pretraining. A task in `solo/tasks/` overrides what differs from it."""
 
     model_class: type[BaseMethod]  # of such a task. Its `defaults` hold the task's views.
+    scores_shown = {"val_acc1": "probe", "val_knn_acc1": "kNN"}  # in the progress bar, by label
 
     # Before the first step.
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -25,6 +26,7 @@ from solo.errors import ConfigError, DataError, Interrupted
 from solo.nn.detector import Locations
 from solo.plan.finetuning import fit_to_targets
 from solo.tasks.finetuning.model import FineTuner
+from solo.tasks.finetuning.rare_classes import logit_shifts
 from tests.shapes import TASKS, learning, tiny_finetuning, write_shapes
 from tests.support import assert_same_run, checkpoint, on_ranks, saved_backbone
 
@@ -187,7 +189,7 @@ def finetune_all(configs):
         pytest.param(
             [
                 *((task, "vit", "ddp") for task in TASKS),
-                *((task, "cnn", "fsdp") for task in ("regression", "detection")),
+                *((task, "cnn", "fsdp") for task in ("classes", "regression", "detection")),
                 ("segmentation", "cnn", "ddp"),
             ],
             id="others",
@@ -211,7 +213,7 @@ def test_two_ranks_give_the_result_of_one(shapes, cases):
         torch.testing.assert_close(*heads)
 
 
-@pytest.mark.parametrize("task", DENSE)
+@pytest.mark.parametrize("task", ["classes", *DENSE])
 def test_accumulation_counts_over_the_whole_step(shapes, task):
     whole = config(shapes, task, "vit", max_steps=2, check_val_every_n_epoch=0)
     runs = [
@@ -230,7 +232,7 @@ class StopAt(Callback):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["regression", *DENSE])
+@pytest.mark.parametrize("task", ["classes", "regression", *DENSE])
 def test_it_resumes_exactly(shapes, task):
     cfg = config(shapes, task, run_dir="stopped")
     with pytest.raises(Interrupted):
@@ -366,6 +368,7 @@ def test_the_command_needs_only_weights_and_images(shapes, capsys):
     assert main([*words, "--dry-run"]) == 0
     assert "task: detection" in capsys.readouterr().out
     assert main([*words, "max_steps=1", "run_dir=run"]) == 0
+    assert re.search(r"Step 1/1: .*, mAP \d", capsys.readouterr().out)
     assert {"val_map", "val_map50", "verdict"} <= summary("run").keys()
     assert Path("run/report.html").exists()
     assert main(["export", "run", "--out", "model"]) == 2
@@ -437,6 +440,30 @@ def test_uneven_classes_are_drawn_equally_often(shapes):
         )
         counts.append(np.bincount(own.seen).tolist())
     assert counts[0] == [8, 8, 8] and counts[1][1] == 3  # of empty scenes
+
+
+def test_only_a_network_that_fits_its_images_favours_the_classes_with_few():
+    counts = np.array([5, 50, 50_000, 500_000, 0])
+    assert logit_shifts(counts, 0.7) == pytest.approx(0)
+    loose, close = logit_shifts(counts, 0.3), logit_shifts(counts, 0.01)
+    assert close[0] > loose[0] > loose[1] > 0
+    assert close[2:] == pytest.approx(0, abs=0.01)
+    assert np.isfinite(logit_shifts(counts, 0.0)).all()
+
+
+@pytest.mark.parametrize("balances", [True, False])
+def test_rare_classes_are_raised_alike_in_validation_and_in_the_predictor(shapes, balances):
+    root = shapes["classes"]
+    cfg = learning(root, optimizer={"lr": 0.6}, method_kwargs={"balance_classes": balances})
+    run = solo.finetune(cfg | {"augmentations": [{"crop_size": 32, "rrc": {"enabled": False}}]})
+    head = checkpoints.read_tensors(run / "head.safetensors")
+    disc, empty, square = head["bias"] - checkpoint(run)["state_dict"]["head.bias"]
+    assert empty > max(disc, square) + 0.2 if balances else empty == disc == square == 0
+    solo.predict(run, root / "val", "answers.csv")
+    with open("answers.csv") as file:
+        rows = list(csv.DictReader(file))
+    true = [float(row[f"p_{Path(row['path']).parent.name}"]) for row in rows]
+    assert -np.log(true).mean() == pytest.approx(summary(run)["val_loss"], rel=0.01)
 
 
 def test_runs_that_held_images_out_are_compared_on_those(shapes):

@@ -47,7 +47,8 @@ class FineTuner(BaseMethod):
     class Config:
         # The head's peak learning rate, which is not scaled. `optimizer.lr` is the backbone's.
         head_lr: Positive | Auto = AUTO
-        # Draw uneven classes equally often. For masks, weigh the loss so that rare ones count too.
+        # Draw uneven classes equally often, and raise the logits of those with few images. For
+        # masks, weigh the loss so that rare classes count too.
         balance_classes: bool = True
         # For masks and boxes: the width of the feature pyramid, which is a multiple of 32.
         channels: Annotated[int, Range(2 * GROUPS, 2048)] | Auto = AUTO

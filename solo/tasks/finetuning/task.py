@@ -19,6 +19,13 @@ from solo.train.task import TrainingTask
 
 class FineTuning(TrainingTask):
     model_class = FineTuner
+    scores_shown = {
+        "val_balanced_acc": "balanced accuracy",
+        "val_acc1": "accuracy",
+        "val_miou": "mIoU",
+        "val_map": "mAP",
+        "val_r2": "R²",
+    }
 
     def open_dataset(self, cfg: Config, given: Given) -> Dataset:
         return on_every_rank(cfg, given, functools.partial(open_labelled, cfg, given))

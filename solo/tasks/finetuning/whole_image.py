@@ -24,6 +24,7 @@ from solo.inference.predictor import Outputs
 from solo.methods import BaseMethod
 from solo.nn.precision import widened
 from solo.tasks.finetuning.objective import Objective
+from solo.tasks.finetuning.rare_classes import RunningLoss, logit_shifts
 
 _VALUES = "solo/values"
 
@@ -56,10 +57,10 @@ class _WholeImage(Objective):
 
     def loss(self, model: Any, batch: Batch) -> Output:
         feats = model.encode(batch.views)
-        return Output(self.losses(widened(model.head(feats[0])), batch).mean(), feats)
+        return Output(self.losses(model.head, feats[0], batch).mean(), feats)
 
     @abstractmethod
-    def losses(self, outputs: Tensor, batch: Batch) -> Tensor: ...
+    def losses(self, head: Any, feats: Tensor, batch: Batch) -> Tensor: ...
 
     def answers(self, model: Any, batch: Batch) -> Iterator[np.ndarray]:
         return iter(widened(model.head(model.encode(batch.views)[0])).cpu().numpy())
@@ -72,9 +73,20 @@ class _WholeImage(Objective):
 
 
 class Classes(_WholeImage):
+    counts: np.ndarray | None = None  # of each class's training images, if they are to be balanced
+
+    def new_head(self, model: BaseMethod) -> nn.Module:
+        head = super().new_head(model)
+        head.running_loss = RunningLoss(self.outputs)
+        return head
+
+    def study(self, train: Source) -> None:
+        counts = np.bincount(train.labels, minlength=self.outputs)
+        self.counts = counts if self.options.balance_classes and is_uneven(counts) else None
+
     def mixture(self, train: Source) -> Mixture | None:
         """With weights in the loss instead, most small batches would hold no rare class."""
-        if not (self.options.balance_classes and is_uneven(np.bincount(train.labels))):
+        if self.counts is None:
             return None
         if self.cfg.data.shuffle_window:
             raise ConfigError(
@@ -89,9 +101,29 @@ class Classes(_WholeImage):
     def blank_targets(self, batch_size: int) -> dict[str, Tensor]:
         return {}
 
-    def losses(self, outputs: Tensor, batch: Batch) -> Tensor:
+    def losses(self, head: Any, feats: Tensor, batch: Batch) -> Tensor:
+        logits = widened(head(feats))
+        if self.counts is not None:
+            head.running_loss.add(F.cross_entropy(logits, batch.targets, reduction="none"))
         smoothing = self.cfg.label_smoothing
-        return F.cross_entropy(outputs, batch.targets, reduction="none", label_smoothing=smoothing)
+        return F.cross_entropy(logits, batch.targets, reduction="none", label_smoothing=smoothing)
+
+    def answers(self, model: Any, batch: Batch) -> Iterator[np.ndarray]:
+        shifts = self._shifts(model.head.running_loss.value)
+        return (row + shifts for row in super().answers(model, batch))
+
+    def predictor(
+        self, head: Weights, train: Source, names: list[str], findings: dict[str, Any]
+    ) -> tuple[Weights, Outputs]:
+        self.study(train)
+        shifts = torch.from_numpy(self._shifts(head["running_loss.value"]))
+        head = {"weight": head["weight"], "bias": head["bias"] + shifts}
+        return super().predictor(head, train, names, findings)
+
+    def _shifts(self, running_loss: Tensor) -> np.ndarray:
+        if self.counts is None:
+            return np.zeros(self.outputs)
+        return logit_shifts(self.counts, float(running_loss))
 
 
 class _Values(_WholeImage):
@@ -109,8 +141,9 @@ class SeveralLabels(_Values):
     def study(self, train: Source) -> None:
         self.values = cast(MultiLabels, train.targets).values
 
-    def losses(self, outputs: Tensor, batch: Batch) -> Tensor:
+    def losses(self, head: Any, feats: Tensor, batch: Batch) -> Tensor:
         """A label that is unknown for an image counts for nothing."""
+        outputs = widened(head(feats))
         values = batch.extras[_VALUES].to(outputs.dtype)
         losses = F.binary_cross_entropy_with_logits(outputs, values.clamp(min=0), reduction="none")
         return losses * (values >= 0)
@@ -125,7 +158,8 @@ class Regression(_Values):
         self.spread = numbers.std(0)
         self.values = (numbers - self.mean) / np.where(self.spread > 0, self.spread, 1)
 
-    def losses(self, outputs: Tensor, batch: Batch) -> Tensor:
+    def losses(self, head: Any, feats: Tensor, batch: Batch) -> Tensor:
+        outputs = widened(head(feats))
         return (outputs - batch.extras[_VALUES].to(outputs.dtype)).square()
 
     def answers(self, model: Any, batch: Batch) -> Iterator[np.ndarray]:

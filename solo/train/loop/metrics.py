@@ -100,7 +100,7 @@ class RunMetrics(TrainingMetrics):
         total = state.run.length.total_steps
         has_steps = total not in (model.step, history.ended_before)
         if has_steps and distributed.rank() == 0 and model.cfg.enable_progress_bar:
-            self.progress = Progress(model.step, total)
+            self.progress = Progress(model.step, total, state.run.task.scores_shown)
 
     def on_step_end(self, trainer: Trainer, model: Any) -> None:
         state = self.state
