@@ -91,6 +91,7 @@ def main() -> None:
     add = parser.add_argument
     add("tiles", type=Path, metavar="TILES")
     add("--model", default="timm/resnet18.a1_in1k", help="for the peer, a ResNet of timm's")
+    add("--size", help="solo's input size, if not the model's own")
     add("--peer-python", help="a Python that has anomalib; without it, solo runs alone")
     add("--part", choices=("dev", "test"), default="test", help="the tiles to score")
     add("--train-tiles", type=int, help="fewer of them; the peer's time grows with their square")
@@ -104,6 +105,7 @@ def main() -> None:
         command = [sys.executable, "-m", "solo", "evaluate", args.model, "--task", "anomaly"]
         command += ["--train", f"{scratch}/train.csv", "--val", f"{scratch}/val.csv"]
         command += ["--good-label", _GOOD, "--group-column", "tile", "--workers", "0"]
+        command += ["--size", args.size] if args.size else []
         text, ours = timed(command, args.timeout)
         print(f"{text}solo: {ours:.0f} CPU seconds", flush=True)
         if args.peer_python:
