@@ -141,11 +141,12 @@ def scores_in_words(summary: dict[str, Any]) -> list[str]:
 
 
 def hardest(by_class: dict[str, dict[str, float | None]], count: int = 3) -> str:
-    """The classes with the lowest scores, in a sentence. It is empty if that is all of them."""
+    """The classes with the lowest scores, in a sentence. It is empty if all score alike."""
     columns = {"iou": "IoU", "ap": "average precision", "recall": "recall", "r2": "R²"}
     column = next(name for name in columns if name in next(iter(by_class.values())))
     known = {name: value for name, row in by_class.items() if (value := row[column]) is not None}
     key = "val_r2" if column == "r2" else ""
-    lowest = sorted(known, key=known.__getitem__)[: min(count, len(known) - 1)]
+    best = max(known.values(), default=0.0)
+    lowest = sorted((name for name in known if known[name] < best), key=known.__getitem__)[:count]
     each = ", ".join(f"{name} ({score_text(key, known[name])})" for name in lowest)
     return f"Hardest by {columns[column]}: {each}." if lowest else ""

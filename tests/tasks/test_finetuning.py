@@ -23,6 +23,7 @@ from solo.data.augment import draws
 from solo.data.augment.supervised import Supervised
 from solo.data.order import Job
 from solo.errors import ConfigError, DataError, Interrupted
+from solo.eval.findings import hardest
 from solo.nn.detector import Locations
 from solo.plan.finetuning import fit_to_targets
 from solo.tasks.finetuning.model import FineTuner
@@ -440,6 +441,14 @@ def test_uneven_classes_are_drawn_equally_often(shapes):
         )
         counts.append(np.bincount(own.seen).tolist())
     assert counts[0] == [8, 8, 8] and counts[1][1] == 3  # of empty scenes
+
+
+def test_a_class_with_the_best_score_is_not_among_the_hardest():
+    def recalls(*values):
+        return hardest({name: {"recall": value} for name, value in zip("abc", values, strict=True)})
+
+    assert recalls(100.0, 50.0, 100.0) == "Hardest by recall: b (50.0%)."
+    assert recalls(100.0, None, 100.0) == ""
 
 
 def test_only_a_network_that_fits_its_images_favours_the_classes_with_few():
