@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +17,7 @@ from solo.config.overrides import Override, parse_override
 from solo.config.schema import Config
 from solo.errors import ConfigError, did_you_mean, warnings_once
 from solo.storage import Place
+from solo.sweeps.names import folder_name
 
 MAX_POINTS = 10_000
 
@@ -99,7 +99,7 @@ def load_sweep(source: Place, overrides: Iterable[str] | None = None) -> Sweep:
             cfg = load_config(base, [*common, *(Override(*item) for item in values.items())])
         except ConfigError as error:
             raise ConfigError(f"{path}, at {describe(values)}: {error}") from None
-        point = Point(_folder_name(values), values, cfg)
+        point = Point(folder_name(values), values, cfg)
         cfg.name = point.name
         cfg.run_dir = None
         cfg.auto_resume.enabled = True
@@ -173,9 +173,3 @@ def _drawn(search: RandomSearch, number: int) -> Options:
             )
             values[key] = min(max(float(f"{value:.4g}"), low), high)
     return values
-
-
-def _folder_name(values: Values) -> str:
-    words = ",".join(f"{key.rpartition('.')[2]}={value}" for key, value in sorted(values.items()))
-    readable = re.sub(r"[^\w.,=]+", "-", words, flags=re.ASCII).strip("-.")[:48]
-    return f"{readable}-{digest(values)[:6]}".lstrip("-")

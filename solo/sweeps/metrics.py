@@ -12,14 +12,17 @@ from solo.errors import did_you_mean, log
 # batch size.
 _RANKED_BY = ("val_knn_acc1", "val_acc1", "lidar", "rankme")
 _BALANCED = ("val_knn_balanced_acc", "val_balanced_acc")
+_BEFORE = "initial_"  # in a summary, this starts the name of a score from before training
 _LOWER_IS_BETTER = re.compile(r"loss|(?<![a-z])(err(or)?|mae|r?mse|wait|skipped)(?![a-z])", re.I)
 # Counters, timings, and the accuracies of a linear evaluation's other learning rates.
 _NOT_DRAWN = re.compile(
     r"step|epoch|data_wait|best_lr|val_acc1_lr_.*|(.*[_/])?(stage|seconds?|time)", re.I
 )
 _HEADINGS = {  # short, for the width of a page
+    "initial_val_knn_acc1": "kNN before",
     "val_knn_acc1": "kNN",
     "val_acc1": "Linear",
+    "initial_val_knn_balanced_acc": "Bal. kNN before",
     "val_knn_balanced_acc": "Bal. kNN",
     "val_balanced_acc": "Bal. linear",
     "lidar": "LiDAR",
@@ -93,9 +96,18 @@ def order(metric: str | None, value: float | None) -> tuple[bool, float]:
 def tabulated(
     metric: str | None, measured: Collection[str], is_uneven: bool, own: Sequence[str] = ()
 ) -> list[str]:
-    """The table's columns. `is_uneven` is for classes of very different sizes."""
+    """The table's columns, each after its score before training, where the runs have one.
+
+    `is_uneven` is for classes of very different sizes.
+    """
     names = [metric, *own, *_RANKED_BY[:2], *_BALANCED * is_uneven, *_RANKED_BY[2:], "train_loss"]
-    return [name for name in dict.fromkeys(names) if name and name in measured]
+    paired = [each for name in names if name in measured for each in (f"{_BEFORE}{name}", name)]
+    return [name for name in dict.fromkeys(paired) if name and name in measured]
+
+
+def has_a_best(name: str, metric: str | None) -> bool:
+    """Whether a table that is ranked by `metric` marks the best value in the column `name`."""
+    return name == metric or not (name == "train_loss" or name.startswith(_BEFORE))
 
 
 def for_paper(metric: str | None, names: list[str], own: Sequence[str] = ()) -> dict[str, str]:
@@ -104,7 +116,9 @@ def for_paper(metric: str | None, names: list[str], own: Sequence[str] = ()) -> 
         return {name: title(name, own) for name in names if name == metric or name in own}
     accuracies = [name for name in names if name in (*_RANKED_BY[:2], *_BALANCED)]
     kept = accuracies or [name for name in names if name in _RANKED_BY] or names
-    return {name: _HEADINGS.get(name, name) for name in names if name == metric or name in kept}
+    before = [name for name in names if name.startswith(_BEFORE)]
+    shown = {metric, *before[:1], *kept}
+    return {name: _HEADINGS.get(name, name) for name in names if name in shown}
 
 
 def is_drawn(metric: str) -> bool:

@@ -118,7 +118,7 @@ def _write_tables(
         columns = [Column(key) for key in settings[0].cells]
         for name, title in titles.items():
             best: Any = "lowest" if metrics.lower_is_better(name) else "highest"
-            columns.append(Column(title, best if name == metric or name != "train_loss" else None))
+            columns.append(Column(title, best if metrics.has_a_best(name, metric) else None))
         columns += [Column("seeds"), Column("status")]
         rows: list[list[Cell]] = []
         for setting, status in zip(settings, statuses, strict=True):

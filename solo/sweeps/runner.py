@@ -21,6 +21,7 @@ from solo.run_files import LAST, absolute_path, is_finished
 from solo.storage import Place
 from solo.sweeps import results
 from solo.sweeps.definition import Point, Sweep, describe, load_sweep
+from solo.sweeps.names import former_folder_name
 from solo.sweeps.results import point_file
 from solo.terminal import say
 
@@ -83,6 +84,7 @@ def sweep(
     """
     plan = load_sweep(file, overrides)
     folder = _folder(plan, out)
+    _keep_stored_names(plan, folder)
     stopped = 0
     if run:
         slots = _slots(plan.points, jobs)
@@ -105,6 +107,7 @@ def slurm_array(
     folder = _folder(plan, out)
     if storage.is_url(folder):
         raise ConfigError("--slurm writes a script for sbatch, so --out must be a local folder.")
+    _keep_stored_names(plan, folder)
     _prepared(plan, folder, here=False)
     # sbatch reads its own lines without a shell, so no text of the user's goes into them.
     lines = ["#!/bin/bash", f"#SBATCH --array=0-{len(plan.points) - 1}"]
@@ -128,6 +131,15 @@ def _folder(plan: Sweep, out: Place | None) -> Path:
         storage.make_writable_folder(folder, "--out")
     results.check_folder(folder)
     return folder
+
+
+def _keep_stored_names(plan: Sweep, folder: Path) -> None:
+    """A point that `folder` already has under its former name goes on under that name."""
+    for point in plan.points:
+        former = former_folder_name(point.values)
+        places = folder / former, point_file(folder, former, "yaml")
+        if former != point.name and any(map(storage.exists, places)):
+            point.name = point.cfg.name = former
 
 
 def _prepared(plan: Sweep, folder: Path, here: bool) -> list[Point]:

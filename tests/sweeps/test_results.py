@@ -112,6 +112,38 @@ def test_a_swept_path_is_cut_to_what_tells_it_from_the_others():
         assert "alice" not in path.read_text() and str(Path.cwd()) not in path.read_text()
 
 
+def test_the_score_before_training_stands_beside_the_last(capsys):
+    runs = [{"initial_val_knn_acc1": a, "val_knn_acc1": b} for a, b in ((60, 50), (62, 70))]
+    table = collect([*runs, {"val_knn_acc1": 40}], grid={"optimizer.lr": [0.1, 0.2, 0.3]})
+    assert [row["initial_val_knn_acc1"] for row in table] == ["62.0", "60.0", ""]
+    assert "initial_val_knn_acc1  val_knn_acc1" in capsys.readouterr().out
+    assert "| 0.2 | 62.00 | **70.00** |" in Path("out/table.md").read_text()
+    assert "optimizer.lr & kNN before & kNN & seeds" in Path("out/table.tex").read_text()
+
+
+PARENT = "/home/alice/experiments/method=dino,seed=0-03886f"
+FORKS = [{"fork_from": f"{PARENT}/step-{step}.ckpt", "seed": 1} for step in (50, 100)]
+
+
+def test_a_folders_name_has_the_end_of_a_long_path():
+    collect([None, None], points=FORKS)
+    assert sorted(path.name[:-7] for path in Path("out").glob("fork_from*")) == [
+        f"fork_from=method=dino,seed=0-03886f-step-{step}.ckpt,seed=1" for step in (100, 50)
+    ]
+
+
+def test_a_stored_point_keeps_the_name_that_it_was_given():
+    collect([{"val_acc1": 70}, None], points=FORKS)
+    points = load_sweep("s.yaml").points
+    stored = Path("out/fork_from=-home-alice-experiments-compared-metho-" + points[0].name[-6:])
+    Path("out", points[0].name).rename(stored)
+    rows = solo.sweep("s.yaml", "out", run=False).rows
+    assert [(Path(row["run_dir"]).name, row["status"]) for row in rows] == [
+        (stored.name, "finished"),
+        (points[1].name, "unfinished"),
+    ]
+
+
 def test_an_edited_table_stays_and_stops_the_sweep_before_it_runs():
     collect([None], seeds=[1])
     assert "simclr (unfinished)" in texts("train_loss")
