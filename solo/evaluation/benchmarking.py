@@ -2,17 +2,20 @@
 
 import contextlib
 import functools
+import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from solo import outputs, progress, storage
 from solo.backbones.store import Model
 from solo.data.guard import MAX_SKIPPED, Guard
-from solo.data.inputs import Images, places_of
+from solo.data.inputs import Images, open_any, places_of
 from solo.data.provenance import TrainedOn, trained_on
+from solo.data.sources.base import Source
 from solo.data.sources.options import ReadOptions
 from solo.errors import ConfigError, DataError, log, warnings_once
 from solo.evaluation import baselines, comparison, run_steps
@@ -21,7 +24,7 @@ from solo.evaluation.labelled import open_task
 from solo.evaluation.results import ALL, Shots
 from solo.evaluation.score_cache import Scored, data_fingerprint, remembered
 from solo.evaluation.score_table import Benchmark, DataSummary, Row, figure_name
-from solo.evaluation.tasks import DownstreamTask
+from solo.evaluation.tasks import TASKS, DownstreamTask
 from solo.inference.devices import takes_devices
 from solo.inference.embedding_files import find_embeddings, model_fingerprint
 from solo.inference.features import Extractor
@@ -31,6 +34,9 @@ from solo.terminal import printable
 
 Named = Mapping[str, Any] | Sequence[Place] | Place  # a text may be NAME=PATH
 _BASELINES = (baselines.UNTRAINED, baselines.PIXELS)
+# The messages of `solo evaluate` call a data set's two sides by its flags.
+_SIDES = {"--train": "the training set", "--val": "the validation set"}
+_FLAG = re.compile(r"(?<!\S)--(train|val)(?![\w-])")
 
 
 class _Entry(NamedTuple):
@@ -94,7 +100,11 @@ def benchmark(
     sides = _sides(data, val)
     reading = ReadOptions.take_from(options)
     inputs = [*named.values(), *(p for pair in sides.values() for s in pair for p in places_of(s))]
-    with warnings_once() as logged, outputs.folder(out, "solo benchmark", inputs=inputs) as output:
+    with (
+        _rewording_warnings(),
+        warnings_once() as logged,
+        outputs.folder(out, "solo benchmark", inputs=inputs) as output,
+    ):
         notes = [
             f"{name} is scored by a probe on its backbone. `solo evaluate` scores its own head."
             for name, model in named.items()
@@ -111,11 +121,13 @@ def benchmark(
         sets = {}
         for name, (train, validation) in sides.items():
             with _about(name):
-                task_class, *sources = open_task(train, validation, task, reading, ignored)
+                opened = _opened(train, f"--data {name}", task, reading)
+                pair = opened, opened if validation is train else validation
+                task_class, *sources = open_task(*pair, task, reading, ignored)
                 if task_class.targets == "masks":
                     check_fit_for_masks(options.get("fit"))
                 sets[name] = _guarded(task_class, sources, ignored, amount, seen)
-            notes += [f"{name}: {warning}" for warning in sets[name].warnings]
+            notes += [f"{name}: {_reworded(warning)}" for warning in sets[name].warnings]
 
         score = functools.partial(_score, output.path, amount, draws, ignored, max_skipped)
         rows = [Row(entry.name, entry.step) for entry in entries]
@@ -190,13 +202,41 @@ def _sides(data: Named, val: Named | None) -> dict[str, tuple[Images, Images]]:
     return {name: (images, apart.get(name, images)) for name, images in train.items()}
 
 
+def _opened(images: Images, key: str, task: str | None, reading: ReadOptions) -> Source:
+    """A data set with all its splits, so that it is listed and described once for both sides."""
+    reading = replace(reading, split=None)
+    if task in TASKS:
+        return open_any(images, key, reading.for_targets(TASKS[task].targets))
+    source = open_any(images, key, reading)
+    if source.targets or len(source.classes) > 1:
+        return source
+    return open_any(images, key, reading.for_targets("auto"))  # it may have boxes
+
+
+def _reworded(message: str) -> str:
+    return _FLAG.sub(lambda flag: _SIDES[flag[0]], message)
+
+
+@contextlib.contextmanager
+def _rewording_warnings() -> Iterator[None]:
+    def reword(record: logging.LogRecord) -> bool:
+        record.msg, record.args = _reworded(record.getMessage()), ()
+        return True
+
+    log.addFilter(reword)
+    try:
+        yield
+    finally:
+        log.removeFilter(reword)
+
+
 @contextlib.contextmanager
 def _about(name: str) -> Iterator[None]:
     """The messages of `solo evaluate` do not say which data set they mean."""
     try:
         yield
     except (ConfigError, DataError) as error:
-        error.args = (f"In the data set {name}: {error}", *error.args[1:])
+        error.args = (f"In the data set {name}: {_reworded(str(error))}", *error.args[1:])
         raise
 
 
@@ -262,8 +302,8 @@ def _score(
     task = data.task
     extractor = loaded.for_other_images()
     task.prepare(extractor)
-    extractor.examine(task.train, "--train")  # which may settle its input
-    extractor.examine(task.val, "--val")
+    extractor.examine(task.train, _SIDES["--train"])  # which may settle its input
+    extractor.examine(task.val, _SIDES["--val"])
     if name == baselines.UNTRAINED:
         extractor = baselines.untrained_like(extractor)
     elif name == baselines.PIXELS:

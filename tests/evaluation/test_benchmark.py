@@ -15,6 +15,7 @@ from solo.backbones.configured import backbone_for
 from solo.cli import main
 from solo.evaluation import comparison, run_steps
 from solo.evaluation.score_table import Benchmark
+from tests.shapes import write_shapes
 from tests.support import ALL_METHODS, build, make_folders, saved_backbone, tiny
 
 VIT = {"patch_size": 4, "embed_dim": 12, "depth": 2}
@@ -53,7 +54,10 @@ def test_each_cell_is_the_score_of_evaluate(small, capsys):
     words = ["cnn", "ViT_<&>=vit", "--data", "one", "2 & 50%=two"]
     options = ["--shots", "1", "--draws", "2", "--layer", "0", "--workers", "0"]
     assert main(["benchmark", *words, *options, "--out", "table"]) == 0
-    assert "Guessing gives 25.0" in capsys.readouterr().out
+    printed = capsys.readouterr()
+    assert "Guessing gives 25.0" in printed.out
+    assert printed.err.count("54 images") == 1 and "--data one: 54 images" in printed.err
+    assert "--train" not in printed.err and "--val" not in printed.err
     rows = list(csv.DictReader(Path("table/table.csv").read_text().splitlines()))
     assert [row["model"] for row in rows] == ["cnn", "ViT_<&>", "untrained", "pixels"]
     for name, folder in (("one", "one"), ("2 & 50%", "two")):
@@ -94,7 +98,7 @@ def test_finished_scores_are_kept_until_what_decides_them_changes(small, scored)
     ("changes", "message"),
     [
         ({"data": ["one", "absent"]}, "In the data set absent"),
-        ({"data": ["one", "two/val"]}, "In the data set val: .* Give separate images"),
+        ({"data": ["one", "two/val"]}, "In the data set val: .* also in the training set"),
         ({"data": ["one", "one=two"]}, "both called one"),
         ({"val": ["three=two/val"]}, "--val names three"),
         ({"models": ["cnn", "absent"]}, "absent is not a run folder"),
@@ -120,11 +124,19 @@ def test_no_model_runs_if_the_last_data_set_cannot_be_decoded(small, scored):
     assert scored == ["pixels", "pixels"]
 
 
-def test_the_guard_keeps_shared_images_out(small):
+def test_the_guard_keeps_shared_images_out(small, caplog):
     shutil.copy("one/val/ant/000.png", "one/train/ant/copy.png")
     result = solo.benchmark("cnn", "one/train", "table", val="one/val", **QUICK)
     assert result.data["one"].train_images == 24
     assert "one: 1 of the 30 validation images" in Path("table/table.md").read_text()
+    [warning] = [text for text in result.warnings if "1 of the 30" in text]
+    assert "also in the training set" in warning and "--train" not in caplog.text
+
+
+def test_boxes_are_refused_as_boxes(small):
+    write_shapes("cells", "detection")
+    with pytest.raises(solo.ConfigError, match="No linear probe finds boxes"):
+        solo.benchmark("cnn", "cells", "table")
 
 
 @pytest.mark.slow
