@@ -182,8 +182,9 @@ def test_the_tutorial(monkeypatch):
 
 @pytest.mark.matrix
 def test_the_tutorial_for_researchers():
-    shorter = {"batch_size: 32": "batch_size: 8", "max_steps: 100": "max_steps: 4", ": 50": ": 2"}
-    shorter |= {"(50, 100)": "(2, 4)", "25": "2", '100), ("val", 40)': '10), ("val", 4)'}
+    shorter = {"batch_size: 64": "batch_size: 8", "max_steps: 100": "max_steps: 4", ": 50": ": 2"}
+    shorter |= {'250), ("val", 100)': '10), ("val", 4)', "(50, 100)": "(2, 4)"}
+    shorter |= {'": 25': '": 2', "n + 25": "n + 2"}
     follow("docs/research.md", shorter, overrides=[])
     assert "simdino" in Path("compared/table.tex").read_text()
     assert "<svg" in Path("compared/curves/val_knn_acc1.svg").read_text()
