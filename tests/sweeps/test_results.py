@@ -121,7 +121,7 @@ def test_the_score_before_training_stands_beside_the_last(capsys):
     assert "optimizer.lr & kNN before & kNN & seeds" in Path("out/table.tex").read_text()
 
 
-PARENT = "/home/alice/experiments/method=dino,seed=0-03886f"
+PARENT = "/data/projects/experiments/method=dino,seed=0-03886f"
 FORKS = [{"fork_from": f"{PARENT}/step-{step}.ckpt", "seed": 1} for step in (50, 100)]
 
 
@@ -135,7 +135,7 @@ def test_a_folders_name_has_the_end_of_a_long_path():
 def test_a_stored_point_keeps_the_name_that_it_was_given():
     collect([{"val_acc1": 70}, None], points=FORKS)
     points = load_sweep("s.yaml").points
-    stored = Path("out/fork_from=-home-alice-experiments-compared-metho-" + points[0].name[-6:])
+    stored = Path("out/fork_from=-data-projects-experiments-method=dino-" + points[0].name[-6:])
     Path("out", points[0].name).rename(stored)
     rows = solo.sweep("s.yaml", "out", run=False).rows
     assert [(Path(row["run_dir"]).name, row["status"]) for row in rows] == [
